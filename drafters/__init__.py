@@ -1,0 +1,1 @@
+"""Drafters, one module each, with their interface and storage."""

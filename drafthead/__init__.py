@@ -1,0 +1,30 @@
+"""Train speculative-decoding heads and decode with them. Names load on first use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from drafthead.data.conversations import read_conversations
+    from drafthead.decoding.decoder import Decoder
+    from drafthead.errors import InputError
+    from drafthead.loading import load_head
+
+__version__ = "0.1.0"
+__all__ = ["Decoder", "InputError", "load_head", "read_conversations"]
+
+_HOMES = {
+    "Decoder": "drafthead.loading",
+    "InputError": "drafthead.errors",
+    "load_head": "drafthead.loading",
+    "read_conversations": "drafthead.data.conversations",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'drafthead' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

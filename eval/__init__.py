@@ -1,0 +1,1 @@
+"""Benchmarks, metrics and result tables."""

@@ -1,0 +1,1 @@
+"""Frozen base models: loading, the native runner and the KV cache."""

@@ -1,0 +1,1 @@
+"""Training a head against a frozen base model."""
