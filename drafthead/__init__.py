@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from drafthead.data.conversations import read_conversations
-    from drafthead.decoding.decoder import Decoder
     from drafthead.errors import InputError
-    from drafthead.loading import load_head
+    from drafthead.loading import Decoder, load_head
 
 __version__ = "0.1.0"
 __all__ = ["Decoder", "InputError", "load_head", "read_conversations"]

@@ -1,0 +1,10 @@
+path: null # a file, a folder or a Hub data set; null is the built-in prompts
+split: null
+subset: null
+columns: null
+limit: null # only the first so many prompts
+built_in_limit: ${by_device:12,null} # the same for the built-in 60, unless a limit is given
+
+# transformers is slow, and its speed hardly depends on the prompt, so it runs on a sample.
+transformers_prompts: 1 # of each task group; 0 leaves it out
+transformers_tokens: ${by_device:32,64}

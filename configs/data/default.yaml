@@ -1,0 +1,29 @@
+# Your conversations. Without a path, the base model writes its own.
+path: null # a file, a folder or a Hub data set
+split: null
+subset: null
+columns: null # [prompt column, answer column], where they are not recognised
+skip_broken: false
+limit: null # read only this many
+regenerate: true # the base model writes the answers again; false keeps them
+
+# Self-written conversations
+conversations: ${by_device:256,60000}
+mix: # the share of each kind of first message
+  free: 0.2
+  writing: 0.17
+  knowledge: 0.2
+  code: 0.12
+  math: 0.15
+  summary: ${by_device:0,0.06}
+  reading: ${by_device:0,0.05}
+  translation: ${by_device:0,0.05}
+follow_ups: ${by_device:0,0.1} # the share that gets a second turn
+prompt_tokens: ${by_device:24,110} # the most that the model writes of a user's message
+document_tokens: 1280 # the most text to summarize or read
+
+answer_tokens: ${by_device:128,320} # the most that the model writes of an answer
+max_length: 2048 # of a prompt with its answer
+batch_size: null # texts written at once; null is what the memory holds
+seed: 0
+cache_dir: outputs/cache

@@ -1,0 +1,18 @@
+defaults:
+  - common
+  - _self_
+  - model: of_head
+  - bench: default
+  - tree: best_first
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+head: null # a folder or a Hub name; null is the latest one trained, and none is no head
+allow_code: false # let the head import a drafter from outside this package
+allow_other_base: false # let it run on other weights of the same sizes, such as a fine-tune
+
+max_new_tokens: ${by_device:64,256}
+temperature: 0.0
+top_k: null
+top_p: null
+repetition_penalty: null # that of the model's generation config

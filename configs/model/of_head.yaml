@@ -1,0 +1,2 @@
+name: null # the model that the head was made for
+dtype: auto

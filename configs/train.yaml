@@ -1,0 +1,20 @@
+defaults:
+  - common
+  - _self_
+  - model: smollm2_135m
+  - data: default
+  - loss: kl
+  - optimizer: adamw
+  - tree: best_first # for the held-out checks
+  - drafter: redrafter
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+train:
+  max_steps: ${by_device:130,3000}
+  max_seconds: null # with a limit, the schedule follows whichever of the two ends first
+  batch_tokens: ${by_device:384,12288} # prompts and answers, packed into one row
+  held_out: ${by_device:8,128} # answers; at most a tenth of the data
+  checks: ${by_device:2,4} # how often tokens per step is measured on them
+  capture: true # on a GPU, run the step as a CUDA graph
+  save_dtype: float32

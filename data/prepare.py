@@ -1,0 +1,139 @@
+"""The corpus that a run trains on: self-written or the user's, cached on disk as tokens."""
+
+import hashlib
+import itertools
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from drafthead.data.answers import answer_all, as_message, kept_answers, regenerated_answers
+from drafthead.data.conversations import Conversation, read_conversations, source_fingerprint
+from drafthead.data.corpus import Corpus, Example
+from drafthead.data.questions import OPENERS, Asker, check_mix
+from drafthead.data.writer import Writer
+from drafthead.errors import InputError, require_count, require_flag, require_number
+from drafthead.files import make_folder
+from drafthead.models.pretrained import Pretrained
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """See configs/data/default.yaml."""
+
+    path: str | None
+    split: str | None
+    subset: str | None
+    columns: Sequence[str] | None
+    skip_broken: bool
+    limit: int | None
+    regenerate: bool
+    conversations: int
+    mix: Mapping[str, float]
+    follow_ups: float
+    prompt_tokens: int
+    document_tokens: int
+    answer_tokens: int
+    max_length: int
+    batch_size: int | None
+    seed: int
+    cache_dir: str
+
+    def __post_init__(self) -> None:
+        for name in ("conversations", "prompt_tokens", "document_tokens"):
+            require_count(f"data.{name}", getattr(self, name))
+        for name in ("limit", "batch_size"):
+            if getattr(self, name) is not None:
+                require_count(f"data.{name}", getattr(self, name))
+        require_count("data.answer_tokens", self.answer_tokens, least=2)
+        require_count("data.max_length", self.max_length, least=3)
+        require_count("data.seed", self.seed, least=0)
+        require_flag("data.regenerate", self.regenerate)
+        require_flag("data.skip_broken", self.skip_broken)
+        require_number("data.follow_ups", self.follow_ups, most=1, zero=True)
+        check_mix(self.mix)
+
+    def read(self) -> Iterator[Conversation]:
+        """The user's conversations. A source that is not there fails at this call."""
+        conversations = read_conversations(
+            str(self.path),
+            split=self.split,
+            subset=self.subset,
+            columns=self.columns,
+            skip_broken=self.skip_broken,
+        )
+        return itertools.islice(conversations, self.limit)
+
+
+def prepare_corpus(base: Pretrained, settings: DataSettings) -> Corpus:
+    folder = Path(settings.cache_dir).expanduser()
+    path = folder / f"{_cache_key(base, settings)}.safetensors"
+    if path.exists():
+        try:
+            corpus = Corpus.load(path)
+            log.info("Using the tokens cached in %s.", path)
+            return corpus
+        except InputError as error:
+            log.warning("%s It is made again.", error)
+    make_folder(folder)  # before the work, which it would be a pity to lose
+    skipped: Counter[str] = Counter()
+    corpus = Corpus.of(_examples(base, settings, skipped))
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in skipped.items())
+    if not corpus:
+        cause = "it has no answers, so set data.regenerate=true"
+        cause = f"every answer was skipped ({reasons})" if skipped else cause
+        raise InputError(
+            f"{settings.path or 'The self-written text'} has nothing to learn: {cause}."
+        )
+    if skipped:
+        log.warning("Answers skipped: %s.", reasons)
+    corpus.save(path)
+    return corpus
+
+
+def _cache_key(base: Pretrained, settings: DataSettings) -> str:
+    """A hash of everything that decides the tokens."""
+    described = asdict(settings)
+    del described["cache_dir"], described["batch_size"]
+    described["path"] = OPENERS
+    if settings.path is not None:
+        described["path"] = source_fingerprint(
+            str(settings.path), split=settings.split, subset=settings.subset
+        )
+    model = base.model
+    made_by = [
+        model.spec.fingerprint,
+        model.context_length,
+        str(model.dtype),
+        base.repetition_penalty,
+    ]
+    text = json.dumps([described, made_by, base.chat.fingerprint()], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def _examples(base: Pretrained, settings: DataSettings, skipped: Counter[str]) -> Iterator[Example]:
+    writer = Writer(base, settings.seed, settings.batch_size)
+    max_length = min(settings.max_length, base.model.context_length)
+    limits = (settings.answer_tokens, max_length, skipped)
+    if settings.path is not None:
+        conversations = (conversation.messages for conversation in settings.read())
+        if settings.regenerate:
+            yield from regenerated_answers(conversations, writer, *limits)
+        else:
+            yield from kept_answers(conversations, base.chat, max_length, skipped)
+        return
+
+    asker = Asker(writer, settings.prompt_tokens, settings.document_tokens)
+    asked = asker.first_turns(settings.conversations, settings.mix)
+    examples = answer_all(asked, writer, *limits)
+    yield from filter(None, examples)
+    answered = [
+        [*messages, as_message(example, base.chat)]
+        for messages, example in zip(asked, examples, strict=True)
+        if example and writer.random.random() < settings.follow_ups
+    ]
+    yield from filter(None, answer_all(asker.next_turns(answered), writer, *limits))

@@ -1,0 +1,165 @@
+"""Prompts in, results out: checking what the caller asks for and handing it to the engine."""
+
+import copy
+import secrets
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, Literal, overload
+
+from drafthead.decoding.engine import Answer, Engine
+from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.step import Request, Stepper
+from drafthead.decoding.trees import make_tree
+from drafthead.drafters.base import Drafter
+from drafthead.errors import InputError, require_count
+from drafthead.models.base import check_fits
+from drafthead.models.chat import Messages
+from drafthead.models.pretrained import Pretrained
+
+Prompt = str | Messages | Sequence[int]
+MAX_SEED = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    token_ids: list[int]  # the new tokens, with the stop token if there was one
+    steps: int  # base-model passes after the prefill
+    seed: int
+    stop_reason: Literal["stop_token", "max_new_tokens", "context_length"]
+    runs: list[int] = field(repr=False)  # how many tokens each step gave
+
+    @property
+    def tokens_per_step(self) -> float:
+        """The prefill gives the first token. With no step at all this is 1, as when plain."""
+        return (len(self.token_ids) - 1) / self.steps if self.steps else 1.0
+
+
+class TreeDecoder:
+    """Decodes with a head, or plainly with none. The output is the same either way."""
+
+    def __init__(
+        self,
+        base: Pretrained,
+        head: Drafter | None = None,
+        tree: Mapping[str, Any] | None = None,
+        allow_other_base: bool = False,
+    ) -> None:
+        self.base, model = base, base.model
+        self.tree = make_tree(tree, model.device)
+        if head is not None:
+            check_fits(head.base, model.spec, allow_other_base)
+            # A copy: the caller's head keeps its device and precision.
+            head = copy.deepcopy(head).to(model.device, model.dtype).eval()
+            self.tree = self.tree.fitted_to(head)
+        self.head = head if self.tree.nodes > 1 else None
+        self.engine = Engine(Stepper(model, self.head, self.tree, base.chat.stop_ids))
+        self._turn = threading.Lock()  # the engine has one batch, so threads take turns
+
+    @overload
+    def generate(self, prompts: str, **settings: Any) -> Result: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompts: Sequence[Prompt], **settings: Any) -> list[Result]: ...
+    def generate(  # type: ignore[misc]
+        self,
+        prompts: str | Sequence[Prompt],
+        *,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | Sequence[int] | None = None,
+        batch_size: int = 16,
+    ) -> Result | list[Result]:
+        """One result for each prompt: a user's message, a list of messages, or token ids.
+
+        A lone string gives a lone result. `seed` has one entry for each prompt, or is an integer
+        s, meaning s + i for prompt i, or None for fresh seeds. The repetition penalty defaults to
+        that of the model's generation config.
+        """
+        require_count("max_new_tokens", max_new_tokens, least=0)
+        require_count("batch_size", batch_size)
+        if repetition_penalty is None:
+            repetition_penalty = self.base.repetition_penalty
+        sampling = Sampling(temperature, top_k, top_p, repetition_penalty)
+        listed = [prompts] if isinstance(prompts, str) else prompts
+        encoded = [self.encode(prompt, f"Prompt {i + 1}") for i, prompt in enumerate(listed)]
+        context = self.base.model.context_length
+        requests = [
+            Request(ids, min(max_new_tokens, context - len(ids)), own_seed)
+            for ids, own_seed in zip(encoded, _seeds(seed, len(encoded)), strict=True)
+        ]
+        with self._turn:
+            answers = dict(
+                self.engine.run(requests if max_new_tokens else [], sampling, batch_size)
+            )
+        results = [
+            self._result(answers.get(i, Answer([], [])), request.seed, max_new_tokens)
+            for i, request in enumerate(requests)
+        ]
+        return results[0] if isinstance(prompts, str) else results
+
+    def encode(self, prompt: Any, name: str = "The prompt") -> list[int]:
+        """A prompt's token ids, checked against the model's vocabulary and context."""
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        elif hasattr(prompt, "tolist"):  # a tensor or an array
+            prompt = prompt.tolist()
+        if isinstance(prompt, Sequence) and all(isinstance(item, Integral) for item in prompt):
+            ids = [int(item) for item in prompt]
+        elif isinstance(prompt, Sequence) and all(map(_is_message, prompt)):
+            ids = self.base.chat.encode_prompts([prompt])[0]
+        else:
+            raise InputError(
+                f"{name} must be a string, a list of token ids, or a list of messages that each "
+                "have a role and text content; a lone list goes inside a list of prompts."
+            )
+        model = self.base.model
+        if not ids:
+            raise InputError(f"{name} is empty.")
+        if len(ids) >= model.context_length:
+            raise InputError(
+                f"{name} has {len(ids)} tokens, which leaves no room for an answer in the "
+                f"model's context of {model.context_length}."
+            )
+        if min(ids) < 0 or max(ids) >= model.spec.vocab_size:
+            raise InputError(f"{name} has a token id outside 0 to {model.spec.vocab_size - 1}.")
+        return ids
+
+    def _result(self, answer: Answer, seed: int, max_new_tokens: int) -> Result:
+        ids, chat = answer.token_ids, self.base.chat
+        stopped, at_limit = bool(ids) and ids[-1] in chat.stop_ids, len(ids) == max_new_tokens
+        return Result(
+            text=chat.decode(ids[:-1] if stopped else ids),
+            token_ids=ids,
+            steps=len(answer.runs),
+            seed=seed,
+            stop_reason="stop_token"
+            if stopped
+            else "max_new_tokens"
+            if at_limit
+            else "context_length",
+            runs=answer.runs,
+        )
+
+
+def _is_message(item: object) -> bool:
+    return isinstance(item, Mapping) and all(
+        isinstance(item.get(k), str) for k in ("role", "content")
+    )
+
+
+def _seeds(seed: int | Sequence[int] | None, count: int) -> list[int]:
+    if seed is None:
+        return [secrets.randbits(53) for _ in range(count)]  # what survives as a JSON number
+    if not hasattr(seed, "__len__"):
+        require_count("seed", seed, least=0, most=MAX_SEED - count)
+        return [int(seed) + i for i in range(count)]
+    if len(seed) != count:
+        raise InputError(f"There are {len(seed)} seeds for {count} prompts.")
+    for own in seed:
+        require_count("Each seed", own, least=0, most=MAX_SEED)
+    return [int(own) for own in seed]

@@ -1,0 +1,134 @@
+"""Running requests through a batch: capture the step, repeat it, and refill the finished rows."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.step import Batch, Request, Stepper
+from drafthead.kernels.graphs import capture
+from drafthead.models.hardware import clock
+
+PREFILL_TOKENS = 1 << 16  # padded tokens in one prefill pass
+
+
+@dataclass(frozen=True)
+class Answer:
+    token_ids: list[int]
+    runs: list[int]  # how many tokens each step gave; the prefill's one is not among them
+
+
+@dataclass
+class Timing:
+    """Seconds of the latest run."""
+
+    setup: float = 0.0  # allocating the cache, compiling kernels and capturing the graph
+    prefill: float = 0.0
+    decode: float = 0.0
+
+
+class Engine:
+    """Keeps the latest batch with its graph, and reuses it for runs of the same shape."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self.stepper, self.device = stepper, stepper.model.device
+        self.timing = Timing()
+        self._ready: tuple[object, Batch, Callable[[], None]] | None = None
+
+    @torch.no_grad()
+    def run(
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        batch_size: int,
+        on_step: Callable[[], object] = lambda: None,
+    ) -> Iterator[tuple[int, Answer]]:
+        """Yield each request's index and answer, in the order in which they finish."""
+        self.timing = timing = Timing()
+        if not requests:
+            return
+        started = clock(self.device)
+        batch, step = self._prepare(requests, sampling, min(batch_size, len(requests)))
+        timing.setup = clock(self.device) - started
+        waiting, rows = deque(range(len(requests))), len(batch.seeds)
+        active: dict[int, int] = {}  # row -> request
+        while waiting or active:
+            started = clock(self.device)
+            free = [row for row in range(rows) if row not in active][: len(waiting)]
+            admitted = {row: waiting.popleft() for row in free}
+            self._prefill(batch, {row: requests[i] for row, i in admitted.items()}, sampling)
+            active |= admitted
+            prefilled = clock(self.device)
+            # A prefill costs the same launches for one prompt as for many, so let a few gather.
+            for _ in self._steps_until(batch, step, max(rows // 8, 1) if waiting else rows):
+                on_step()
+            timing.prefill += prefilled - started
+            timing.decode += clock(self.device) - prefilled
+            for row, answer in _finished(batch, list(active)):
+                yield active.pop(row), answer
+
+    def _prepare(
+        self, requests: Sequence[Request], sampling: Sampling, rows: int
+    ) -> tuple[Batch, Callable[[], None]]:
+        needed = max(len(r.prompt) + r.max_new_tokens for r in requests) + self.stepper.spare_slots
+        # A small batch rounds up far, so that most calls share one graph.
+        unit = 1024 if self.device.type == "cuda" and rows <= 8 else 32
+        slots = -(-needed // unit) * unit
+        if self._ready is None or self._ready[0] != (rows, slots, sampling):
+            self._ready = None  # frees the old cache first
+            batch = self.stepper.new_batch(rows, slots)
+            step: Callable[[], None] = partial(self.stepper.step, batch, sampling)
+            if self.device.type == "cuda":
+                step = capture(step, self.device)
+            self._ready = (rows, slots, sampling), batch, step
+        _, batch, step = self._ready
+        batch.text.done.fill_(True)  # an interrupted run may have left rows unfinished
+        return batch, step
+
+    def _prefill(self, batch: Batch, requests: dict[int, Request], sampling: Sampling) -> None:
+        """Prompts of like length go together, so that little of a pass is padding."""
+        rows = sorted(requests, key=lambda row: -len(requests[row].prompt))
+        while rows:
+            longest = len(requests[rows[0]].prompt)
+            group = rows[: max(PREFILL_TOKENS // longest, 1)]
+            if self.device.type == "cpu":  # where padding costs more than another pass
+                group = [row for row in group if len(requests[row].prompt) >= 0.8 * longest]
+            filled = self.stepper.prefill([requests[row] for row in group], sampling)
+            batch.load(torch.tensor(group, device=self.device), filled)
+            rows = rows[len(group) :]
+
+    def _steps_until(self, batch: Batch, step: Callable[[], None], finished: int) -> Iterator[None]:
+        done = batch.text.done
+        if self.device.type == "cpu":
+            while done.sum() < finished:
+                step()
+                yield
+            return
+        # The host looks at the step before the one that is running, so the GPU never waits for it.
+        # That costs one step too many, which leaves finished rows as they are.
+        stream, flags = torch.cuda.current_stream(self.device), done.cpu().pin_memory()
+        view, before = flags.numpy(), None
+        while np.count_nonzero(view) < finished:
+            step()
+            flags.copy_(done, non_blocking=True)
+            event = stream.record_event()
+            if before is not None:
+                before.synchronize()
+            before = event
+            yield
+
+
+def _finished(batch: Batch, rows: list[int]) -> list[tuple[int, Answer]]:
+    done = batch.text.done.tolist()
+    rows = [row for row in rows if done[row]]
+    at = torch.tensor(rows, dtype=torch.int64, device=batch.seeds.device)
+    fields = (batch.text.tokens, batch.text.ends_run, batch.prompt_lengths, batch.text.lengths)
+    answers = []
+    for tokens, ends_run, start, last in zip(*(x[at].cpu().numpy() for x in fields), strict=True):
+        new = slice(start, last + 1)
+        answers.append(Answer(tokens[new].tolist(), np.diff(ends_run[new].nonzero()[0]).tolist()))
+    return list(zip(rows, answers, strict=True))

@@ -1,0 +1,61 @@
+"""How the base model chooses its token at a node: the first half of the acceptance rule."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from drafthead.errors import require_count, require_number
+from drafthead.kernels import ops
+from drafthead.kernels.structs import Noise
+
+COLDEST = 1e-6  # below this, dividing by the temperature risks overflow and the choice is greedy
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int | None = None  # None or 0: no limit
+    top_p: float | None = None
+    repetition_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_number("temperature", self.temperature, zero=True)
+        require_number("repetition_penalty", self.repetition_penalty)
+        if self.top_k is not None:
+            require_count("top_k", self.top_k, least=0)
+        if self.top_p is not None:
+            require_number("top_p", self.top_p, most=1)
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < COLDEST
+
+
+def penalize(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
+    """Lower the logits [B, N, V] of the tokens `seen` [B, N, M] on each node's own path."""
+    logits = logits.float()
+    old = logits.gather(-1, seen)
+    return logits.scatter(-1, seen, torch.where(old < 0, old * penalty, old / penalty))
+
+
+def truncate(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Set to -inf what top-k, and then top-p, leave out. Tokens tied with the last one stay."""
+    vocab = logits.shape[-1]
+    k, p = min(sampling.top_k or vocab, vocab), sampling.top_p or 1
+    if k == vocab and p == 1:
+        return logits
+    best = logits.topk(k).values if k < vocab else logits.sort(descending=True).values
+    if p < 1:
+        probs = (best.float() / sampling.temperature).softmax(-1)
+        kept = (probs.cumsum(-1) - probs < p).sum(-1, keepdim=True)
+        best = best.gather(-1, (kept - 1).clamp(min=0))
+    return logits.masked_fill(logits < best[..., -1:], -math.inf)
+
+
+def choose(logits: Tensor, sampling: Sampling, noise: Noise | None) -> Tensor:
+    """The token [B, N] for penalized logits [B, N, V]. `noise` is None when greedy."""
+    if noise is not None:
+        logits = truncate(logits, sampling)
+    return ops.top_tokens(logits, 1, noise)[1][..., 0]

@@ -1,0 +1,178 @@
+"""The prefill and the step, on tensors whose shapes never depend on their values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drafthead.decoding.sampling import Sampling, choose, penalize
+from drafthead.decoding.trees import Roots, TreeBuilder, root_only
+from drafthead.drafters.base import Drafter, reorder
+from drafthead.kernels import ops
+from drafthead.kernels.structs import Noise, Text, Tree
+from drafthead.models.base import BaseModel
+from drafthead.models.cache import KVCache
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_new_tokens: int  # at least 1, and within the context
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Unread:
+    """The path that the last pass accepted, which the head has yet to read."""
+
+    features: Tensor  # [B, P, F]
+    next_tokens: Tensor  # [B, P]
+    start: Tensor  # [B]: the position of its first node
+    last: Tensor  # [B]: the place of its last node
+    cache: KVCache | None  # the head's
+
+
+@dataclass(frozen=True)
+class Batch:
+    """All that one step hands to the next. Steps change it in place, as a CUDA graph needs."""
+
+    text: Text
+    prompt_lengths: Tensor  # [B]
+    seeds: Tensor  # [B]
+    cache: KVCache  # shares `text.lengths`
+    unread: Unread | None  # None without a head
+
+    def load(self, rows: Tensor, other: "Batch") -> None:
+        """Put the rows of a smaller batch in the places `rows`."""
+        pairs = [*zip(self.text, other.text, strict=True)]
+        pairs += [(self.prompt_lengths, other.prompt_lengths), (self.seeds, other.seeds)]
+        self.cache.load(rows, other.cache)
+        if (mine := self.unread) and (theirs := other.unread):
+            pairs += [(mine.features, theirs.features), (mine.next_tokens, theirs.next_tokens)]
+            pairs += [(mine.start, theirs.start), (mine.last, theirs.last)]
+            if mine.cache and theirs.cache:
+                mine.cache.load(rows, theirs.cache)
+        for target, source in pairs:
+            target[(rows, *map(slice, source.shape[1:]))] = source
+
+
+class Stepper:
+    """A base model with a head and a tree. Without a head it decodes plainly, on the same code."""
+
+    def __init__(
+        self, model: BaseModel, head: Drafter | None, tree: TreeBuilder, stop_ids: Sequence[int]
+    ) -> None:
+        self.model, self.head, self.tree = model, head, tree
+        self.stops = torch.tensor(stop_ids or [-1], device=model.device)
+        self.depth = tree.depth if head else 0
+        self.layers = head.layers if head else ()
+        # The last step of a text still writes a whole tree, and a whole path after its root.
+        self.spare_slots = max(tree.nodes if head else 1, self.depth + 2)
+
+    def new_batch(self, rows: int, slots: int) -> Batch:
+        """A batch whose rows are all finished, so that a step leaves it as it is."""
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
+            return torch.zeros(rows, *shape, dtype=dtype, device=self.model.device)
+
+        cache, path, unread = self.model.new_cache(rows, slots), self.depth + 1, None
+        done, ends_run = ~zeros(dtype=torch.bool), zeros(slots, dtype=torch.bool)
+        if self.head:
+            width = (len(self.layers) + 1) * self.model.spec.hidden_size
+            features = zeros(path, width, dtype=self.model.dtype)
+            head_cache = self.head.new_cache(rows, slots)
+            start = head_cache.lengths if head_cache else zeros()
+            unread = Unread(features, zeros(path), start, zeros(), head_cache)
+        text = Text(zeros(slots), cache.lengths, zeros(), done, ends_run)
+        return Batch(text, zeros(), zeros(), cache, unread)
+
+    def prefill(self, requests: Sequence[Request], sampling: Sampling) -> Batch:
+        """Read the prompts and choose the first token of each answer."""
+        longest = max(len(request.prompt) for request in requests)
+        batch = self.new_batch(len(requests), longest + 1)
+        text, device = batch.text, self.model.device
+        padded = np.zeros(text.tokens.shape, np.int64)
+        for row, request in zip(padded, requests, strict=True):
+            row[: len(request.prompt)] = request.prompt
+        text.tokens.copy_(torch.from_numpy(padded))
+        numbers = [(len(r.prompt), r.max_new_tokens, r.seed) for r in requests]
+        lengths, budgets, seeds = torch.tensor(numbers, device=device).unbind(1)
+        batch.prompt_lengths.copy_(lengths)
+        batch.seeds.copy_(seeds)
+        text.limits.copy_(lengths + budgets)
+        text.done.zero_()
+
+        positions = torch.arange(longest, device=device).expand(len(requests), -1)
+        tokens = text.tokens[:, :longest]
+        hidden, features = self.model.forward(tokens, positions, batch.cache, layers=self.layers)
+        text.lengths.copy_(lengths - 1)  # as if the prompt's last token were a root
+        last = text.lengths[:, None].clone()
+        hidden, last_features = reorder((hidden, features), last)
+        first = self._choose(batch, root_only(tokens.gather(1, last)), hidden, last, sampling)
+        ops.append(text, first, torch.zeros_like(lengths), self.stops)
+
+        if self.head and (unread := batch.unread):
+            if unread.cache:
+                self.head.begin(
+                    features, self.model.embed(text.tokens[:, 1:]), positions, unread.cache
+                )
+            unread.features[:, :1] = last_features
+            unread.next_tokens[:, :1] = first
+            unread.start.copy_(last[:, 0])
+        return batch
+
+    def step(self, batch: Batch, sampling: Sampling) -> None:
+        """Draft a tree, verify it in one pass of the base model, and keep the accepted path."""
+        text = batch.text
+        tree = self._draft(batch, sampling)
+        positions = text.lengths[:, None] + tree.depths
+        hidden, features = self.model.forward(
+            tree.tokens, positions, batch.cache, tree.mask, self.layers
+        )
+        chosen = self._choose(batch, tree, hidden, positions, sampling)
+        path, tokens, depth = ops.walk(tree, chosen, self.depth)
+        batch.cache.keep(path)
+        if unread := batch.unread:
+            unread.features.copy_(reorder((features,), path)[0])
+            unread.next_tokens.copy_(tokens)
+            unread.start.copy_(text.lengths)
+            unread.last.copy_(depth)
+        ops.append(text, tokens, depth, self.stops)
+
+    def _draft(self, batch: Batch, sampling: Sampling) -> Tree:
+        at = batch.text.lengths[:, None]
+        roots, unread, embed = batch.text.tokens.gather(1, at), batch.unread, self.model.embed
+        if not (self.head and unread):
+            return root_only(roots)
+        positions = unread.start[:, None] + torch.arange(self.depth + 1, device=at.device)
+        state, context = self.head.begin(
+            unread.features, embed(unread.next_tokens), positions, unread.cache
+        )
+        state, noise = reorder(state, unread.last[:, None]), _noise(batch, at, sampling)
+        return self.tree.build(self.head, embed, Roots(roots, state, context, noise))
+
+    def _choose(
+        self, batch: Batch, tree: Tree, hidden: Tensor, positions: Tensor, sampling: Sampling
+    ) -> Tensor:
+        logits = self.model.output(hidden)
+        if sampling.repetition_penalty != 1:
+            logits = penalize(logits, _tokens_before(batch.text, tree), sampling.repetition_penalty)
+        return choose(logits, sampling, _noise(batch, positions, sampling))
+
+
+def _noise(batch: Batch, positions: Tensor, sampling: Sampling) -> Noise | None:
+    """The noise for the tokens that follow `positions` [B, N]."""
+    if sampling.greedy:
+        return None
+    return Noise(sampling.temperature, batch.seeds, positions + 1 - batch.prompt_lengths[:, None])
+
+
+def _tokens_before(text: Text, tree: Tree) -> Tensor:
+    """[B, N, S + N]: the text and each node's own path, with the root in the unused places."""
+    root = tree.tokens[:, :1]
+    slots = torch.arange(text.tokens.shape[1], device=root.device)
+    verified = torch.where(slots < text.lengths[:, None], text.tokens, root)
+    paths = torch.where(tree.mask, tree.tokens[:, None], root[..., None])
+    return torch.cat([verified[:, None].expand(-1, paths.shape[1], -1), paths], dim=-1)

@@ -1,0 +1,74 @@
+"""The drafter interface. Its methods are the same in training and in decoding."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from drafthead.errors import require_count
+from drafthead.models.base import BaseModel, ModelSpec
+from drafthead.models.cache import KVCache
+
+State = tuple[Tensor, ...]  # each [B, N, ...]: callers reorder the node axis, and know no more
+
+
+class Drafter(nn.Module, ABC):
+    """Predicts the tokens that follow a root token from the base model's features before it.
+
+    A subclass takes the base model's spec, then its options as keywords with JSON values, and
+    passes them all on to this constructor: they are saved with the weights, to build it again.
+    """
+
+    layers: Sequence[int] = ()  # base layers whose inputs it reads, besides the final states
+    max_depth: int | None = None
+    token_ids: Tensor | None  # the draft vocabulary: the token that each output row stands for
+
+    def __init__(self, base: ModelSpec, *, draft_vocab_size: int | None = None, **options: Any):
+        super().__init__()
+        self.base = base
+        self.options = {**options, "draft_vocab_size": draft_vocab_size}
+        if draft_vocab_size is not None:
+            require_count("drafter.draft_vocab_size", draft_vocab_size)
+        self.vocab_size = min(draft_vocab_size or base.vocab_size, base.vocab_size)
+        is_subset = self.vocab_size < base.vocab_size
+        self.register_buffer("token_ids", torch.arange(self.vocab_size) if is_subset else None)
+
+    @abstractmethod
+    def begin(
+        self, features: Tensor, next_embeddings: Tensor, positions: Tensor, cache: KVCache | None
+    ) -> tuple[State, Any]:
+        """A state for each of T verified positions, and a context that `step` gets unchanged.
+
+        `next_embeddings` [B, T, H] are those of the tokens that follow the positions. In decoding
+        the positions are new ones, which go into `cache` from slot `cache.lengths` on. In training
+        there is no cache, and a row holds several sequences whose `positions` restart at 0.
+        """
+
+    @abstractmethod
+    def step(
+        self, state: State, embeddings: Tensor, depth: int, context: Any
+    ) -> tuple[State, Tensor]:
+        """Read the tokens [B, N, H] of nodes at `depth`: new states, and the vectors to project."""
+
+    @abstractmethod
+    def output(self, depth: int) -> Tensor:
+        """The matrix that turns the vectors of nodes at `depth` into their children's logits."""
+
+    def new_cache(self, batch: int, slots: int) -> KVCache | None:
+        """Room for the verified text, if this drafter attends to it."""
+        return None
+
+    def initialize(self, model: BaseModel) -> None:
+        """Before training, with `token_ids` chosen: take starting weights from the base model."""
+
+
+def reorder(state: State, nodes: Tensor) -> State:
+    """The states of the nodes [B, M]."""
+    return tuple(
+        part.gather(
+            1, nodes.view(*nodes.shape, *[1] * (part.ndim - 2)).expand(-1, -1, *part.shape[2:])
+        )
+        for part in state
+    )

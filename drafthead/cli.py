@@ -1,0 +1,26 @@
+"""The `drafthead` console command."""
+
+import argparse
+import sys
+from importlib import import_module
+
+from drafthead import __version__
+
+COMMANDS = {
+    "train": "train a head against a frozen base model",
+    "eval": "measure a head's acceptance and speedup",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="drafthead",
+        epilog="Settings are key=value pairs; `drafthead train --help` lists them.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, purpose in COMMANDS.items():
+        commands.add_parser(name, help=purpose)
+    command = parser.parse_args(sys.argv[1:2]).command
+    sys.argv[:2] = [f"drafthead {command}"]
+    import_module(f"drafthead.commands.{command}").main()

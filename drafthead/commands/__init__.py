@@ -1,0 +1,1 @@
+"""The Hydra entry points. No other code knows Hydra."""

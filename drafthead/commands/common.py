@@ -1,0 +1,101 @@
+"""What the commands share: starting Hydra, reading settings from it, and reporting errors."""
+
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from drafthead.errors import InputError, first_line
+from drafthead.files import make_folder
+
+Config = dict[str, Any]
+Settings = TypeVar("Settings")
+
+OUTPUTS = Path("outputs")
+LATEST = OUTPUTS / "latest_head.txt"
+PATH_KEYS = ("head", "output_dir", "model.name", "data.path", "data.cache_dir", "bench.path")
+
+
+def _by_device(cpu: Any, gpu: Any, *, _root_: DictConfig) -> Any:
+    from drafthead.models.hardware import pick_device
+
+    return cpu if pick_device(_root_.device).type == "cpu" else gpu
+
+
+OmegaConf.register_new_resolver("by_device", _by_device, replace=True)
+
+
+def run(name: str, job: Callable[[Config], None]) -> None:
+    """Run `job` on configs/NAME.yaml with the command line's overrides."""
+
+    def guarded(config: DictConfig) -> None:
+        try:
+            job(_resolved(config))
+        except InputError as error:
+            sys.exit(f"Error: {error}")
+
+    logger = logging.getLogger("drafthead")
+    if not logger.handlers:
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.INFO)
+    sys.argv[1:] = map(_quoted, sys.argv[1:])
+    try:
+        hydra.main("pkg://drafthead.configs", name, version_base="1.3")(guarded)()
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _quoted(argument: str) -> str:
+    """Hydra's grammar trips over accents, brackets and commas, which file names often have."""
+    key, _, value = argument.partition("=")
+    sweeping = "," in value and bool({"-m", "--multirun"} & set(sys.argv))
+    if key not in PATH_KEYS or value in ("", "null") or value[0] in "'\"" or "${" in value:
+        return argument
+    parts = value.split(",") if sweeping else [value]
+    return f"{key}=" + ",".join("'" + p.rstrip("\\").replace("'", "\\'") + "'" for p in parts)
+
+
+def _resolved(config: DictConfig) -> Config:
+    from drafthead.models.hardware import pick_device
+
+    pick_device(config.device)  # here, or OmegaConf would bury its error in one of its own
+    try:
+        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+    except OmegaConfBaseException as error:
+        raise InputError(f"The config is not valid: {first_line(error)}.") from error
+
+
+def settings_of(cls: type[Settings], config: Mapping[str, Any], group: str) -> Settings:
+    known = {field.name for field in fields(cls)}  # type: ignore[arg-type]
+    if not isinstance(config[group], Mapping):
+        raise InputError(f"{group} is a group of settings, not {config[group]!r}.")
+    if odd := known ^ config[group].keys():
+        state = "is missing" if min(odd) in known else "is not a setting"
+        raise InputError(f"{group}.{min(odd)} {state}.")
+    return cls(**config[group])
+
+
+def output_dir(config: Config, command: str) -> Path:
+    """The run's folder, made now so that a bad one fails before the work. A sweep has one a point."""
+    hydra_config = HydraConfig.get()
+    if config["output_dir"] is not None:
+        folder = Path(str(config["output_dir"])).expanduser()
+    else:
+        folder = OUTPUTS / f"{command}-{_STARTED:%Y%m%d-%H%M%S}"
+    if hydra_config.mode == RunMode.MULTIRUN:
+        folder /= str(hydra_config.job.num)
+    make_folder(folder)
+    return folder
+
+
+_STARTED = datetime.now()

@@ -1,0 +1,89 @@
+"""`python eval.py` and `drafthead eval`."""
+
+import logging
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+from omegaconf import OmegaConf
+
+from drafthead.commands.common import LATEST, Config, output_dir, run, settings_of
+from drafthead.errors import InputError, require_flag
+from drafthead.files import set_aside, write_json
+
+if TYPE_CHECKING:
+    from drafthead.drafters.base import Drafter
+
+log = logging.getLogger(__name__)
+
+
+def main() -> None:
+    run("eval", job)
+
+
+def job(config: Config) -> None:
+    from transformers.utils.logging import disable_progress_bar
+
+    from drafthead.decoding.sampling import Sampling
+    from drafthead.eval.benchmark import run_benchmark
+    from drafthead.eval.prompts import BenchSettings, load_prompts
+    from drafthead.eval.results import collect
+    from drafthead.eval.table import print_results
+    from drafthead.loading import Decoder, load_head
+
+    disable_progress_bar()
+    for flag in ("allow_code", "allow_other_base"):
+        require_flag(flag, config[flag])
+    bench = settings_of(BenchSettings, config, "bench")
+    prompts = load_prompts(bench)
+    config["head"] = _head_source(config["head"])
+    head = config["head"] and load_head(config["head"], allow_code=config["allow_code"])
+    decoder = Decoder.from_pretrained(
+        _model_name(config, head),
+        head=head,
+        dtype=config["model"]["dtype"],
+        device=config["device"],
+        tree=config["tree"],
+        allow_other_base=config["allow_other_base"],
+    )
+    penalty = config["repetition_penalty"]
+    sampling = Sampling(
+        config["temperature"],
+        config["top_k"],
+        config["top_p"],
+        decoder.base.repetition_penalty if penalty is None else penalty,
+    )
+    path = output_dir(config, "eval") / "results.json"
+    trials = run_benchmark(
+        decoder, prompts, bench, sampling, config["max_new_tokens"], config["seed"]
+    )
+    results = collect(trials, decoder) | {"config": config}
+    print_results(results)
+    if earlier := set_aside(path):
+        log.info("The earlier results are now %s.", earlier)
+    write_json(path, results)
+    print(f"The results are in {path}")
+
+
+def _head_source(given: object) -> str | None:
+    if given is not None:
+        return None if str(given).lower() == "none" else str(given)
+    if not LATEST.exists():
+        raise InputError(
+            "No head has been trained here yet: train one, or pass head=DIR or head=none."
+        )
+    latest = LATEST.read_text(encoding="utf-8").strip()
+    log.info("Using the latest head, %s.", latest)
+    return latest
+
+
+def _model_name(config: Config, head: "Drafter | None") -> str:
+    if config["model"]["name"] is not None:
+        return str(config["model"]["name"])
+    if head is None:
+        default = files("drafthead.configs") / "model" / "smollm2_135m.yaml"
+        return OmegaConf.create(default.read_text()).name
+    if head.base.name is None:
+        raise InputError(
+            f"The head {config['head']} does not name its base model: set model.name=."
+        )
+    return head.base.name

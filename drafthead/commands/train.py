@@ -1,0 +1,82 @@
+"""`python train.py` and `drafthead train`."""
+
+import inspect
+import logging
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from hydra.utils import get_class
+from omegaconf import OmegaConf
+
+from drafthead.commands.common import LATEST, Config, output_dir, run, settings_of
+from drafthead.errors import InputError, first_line, require_count
+from drafthead.files import set_aside, write_text
+
+if TYPE_CHECKING:
+    from drafthead.drafters.base import Drafter
+    from drafthead.models.base import ModelSpec
+
+log = logging.getLogger(__name__)
+
+
+def main() -> None:
+    run("train", job)
+
+
+def job(config: Config) -> None:
+    import torch  # here, like the rest, so that --help need not wait for it
+
+    from drafthead.data.prepare import DataSettings, prepare_corpus
+    from drafthead.decoding.trees import make_tree
+    from drafthead.models.hardware import pick_device
+    from drafthead.models.pretrained import load_pretrained
+    from drafthead.training.loop import TrainSettings, train
+    from drafthead.training.objective import LossSettings
+    from drafthead.training.optimizers import OptimizerSettings
+
+    data = settings_of(DataSettings, config, "data")
+    settings = settings_of(TrainSettings, config, "train")
+    loss = settings_of(LossSettings, config, "loss")
+    optimizer = settings_of(OptimizerSettings, config, "optimizer")
+    require_count("seed", seed := config["seed"], least=0, most=2**63 - 1)
+    device = pick_device(config["device"])
+    tree = make_tree(config["tree"], device)
+    if data.path is not None:
+        next(data.read())  # a missing or unreadable file fails before the model is fetched
+    base = load_pretrained(str(config["model"]["name"]), config["model"]["dtype"], device)
+    torch.manual_seed(seed)
+    head = make_head(config["drafter"], base.model.spec)
+    folder = output_dir(config, "train")
+
+    started = time.perf_counter()
+    corpus = prepare_corpus(base, data)
+    prepared = time.perf_counter()
+    log.info(
+        "Data: %s answers, %s answer tokens, in %.0f s. Head: %.1fM parameters.",
+        f"{len(corpus):,}",
+        f"{corpus.answer_lengths.sum():,}",
+        prepared - started,
+        sum(p.numel() for p in head.parameters()) / 1e6,
+    )
+    set_aside(folder / "config.yaml")
+    write_text(folder / "config.yaml", OmegaConf.to_yaml(config))
+    best = train(base.model, head, corpus, tree, settings, loss, optimizer, seed, folder)
+    try:
+        write_text(LATEST, str((folder / "head").resolve()))
+    except InputError as error:  # the head is safe, so this is no failure
+        log.warning("%s Pass head= to eval.", error)
+    print(
+        f"Trained in {time.perf_counter() - prepared:.0f} s. The best head, with "
+        f"{best['tokens_per_step']:.2f} tokens per step on held-out text, is in {folder / 'head'}"
+    )
+
+
+def make_head(config: Mapping[str, Any], base: "ModelSpec") -> "Drafter":
+    options = {key: value for key, value in config.items() if key != "_target_"}
+    try:
+        cls = get_class(config["_target_"])
+        inspect.signature(cls).bind(base, **options)
+    except (ImportError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot make the drafter: {first_line(error)}.") from error
+    return cls(base, **options)

@@ -1,0 +1,54 @@
+"""The public ways to load a head and a decoder."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+
+from drafthead.decoding.decoder import TreeDecoder
+from drafthead.drafters import storage
+from drafthead.drafters.base import Drafter
+from drafthead.errors import InputError
+from drafthead.export import apple
+from drafthead.files import read_json_object
+from drafthead.models.pretrained import find_folder, load_pretrained
+
+
+def load_head(source: str | os.PathLike[str], *, allow_code: bool = False) -> Drafter:
+    """A head, in our format or Apple's, from its folder, its run's folder or a Hub name.
+
+    Nothing is unpickled. A drafter defined outside this package is imported only with `allow_code`.
+    """
+    folder = find_folder(source, "head")
+    if not (folder / storage.CONFIG).exists() and (folder / "head").is_dir():
+        folder /= "head"
+    config = read_json_object(folder / storage.CONFIG)
+    if "format_version" in config:
+        return storage.read_head(folder, config, allow_code)
+    if config.get("model_type") == apple.MODEL_TYPE:
+        return apple.read_head(folder, config)
+    raise InputError(f"{source} is not a head: its config.json is neither drafthead's nor Apple's.")
+
+
+class Decoder(TreeDecoder):
+    """Speculative decoding whose output is that of plain decoding. See `generate`."""
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        *,
+        head: Drafter | str | os.PathLike[str] | None = None,
+        dtype: str | torch.dtype | None = None,
+        device: str | torch.device | None = None,
+        tree: Mapping[str, Any] | None = None,
+        allow_other_base: bool = False,
+    ) -> Self:
+        """Load the base model `name`, a folder or a Hub name. With no head, decoding is plain.
+
+        `allow_other_base` lets a head run on other weights of the same sizes, such as a fine-tune.
+        """
+        if isinstance(head, str | os.PathLike):
+            head = load_head(head)
+        return cls(load_pretrained(name, dtype, device), head, tree, allow_other_base)

@@ -1,0 +1,93 @@
+"""Running prompts through speculative decoding and its baselines, side by side."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from tqdm.auto import tqdm
+
+from drafthead.data.conversations import Conversation
+from drafthead.decoding.decoder import TreeDecoder
+from drafthead.decoding.sampling import Sampling
+from drafthead.errors import require_count
+from drafthead.eval.prompts import BenchSettings
+from drafthead.eval.timing import Timed, Transformers, time_decoder
+from drafthead.models.base import BaseModel
+
+WARM_UP_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Where an output first departs from plain decoding's."""
+
+    position: int
+    logit_margin: float  # between the two tokens, in a third pass over their common prefix
+
+
+@dataclass(frozen=True)
+class Trial:
+    prompt: Conversation
+    seed: int
+    text: str
+    speculative: Timed
+    plain: Timed
+    transformers: Timed | None
+    difference: Difference | None
+
+    @property
+    def group(self) -> str:
+        return self.prompt.category or "other"
+
+
+def run_benchmark(
+    decoder: TreeDecoder,
+    prompts: Sequence[Conversation],
+    settings: BenchSettings,
+    sampling: Sampling,
+    max_new_tokens: int,
+    seed: int,
+) -> list[Trial]:
+    """The decoders take turns on each prompt, so that a drift in speed meets them alike."""
+    require_count("max_new_tokens", max_new_tokens, least=2)
+    require_count("seed", seed, least=0)
+    encoded = [decoder.encode(p.messages, f"The prompt at {p.place}") for p in prompts]
+    plain = TreeDecoder(decoder.base)
+    peer = Transformers(decoder.base) if settings.transformers_prompts else None
+    for ids in (max(encoded, key=len), min(encoded, key=len)):
+        for warming in (decoder, plain):
+            time_decoder(warming, ids, WARM_UP_TOKENS, sampling, seed)
+    if peer:
+        peer.time(encoded[0], WARM_UP_TOKENS, sampling, seed)
+
+    trials = []
+    seen: Counter[str | None] = Counter()
+    for index, (prompt, ids) in enumerate(zip(tqdm(prompts, "Evaluating"), encoded, strict=True)):
+        timed = {
+            side: time_decoder(side, ids, max_new_tokens, sampling, seed + index)
+            for side in ((decoder, plain) if index % 2 else (plain, decoder))
+        }
+        theirs = None
+        seen[prompt.category] += 1
+        if peer and seen[prompt.category] <= settings.transformers_prompts:
+            tokens = min(max_new_tokens, settings.transformers_tokens)
+            theirs = peer.time(ids, tokens, sampling, seed + index)
+        ours, baseline = timed[decoder], timed[plain]
+        difference = first_difference(decoder.base.model, ids, ours.token_ids, baseline.token_ids)
+        text = decoder.base.chat.decode(ours.token_ids)
+        trials.append(Trial(prompt, seed + index, text, ours, baseline, theirs, difference))
+    return trials
+
+
+@torch.no_grad()
+def first_difference(
+    model: BaseModel, prompt: list[int], ours: list[int], plain: list[int]
+) -> Difference | None:
+    if ours == plain:
+        return None
+    position = next(i for i, (a, b) in enumerate(zip(ours, plain, strict=False)) if a != b)
+    tokens = torch.tensor([prompt + plain[:position]], device=model.device)
+    hidden, _ = model.forward(tokens, torch.arange(tokens.shape[1], device=model.device)[None])
+    logits = model.output(hidden[:, -1])[0].float()
+    return Difference(position, abs(float(logits[ours[position]] - logits[plain[position]])))

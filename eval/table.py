@@ -1,0 +1,72 @@
+"""Results as a table and a verdict for the terminal."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+NOISE = 0.03  # a speedup this near 1 is within the spread between runs
+
+
+def _shown(value: float | None, form: str) -> str:
+    return "-" if value is None else form.format(value)
+
+
+def _cells(row: Mapping[str, Any]) -> list[str]:
+    return [
+        _shown(row["tokens_per_step"], "{:.2f}"),
+        _shown(row["tokens_per_second"], "{:,.1f}"),
+        _shown(row["plain_tokens_per_second"], "{:,.1f}"),
+        _shown(row["speedup"], "{:.2f}x"),
+        _shown(row["speedup_over_transformers"], "{:.2f}x"),
+        f"{row['equal_to_plain']}/{row['prompts']}",
+    ]
+
+
+def print_results(results: Mapping[str, Any]) -> None:
+    table = Table("task", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    titles = ("tokens\nper step", "tokens/s", "plain\ntokens/s", "speedup\nover plain")
+    for title in (*titles, "over\ntransformers", "equal\nto plain"):
+        table.add_column(title, justify="right")
+    for group, row in results["groups"].items():
+        table.add_row(Text(group), *_cells(row))  # as Text, a user's brackets are not markup
+    table.add_section()
+    table.add_row("all", *_cells(results), style="bold")
+    console = Console(highlight=False, markup=False, emoji=False)
+    tree = results["tree"]
+    shape = (
+        "{kind} tree of {nodes} nodes, width {width}, depth {depth}".format(**tree)
+        if tree
+        else "no tree"
+    )
+    heading = f"{results['model']}, {results['dtype']}, {results['hardware']}; {shape}"
+    console.print(heading, soft_wrap=True)
+    console.print(table)
+    for line in _remarks(results):
+        console.print(line, soft_wrap=True)
+
+
+def _remarks(results: Mapping[str, Any]) -> Iterator[str]:
+    if rates := results["acceptance_by_depth"]:
+        yield "Acceptance by depth: " + ", ".join(_shown(rate, "{:.2f}") for rate in rates) + "."
+    if looping := results["looping_answers"]:
+        rest = _shown(results["tokens_per_step_without_loops"], "{:.2f}")
+        yield f"Answers that loop: {looping}. Tokens per step without them: {rest}."
+    yield (
+        f"First token after {results['time_to_first_token'] * 1000:.0f} ms. Speedup with the "
+        f"prefill counted: {_shown(results['end_to_end_speedup'], '{:.2f}x')}."
+    )
+    if margins := [a["difference"]["logit_margin"] for a in results["answers"] if a["difference"]]:
+        yield (
+            f"Outputs that differ from plain decoding: {len(margins)}, with logit margins up to "
+            f"{max(margins):.3g} at the first difference. results.json has the positions."
+        )
+    if (speedup := results["speedup"]) is None:
+        yield "Every answer ended at its first token, so there is no speed to compare."
+    elif speedup > 1 + NOISE:
+        yield f"A speedup on this hardware: {speedup:.2f} times the speed of plain decoding."
+    else:
+        yield f"No speedup on this hardware: {speedup:.2f} times the speed of plain decoding."

@@ -1,0 +1,69 @@
+"""One timed answer, from our decoder or from transformers' `generate`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from drafthead.decoding.decoder import TreeDecoder
+from drafthead.decoding.sampling import Sampling
+from drafthead.models.hardware import clock
+from drafthead.models.pretrained import Pretrained
+
+
+@dataclass(frozen=True)
+class Timed:
+    token_ids: list[int]
+    runs: list[int]  # how many tokens each step gave
+    prefill_seconds: float
+    decode_seconds: float
+
+
+def time_decoder(
+    decoder: TreeDecoder, prompt: list[int], tokens: int, sampling: Sampling, seed: int
+) -> Timed:
+    (result,) = decoder.generate([prompt], max_new_tokens=tokens, seed=seed, **vars(sampling))
+    timing = decoder.engine.timing
+    return Timed(result.token_ids, result.runs, timing.prefill, timing.decode)
+
+
+class Transformers:
+    """The same checkpoint, dtype and device in transformers, as most people would run it."""
+
+    def __init__(self, base: Pretrained) -> None:
+        from transformers import AutoModelForCausalLM
+
+        self.base, self.device = base, base.model.device
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            base.folder, dtype=base.model.dtype, use_safetensors=True, trust_remote_code=False
+        )
+        self.model = model.to(self.device)
+
+    def time(self, prompt: list[int], tokens: int, sampling: Sampling, seed: int) -> Timed:
+        from transformers import StoppingCriteriaList
+
+        first_token: list[float] = []
+
+        def note_first_token(ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
+            if not first_token:
+                first_token.append(clock(self.device))
+            return ids.new_zeros(1, dtype=torch.bool)
+
+        settings: dict[str, Any] = {"do_sample": not sampling.greedy, "num_beams": 1}
+        if not sampling.greedy:
+            settings["temperature"] = float(sampling.temperature)
+            settings |= {"top_k": sampling.top_k or 0, "top_p": sampling.top_p or 1.0}
+        ids = torch.tensor([prompt], device=self.device)
+        torch.manual_seed(seed)
+        started = clock(self.device)
+        out = self.model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=min(tokens, self.base.model.context_length - len(prompt)),
+            repetition_penalty=float(sampling.repetition_penalty),
+            stopping_criteria=StoppingCriteriaList([note_first_token]),
+            pad_token_id=0,
+            **settings,
+        )
+        decode_seconds, new = clock(self.device) - first_token[0], out[0, len(prompt) :].tolist()
+        return Timed(new, [1] * (len(new) - 1), first_token[0] - started, decode_seconds)

@@ -1,0 +1,1 @@
+"""Triton kernels. Each has the module name, function name and signature of its twin."""

@@ -1,0 +1,135 @@
+"""Growing and choosing a tree. A candidate counts those that beat it, so nothing is sorted."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from drafthead.kernels.fused.common import padded
+from drafthead.kernels.structs import Candidates, Tree
+
+MINE, RIVALS = 16, 256  # candidates that one program ranks, and rivals that it reads at a time
+
+
+@triton.jit
+def _beaten_by(
+    score: tl.tensor, index: tl.tensor, rival_score: tl.tensor, rival_index: tl.tensor
+) -> tl.tensor:
+    """How many rivals precede each candidate. A NaN counts as -inf."""
+    mine = tl.where(score == score, score, -float("inf"))[:, None]
+    theirs = tl.where(rival_score == rival_score, rival_score, -float("inf"))[None, :]
+    ahead = (theirs > mine) | ((theirs == mine) & (rival_index[None, :] < index[:, None]))
+    return tl.sum(ahead.to(tl.int32), 1)
+
+
+@triton.jit
+def _child_scores(
+    scores: tl.tensor, frontier: tl.tensor, log_probs: tl.tensor, child: tl.tensor,
+    CHILDREN: tl.constexpr, K: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    parent = tl.load(frontier + child // K, child < CHILDREN, 0)
+    own = tl.load(log_probs + child, child < CHILDREN, -float("inf"))
+    return tl.load(scores + parent) + own, parent
+
+
+@triton.jit(do_not_specialize=["size", "start"])
+def _grow(
+    pool_tokens: tl.tensor, pool_parents: tl.tensor, pool_scores: tl.tensor, frontier: tl.tensor,
+    log_probs: tl.tensor, tokens: tl.tensor, best: tl.tensor, origins: tl.tensor,
+    best_tokens: tl.tensor, size: int, start: int, CHILDREN: tl.constexpr, K: tl.constexpr,
+    WIDTH: tl.constexpr, MINE: tl.constexpr, RIVALS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    pool_scores += row * size
+    frontier += row * (CHILDREN // K)
+    log_probs += row * CHILDREN
+    child = tl.program_id(1) * MINE + tl.arange(0, MINE)
+    real = child < CHILDREN
+    token = tl.load(tokens + row * CHILDREN + child, real)
+    score, parent = _child_scores(pool_scores, frontier, log_probs, child, CHILDREN, K)
+    rank = tl.zeros([MINE], tl.int32)
+    for first in range(0, CHILDREN, RIVALS):
+        rival = first + tl.arange(0, RIVALS)
+        rival_score, _ = _child_scores(pool_scores, frontier, log_probs, rival, CHILDREN, K)
+        rank += _beaten_by(score, child, rival_score, rival)
+    tl.store(pool_scores + start + child, score, real)
+    tl.store(pool_tokens + row * size + start + child, token, real)
+    tl.store(pool_parents + row * size + start + child, parent, real)
+    kept = real & (rank < WIDTH)
+    tl.store(best + row * WIDTH + rank, start + child, kept)
+    tl.store(origins + row * WIDTH + rank, child // K, kept)
+    tl.store(best_tokens + row * WIDTH + rank, token, kept)
+
+
+def grow(
+    pool: Candidates, start: int, frontier: Tensor, log_probs: Tensor, tokens: Tensor, width: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    if not all(field.is_contiguous() for field in pool):
+        raise ValueError("grow writes to the pool, which must be contiguous")
+    batch, parents, k = tokens.shape
+    children = parents * k
+    width = min(width, children)
+    best, origins, best_tokens = (tokens.new_empty(batch, width) for _ in range(3))
+    _grow[(batch, triton.cdiv(children, MINE))](
+        *pool, frontier.contiguous(), log_probs.contiguous(), tokens.contiguous(),
+        best, origins, best_tokens, pool.scores.shape[1], start,
+        children, k, width, MINE, min(padded(children), RIVALS),
+    )  # fmt: skip
+    return best, origins, best_tokens
+
+
+@triton.jit
+def _rank(
+    scores: tl.tensor, ranks: tl.tensor, order: tl.tensor,
+    SIZE: tl.constexpr, MINE: tl.constexpr, RIVALS: tl.constexpr,
+) -> None:  # fmt: skip
+    at = tl.program_id(0).to(tl.int64) * SIZE
+    index = tl.program_id(1) * MINE + tl.arange(0, MINE)
+    score = tl.load(scores + at + index, index < SIZE)
+    rank = tl.zeros([MINE], tl.int32)
+    for first in range(0, SIZE, RIVALS):
+        rival = first + tl.arange(0, RIVALS)
+        rival_score = tl.load(scores + at + rival, rival < SIZE, -float("inf"))
+        rank += _beaten_by(score, index, rival_score, rival)
+    tl.store(ranks + at + index, rank, index < SIZE)
+    tl.store(order + at + rank, index, index < SIZE)
+
+
+@triton.jit
+def _assemble(
+    pool_tokens: tl.tensor, pool_parents: tl.tensor, pool_scores: tl.tensor, ranks: tl.tensor,
+    order: tl.tensor, tokens: tl.tensor, parents: tl.tensor, depths: tl.tensor, valid: tl.tensor,
+    mask: tl.tensor, SIZE: tl.constexpr, NODES: tl.constexpr, MAX_DEPTH: tl.constexpr,
+    MINE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    at, node = row * SIZE, tl.program_id(1) * MINE + tl.arange(0, MINE)
+    real, others = node < NODES, tl.arange(0, BLOCK)[None, :]
+    candidate = tl.load(order + at + node, real, 0)
+    used = tl.load(pool_scores + at + candidate) > -float("inf")
+    ancestor = tl.where(used, tl.load(pool_parents + at + candidate), 0)
+    place = row * NODES + node
+    tl.store(tokens + place, tl.load(pool_tokens + at + candidate), real)
+    tl.store(parents + place, tl.load(ranks + at + ancestor), real)
+    tl.store(valid + place, used, real)
+    sees = others == node[:, None]
+    for _ in range(MAX_DEPTH):
+        sees |= others == tl.load(ranks + at + ancestor)[:, None]
+        ancestor = tl.load(pool_parents + at + ancestor)
+    tl.store(depths + place, tl.sum(sees.to(tl.int32), 1) - 1, real)
+    tl.store(mask + place[:, None] * NODES + others, sees, real[:, None] & (others < NODES))
+
+
+def select_tree(pool: Candidates, nodes: int, max_depth: int) -> Tree:
+    pool = Candidates(*(field.contiguous() for field in pool))
+    batch, size = pool.scores.shape
+    ranks, order = (pool.tokens.new_empty(batch, size, dtype=torch.int32) for _ in range(2))
+    tokens, parents, depths = (pool.tokens.new_empty(batch, nodes) for _ in range(3))
+    valid = torch.empty_like(tokens, dtype=torch.bool)
+    tree = Tree(tokens, parents, depths, valid, valid.new_empty(batch, nodes, nodes))
+    rivals = min(padded(size), RIVALS)
+    _rank[(batch, triton.cdiv(size, MINE))](pool.scores, ranks, order, size, MINE, rivals)
+    _assemble[(batch, triton.cdiv(nodes, MINE))](
+        *pool, ranks, order, *tree, size, nodes, max_depth, MINE, padded(nodes)
+    )
+    return tree

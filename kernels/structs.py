@@ -1,0 +1,64 @@
+"""The bundles of tensors that ops take and return. Integer tensors are int64."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Tree(NamedTuple):
+    """Parents precede their children. Node 0, the root, is its own parent."""
+
+    tokens: Tensor  # [B, N]
+    parents: Tensor  # [B, N]
+    depths: Tensor  # [B, N]
+    valid: Tensor  # [B, N] bool; an unused slot hangs from the root and is never accepted
+    mask: Tensor  # [B, N, N] bool: whether node j is node i or one of its ancestors
+
+
+class Candidates(NamedTuple):
+    """Nodes that compete for a tree, parents before children. Candidate 0 is the root."""
+
+    tokens: Tensor  # [B, C]
+    parents: Tensor  # [B, C]
+    scores: Tensor  # [B, C] fp32: the log-probability of the whole path; -inf withdraws it
+
+
+class Visible(NamedTuple):
+    """A query sees the cache slots `first <= s < end`, and slot `end + j` where `mask[j]`."""
+
+    end: Tensor  # [B, N]
+    first: Tensor | None = None  # [B, N]; 0 if absent
+    mask: Tensor | None = None  # [B, N, M] bool
+
+    @classmethod
+    def causal(cls, positions: Tensor) -> "Visible":
+        """Slot t sees its own sequence up to itself; `positions` [B, T] restart with each one."""
+        slots = torch.arange(positions.shape[1], device=positions.device).expand_as(positions)
+        return cls(slots + 1, slots - positions)
+
+
+class Noise(NamedTuple):
+    """Sampling as an argmax of `logits / temperature + gumbel(seed, position, token)`."""
+
+    temperature: float
+    seeds: Tensor  # [B]
+    positions: Tensor  # [B, N]: the index in the output of the token being chosen
+
+
+class Teacher(NamedTuple):
+    """The base model's logits, in a form that can be computed a few rows at a time."""
+
+    hidden: Tensor  # [R, H]
+    project: Callable[[Tensor], Tensor]  # [R, H] -> [R, V]
+
+
+class Text(NamedTuple):
+    """The verified tokens of each row of a batch."""
+
+    tokens: Tensor  # [B, S]: the prompt, then the output
+    lengths: Tensor  # [B]: how many are in the cache, so the root is `tokens[lengths]`
+    limits: Tensor  # [B]: the most tokens that the row may hold
+    done: Tensor  # [B] bool
+    ends_run: Tensor  # [B, S] bool: marks the last token that each base-model pass gave

@@ -1,0 +1,1 @@
+"""The PyTorch definition of each kernel. A CPU runs these."""

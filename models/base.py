@@ -1,0 +1,90 @@
+"""What the rest of the code may know about a base model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from drafthead.errors import InputError
+from drafthead.kernels.linear import linear
+from drafthead.models.cache import KVCache
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """The identity and sizes of a base model. A head stores those of the model it was made for."""
+
+    name: str | None
+    fingerprint: str | None
+    hidden_size: int
+    vocab_size: int
+    num_layers: int | None = None
+
+
+@dataclass(frozen=True)
+class Projection:
+    """From final hidden states to logits."""
+
+    weight: Tensor  # [V, H]
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return linear(hidden, self.weight)
+
+    def restricted_to(self, token_ids: Tensor | None) -> "Projection":
+        return self if token_ids is None else Projection(self.weight[token_ids])
+
+
+class BaseModel(ABC):
+    """A frozen causal language model."""
+
+    spec: ModelSpec
+    context_length: int
+    output: Projection
+
+    @property
+    def device(self) -> torch.device:
+        return self.output.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.output.weight.dtype
+
+    @abstractmethod
+    def embed(self, tokens: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def new_cache(self, batch: int, slots: int) -> KVCache: ...
+
+    @abstractmethod
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        cache: KVCache | None = None,
+        tree_mask: Tensor | None = None,
+        layers: Sequence[int] = (),
+    ) -> tuple[Tensor, Tensor]:
+        """The hidden states after the final norm [B, N, H], and the features for a drafter.
+
+        With `tree_mask` [B, N, N], a node sees the cache and its ancestors. Without one, the cache
+        is empty or absent and each row is a sequence, or several whose `positions` restart at 0.
+        The features are the inputs of `layers`, then the final states: [B, N, (layers + 1) * H].
+        """
+
+
+def check_fits(made_for: ModelSpec, model: ModelSpec, allow_other_base: bool = False) -> None:
+    """Refuse a head that was made for another model."""
+    origin = made_for.name or "a model"
+    for size in ("hidden_size", "vocab_size"):
+        if getattr(made_for, size) != getattr(model, size):
+            raise InputError(
+                f"The head was made for {origin} with {size} {getattr(made_for, size)}, but "
+                f"{model.name} has {getattr(model, size)}."
+            )
+    if made_for.fingerprint not in (None, model.fingerprint) and not allow_other_base:
+        raise InputError(
+            f"The head was made for {origin}, and the weights of {model.name} differ from that "
+            "model's; set allow_other_base to true if it is a fine-tuned version."
+        )

@@ -1,0 +1,77 @@
+"""Reading and checking tensors in safetensors files, whole or sharded. Nothing is unpickled."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from drafthead.errors import InputError, first_line
+from drafthead.files import read_json_object
+
+WEIGHTS = "model.safetensors"
+
+
+def read_file(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except FileNotFoundError as error:
+        raise InputError(f"{path} is missing.") from error
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is damaged or cut short: {first_line(error)}.") from error
+
+
+def write_file(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Raises OSError on a full disk, like any other writer."""
+    try:
+        save_file({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, path)
+    except SafetensorError as error:
+        raise OSError(first_line(error)) from error
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    """A folder's tensors, mapped from disk, so that only those in use take memory."""
+    index = folder / f"{WEIGHTS}.index.json"
+    if (folder / WEIGHTS).exists():
+        return read_file(folder / WEIGHTS)
+    if not index.exists():
+        raise InputError(f"{folder} has no {WEIGHTS}, and pickled weights are never loaded.")
+    shards = read_json_object(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise InputError(f"{index} has no weight_map.")
+    files = sorted({str(name) for name in shards.values()})
+    return {name: t for file in files for name, t in read_file(folder / file).items()}
+
+
+def _listed(names: Iterable[str]) -> str:
+    found = sorted(names)
+    return ", ".join(found[:3]) + (f" and {len(found) - 3} more" if len(found) > 3 else "")
+
+
+def check_shapes(
+    tensors: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]], source: object
+) -> None:
+    """Refuse a missing, extra or misshapen tensor by name."""
+    if missing := shapes.keys() - tensors.keys():
+        raise InputError(f"{source} lacks the tensor {_listed(missing)}.")
+    if extra := tensors.keys() - shapes.keys():
+        raise InputError(f"{source} has the tensor {_listed(extra)}, unknown to its config.")
+    for name, shape in shapes.items():
+        if list(tensors[name].shape) != list(shape):
+            raise InputError(
+                f"The tensor {name} in {source} has the shape {list(tensors[name].shape)}, but "
+                f"its config calls for {list(shape)}."
+            )
+
+
+def fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    """A hash of a sample of every tensor, in bf16, so that sharding and widening keep it."""
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        flat = tensors[name].flatten()
+        sample = flat[len(flat) // 2 :][:256].to(torch.bfloat16)
+        digest.update(name.encode() + sample.view(torch.int16).numpy().astype("<i2").tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,82 @@
+"""The training loss: the drafter unrolled over the true tokens, from all starts at once."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from drafthead.data.packing import Packed
+from drafthead.drafters.base import Drafter, reorder
+from drafthead.errors import InputError, require_count, require_number
+from drafthead.kernels import ops
+from drafthead.kernels.structs import Teacher
+from drafthead.models.base import BaseModel
+from drafthead.models.hardware import has_bf16
+
+KINDS = ("ce", "kl")
+
+
+@dataclass(frozen=True)
+class LossSettings:
+    """See configs/loss/."""
+
+    kind: str
+    depth: int
+    depth_decay: float
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise InputError(f"loss.kind must be one of {', '.join(KINDS)}, not {self.kind!r}.")
+        require_count("loss.depth", self.depth, most=32)
+        require_number("loss.depth_decay", self.depth_decay)
+
+
+def unroll(
+    model: BaseModel, head: Drafter, row: Packed, features: Tensor, depth: int
+) -> Iterator[Tensor]:
+    """For each depth d, the vectors [A, E] that predict the token d + 1 places after the root."""
+    state, context = head.begin(features, model.embed(row.tokens.roll(-1, 1)), row.positions, None)
+    state = reorder(state, row.starts)
+    for d in range(depth):
+        embeddings = model.embed(row.tokens.gather(1, row.after(1 + d))).to(features.dtype)
+        state, vectors = head.step(state, embeddings, d, context)
+        yield vectors[0]
+
+
+class Objective(nn.Module):
+    """Only the head is a submodule, so the base model is never trained, wrapped or saved."""
+
+    def __init__(self, model: BaseModel, head: Drafter, settings: LossSettings) -> None:
+        super().__init__()
+        self.model, self.head, self.settings = model, head, settings
+        self.depth = min(settings.depth, head.max_depth or settings.depth)
+        # Weights stay fp32. Products are bf16, which needs no loss scaling, beside a half model.
+        self.mixed = model.dtype != torch.float32 and has_bf16(model.device)
+        self.project = model.output.restricted_to(head.token_ids)
+        ids = torch.arange(head.vocab_size, device=model.device)
+        self.rows = ids.new_full((model.spec.vocab_size,), -1)  # of `head.output`, by token
+        self.rows[ids if head.token_ids is None else head.token_ids] = ids
+
+    def forward(self, row: Packed) -> tuple[Tensor, Tensor]:
+        """The loss, which weighs depth d by `depth_decay ** d`, and each depth's mean loss."""
+        with torch.no_grad():
+            hidden, features = self.model.forward(
+                row.tokens, row.positions, layers=self.head.layers
+            )
+        features = features.to(torch.bfloat16 if self.mixed else torch.float32)
+        losses = []
+        with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.mixed):
+            for d, vectors in enumerate(unroll(self.model, self.head, row, features, self.depth)):
+                counts = row.remaining[0] > d
+                target: Tensor | Teacher
+                if self.settings.kind == "ce":
+                    target = self.rows[row.tokens[0, row.after(2 + d)[0]]]
+                    counts, target = counts & (target >= 0), target.clamp(min=0)
+                else:
+                    target = Teacher(hidden[0, row.after(1 + d)[0]], self.project)
+                weights = counts / counts.sum().clamp(min=1)
+                losses.append(ops.vocab_loss(vectors, self.head.output(d), target, weights))
+        by_depth = torch.stack(losses)
+        shares = self.settings.depth_decay ** torch.arange(self.depth, device=by_depth.device)
+        return (by_depth * shares).sum() / shares.sum(), by_depth.detach()
