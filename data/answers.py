@@ -5,7 +5,7 @@ An example's prompt is encoded exactly as in decoding, so the loss mask is right
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from drafthead.data.corpus import Example
 from drafthead.data.loops import loops
@@ -72,7 +72,8 @@ def regenerated_answers(
     skipped: Counter[str],
 ) -> Iterator[Example]:
     """Turn by turn, so that a later answer follows the base model's own earlier ones."""
-    going = [([], turns) for turns in map(_turns, conversations) if turns]  # type: ignore[var-annotated]
+    going: list[tuple[Messages, list[Messages]]]  # what has been said, and the turns to come
+    going = [([], turns) for turns in map(_turns, conversations) if turns]
     while going:
         asked = [[*history, *turns[0]] for history, turns in going]
         examples = answer_all(asked, writer, answer_tokens, max_length, skipped)
@@ -92,10 +93,9 @@ def _turns(messages: Messages) -> list[Messages]:
     """What is said before each answer. With no answers at all, every user message gets one."""
     answered = any(message["role"] == "assistant" for message in messages)
     turns: list[Messages] = []
-    said = []
+    said: list[Mapping[str, str]] = []
     for message in messages:
-        asked = any(m["role"] != "system" for m in said if m["role"] != "assistant")
-        if message["role"] == "assistant" and asked:
+        if message["role"] == "assistant" and _asks(said):
             turns.append(said)
             said = []
             continue
@@ -104,4 +104,8 @@ def _turns(messages: Messages) -> list[Messages]:
         if message["role"] == "user" and not answered:
             turns.append(said)
             said = []
-    return [*turns, said] if any(m["role"] in ("user", "tool") for m in said) else turns
+    return [*turns, said] if _asks(said) else turns
+
+
+def _asks(messages: Messages) -> bool:
+    return any(message["role"] in ("user", "tool") for message in messages)

@@ -14,7 +14,7 @@ LOOKAHEAD = 32  # examples that are tried for the end of a row
 
 
 class Packed(NamedTuple):
-    """A draft starts at each position whose next token, its root, and one more are answer tokens."""
+    """A draft starts at each position that two answer tokens follow; the first is its root."""
 
     tokens: Tensor  # [1, T]
     positions: Tensor  # [1, T]: they restart at 0 with each example

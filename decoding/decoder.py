@@ -152,7 +152,7 @@ def _is_message(item: object) -> bool:
     )
 
 
-def _seeds(seed: int | Sequence[int] | None, count: int) -> list[int]:
+def _seeds(seed: Any, count: int) -> list[int]:
     if seed is None:
         return [secrets.randbits(53) for _ in range(count)]  # what survives as a JSON number
     if not hasattr(seed, "__len__"):

@@ -55,7 +55,7 @@ class Batch:
             if mine.cache and theirs.cache:
                 mine.cache.load(rows, theirs.cache)
         for target, source in pairs:
-            target[(rows, *map(slice, source.shape[1:]))] = source
+            (target if source.ndim == 1 else target[:, : source.shape[1]])[rows] = source
 
 
 class Stepper:

@@ -50,7 +50,8 @@ class _SlowOnly(tqdm):  # type: ignore[type-arg]
     """A progress bar that stays away when the files are already in the cache."""
 
     def __init__(self, *args: Any, name: str | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"delay": 2})
+        kwargs["delay"] = 2
+        super().__init__(*args, **kwargs)
 
     def display(self, *args: Any, **kwargs: Any) -> Any:
         return self.format_dict["elapsed"] > 2 and super().display(*args, **kwargs)

@@ -86,7 +86,7 @@ def settings_of(cls: type[Settings], config: Mapping[str, Any], group: str) -> S
 
 
 def output_dir(config: Config, command: str) -> Path:
-    """The run's folder, made now so that a bad one fails before the work. A sweep has one a point."""
+    """The run's folder, or a sweep point's, made now so that a bad one fails before the work."""
     hydra_config = HydraConfig.get()
     if config["output_dir"] is not None:
         folder = Path(str(config["output_dir"])).expanduser()

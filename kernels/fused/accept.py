@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import padded
+from drafthead.kernels.fused.common import Int, padded
 from drafthead.kernels.structs import Text, Tree
 
 
@@ -56,8 +56,8 @@ def walk(tree: Tree, chosen: Tensor, max_depth: int) -> tuple[Tensor, Tensor, Te
 
 @triton.jit
 def _keep_path(
-    cache: tl.tensor, lengths: tl.tensor, path: tl.tensor, layer_stride: int, kind_stride: int,
-    row_stride: int, head_stride: int, slot_stride: int, dim_stride: int,
+    cache: tl.tensor, lengths: tl.tensor, path: tl.tensor, layer_stride: Int, kind_stride: Int,
+    row_stride: Int, head_stride: Int, slot_stride: Int, dim_stride: Int,
     PATH: tl.constexpr, SIZE: tl.constexpr, BLOCK_PATH: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     row, plane = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
@@ -82,7 +82,7 @@ def keep_path(cache: Tensor, lengths: Tensor, path: Tensor) -> None:
 @triton.jit(do_not_specialize=["slots"])
 def _append(
     text: tl.tensor, lengths: tl.tensor, limits: tl.tensor, done: tl.tensor, ends_run: tl.tensor,
-    tokens: tl.tensor, depths: tl.tensor, stops: tl.tensor, slots: int,
+    tokens: tl.tensor, depths: tl.tensor, stops: tl.tensor, slots: Int,
     PATH: tl.constexpr, STOPS: tl.constexpr, BLOCK_PATH: tl.constexpr,
 ) -> None:  # fmt: skip
     row, places = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_PATH)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import dot_precision, padded, unit_stride
+from drafthead.kernels.fused.common import Int, dot_precision, padded, unit_stride
 from drafthead.kernels.structs import Visible
 
 SLOTS_PER_SPLIT = 512
@@ -19,9 +19,9 @@ ENOUGH_PROGRAMS = 256
 def _attend(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, ends: tl.tensor, firsts: tl.tensor,
     mask: tl.tensor, out: tl.tensor, log_sums: tl.tensor,
-    q_row: int, q_node: int, q_head: int, k_row: int, k_head: int, k_slot: int,
-    v_row: int, v_head: int, v_slot: int, end_row: int, end_node: int,
-    nodes: int, masked: int, scale: float,
+    q_row: Int, q_node: Int, q_head: Int, k_row: Int, k_head: Int, k_slot: Int,
+    v_row: Int, v_head: Int, v_slot: Int, end_row: Int, end_node: Int,
+    nodes: Int, masked: Int, scale: float,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SPLITS: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -1,8 +1,15 @@
 """What the kernels' launchers share."""
 
+from typing import TypeAlias
+
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
+
+# A kernel's integer argument. Annotated as `int`, Triton would cut it to 32 bits, and would no
+# longer notice a stride of 1, which is what lets it vectorise loads.
+Int: TypeAlias = tl.tensor
 
 
 def padded(size: int, least: int = 1) -> int:

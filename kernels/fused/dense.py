@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import as_rows, compute_dtype, dot_precision
+from drafthead.kernels.fused.common import Int, as_rows, compute_dtype, dot_precision
 
 
 @triton.jit
 def _accumulate(
-    acc: tl.tensor, x: tl.tensor, w: tl.tensor, w_stride: int,
+    acc: tl.tensor, x: tl.tensor, w: tl.tensor, w_stride: Int,
     INNER: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """acc + x @ w, given pointers to the start of x's rows [M, 1] and of w's columns [1, N]."""
@@ -32,7 +32,7 @@ def _accumulate(
 def _dense(
     x: tl.tensor, w: tl.tensor, x2: tl.tensor, w2: tl.tensor, bias: tl.tensor,
     residual: tl.tensor, out: tl.tensor, before_silu: tl.tensor,
-    rows: int, x_stride: int, x2_stride: int, residual_stride: int, w_out: int, w_in: int,
+    rows: Int, x_stride: Int, x2_stride: Int, residual_stride: Int, w_out: Int, w_in: Int,
     WIDTH: tl.constexpr, INNER: tl.constexpr, INNER2: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -96,7 +96,7 @@ def _product(
 @triton.jit(do_not_specialize=["rows"])
 def _silu_backward(
     grad: tl.tensor, before_silu: tl.tensor, out: tl.tensor, column_sums: tl.tensor,
-    rows: int, grad_stride: int, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    rows: Int, grad_stride: Int, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     row = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None].to(tl.int64)
     col = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)

@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import as_rows, padded, unit_stride
+from drafthead.kernels.fused.common import Int, as_rows, padded, unit_stride
 
 
 @triton.jit
 def _rms_norm(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor,
-    x_stride: int, residual_stride: int, eps: float,
+    x_stride: Int, residual_stride: Int, eps: float,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -51,7 +51,7 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
 
 @triton.jit
 def _silu_mul(
-    gate: tl.tensor, up: tl.tensor, out: tl.tensor, gate_stride: int, up_stride: int,
+    gate: tl.tensor, up: tl.tensor, out: tl.tensor, gate_stride: Int, up_stride: Int,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -74,8 +74,8 @@ def silu_mul(gate: Tensor, up: Tensor) -> Tensor:
 def _rope_and_cache(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     keys: tl.tensor, values: tl.tensor, lengths: tl.tensor, out: tl.tensor,
-    q_stride: int, k_stride: int, v_stride: int,
-    row_stride: int, head_stride: int, slot_stride: int, nodes: int,
+    q_stride: Int, k_stride: Int, v_stride: Int,
+    row_stride: Int, head_stride: Int, slot_stride: Int, nodes: Int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_KV: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ) -> None:  # fmt: skip

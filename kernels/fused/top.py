@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import as_rows, padded
+from drafthead.kernels.fused.common import Int, as_rows, padded
 from drafthead.kernels.structs import Noise
 from drafthead.kernels.twins import top as twin
 
@@ -47,7 +47,7 @@ def _take_best(x: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr) -> tuple[tl
 def _best_of_chunks(
     logits: tl.tensor, token_ids: tl.tensor, seeds: tl.tensor, positions: tl.tensor,
     best: tl.tensor, columns: tl.tensor, log_sums: tl.tensor,
-    stride: int, nodes: int, temperature: float,
+    stride: Int, nodes: Int, temperature: float,
     VOCAB: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)

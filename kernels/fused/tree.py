@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import padded
+from drafthead.kernels.fused.common import Int, padded
 from drafthead.kernels.structs import Candidates, Tree
 
 MINE, RIVALS = 16, 256  # candidates that one program ranks, and rivals that it reads at a time
@@ -36,7 +36,7 @@ def _child_scores(
 def _grow(
     pool_tokens: tl.tensor, pool_parents: tl.tensor, pool_scores: tl.tensor, frontier: tl.tensor,
     log_probs: tl.tensor, tokens: tl.tensor, best: tl.tensor, origins: tl.tensor,
-    best_tokens: tl.tensor, size: int, start: int, CHILDREN: tl.constexpr, K: tl.constexpr,
+    best_tokens: tl.tensor, size: Int, start: Int, CHILDREN: tl.constexpr, K: tl.constexpr,
     WIDTH: tl.constexpr, MINE: tl.constexpr, RIVALS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)

@@ -1,0 +1,60 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from drafthead.kernels import ops
+from drafthead.kernels.structs import Teacher
+from tests.helpers import DEVICE, needs_gpu
+from tests.kernels.compare import assert_same_gradients, every_dtype, fused, randint, randn, twin
+
+
+def problem(rows, width, vocab, kind, dtype, layout="dense"):
+    x = randn(rows, width, dtype=dtype, layout=layout)
+    weight = randn(vocab, width, dtype=dtype, layout=layout, scale=width**-0.5)
+    output = randn(vocab, 8, dtype=dtype)
+    teacher = Teacher(randn(rows, 8, dtype=dtype), lambda h: 5 * torch.tanh(h @ output.T / 5))
+    row_weights = torch.rand(rows, device=DEVICE) * (torch.arange(rows, device=DEVICE) % 3 != 1)
+    return (x, weight), (randint(vocab, rows) if kind == "ce" else teacher, row_weights)
+
+
+@every_dtype
+@pytest.mark.parametrize("kind", ["ce", "kl"])
+@pytest.mark.parametrize(
+    ("rows", "width", "vocab", "layout"), [(3, 5, 7, "gapped"), (9, 40, 5001, "sliced")]
+)
+def test_the_loss_and_its_gradients_agree_with_the_twin(dtype, kind, rows, width, vocab, layout):
+    assert_same_gradients(ops.vocab_loss, *problem(rows, width, vocab, kind, dtype, layout), dtype)
+
+
+@pytest.mark.parametrize("kind", ["ce", "kl"])
+def test_several_slabs_give_the_result_of_one(kind, monkeypatch):
+    monkeypatch.setattr("drafthead.kernels.fused.loss.SLAB_LOGITS", 1)
+    assert_same_gradients(ops.vocab_loss, *problem(150, 8, 7, kind, torch.float32), torch.float32)
+
+
+def test_the_twin_is_pytorchs_cross_entropy_and_kl_divergence():
+    (x, weight), (tokens, _) = problem(6, 8, 11, "ce", torch.float32)
+    ones, teacher = torch.ones(6, device=DEVICE), Teacher(randn(6, 11), lambda h: h)
+    logits = x @ weight.T
+    cross_entropy = F.cross_entropy(logits, tokens, reduction="sum")
+    kl = F.kl_div(logits.log_softmax(-1), teacher.hidden.softmax(-1), reduction="sum")
+    torch.testing.assert_close(twin(ops.vocab_loss, x, weight, tokens, ones), cross_entropy)
+    torch.testing.assert_close(twin(ops.vocab_loss, x, weight, teacher, ones), kl)
+
+
+def test_rows_that_all_weigh_nothing_give_zero_and_no_nan():
+    (x, weight), (tokens, row_weights) = problem(3, 5, 7, "ce", torch.float32)
+    loss = fused(ops.vocab_loss, x.requires_grad_(), weight, tokens, 0 * row_weights)
+    loss.backward()
+    assert loss == 0
+    assert not x.grad.any()
+
+
+@needs_gpu
+def test_memory_does_not_grow_with_rows_times_vocabulary():
+    rows, vocab = 8192, 152_000
+    (x, weight), rest = problem(rows, 64, vocab, "ce", torch.bfloat16)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    fused(ops.vocab_loss, x.requires_grad_(), weight.requires_grad_(), *rest).backward()
+    assert torch.cuda.max_memory_allocated() - before < rows * vocab * 2 / 5

@@ -1,0 +1,63 @@
+import math
+
+import pytest
+import torch
+
+from drafthead.kernels import ops
+from drafthead.kernels.structs import Noise
+from drafthead.kernels.twins import top
+from tests.helpers import DEVICE
+from tests.kernels.compare import every_dtype, fused, randint, randn, twin
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("vocab", "k", "layout"), [(6, 6, "dense"), (5001, 1, "sliced"), (1100, 10, "gapped")]
+)
+def test_top_tokens_agree_with_the_twin(dtype, vocab, k, layout):
+    logits = randn(2, 2, vocab, dtype=dtype, layout=layout)
+    log_probs, tokens = fused(ops.top_tokens, logits, k)
+    torch.testing.assert_close(log_probs, twin(ops.top_tokens, logits, k)[0], atol=1e-5, rtol=0)
+    # Equal logits may come in either order, so the tokens are checked by their values.
+    assert torch.equal(logits.gather(-1, tokens), logits.topk(k).values)
+    assert (tokens.sort().values.diff() > 0).all()
+
+
+@pytest.mark.parametrize("subset", [False, True])
+def test_the_kernels_noise_is_the_twins(subset):
+    noise = Noise(0.7, torch.tensor([0, 2**63 - 1], device=DEVICE), randint(9000, 2, 3))
+    ids = torch.randperm(150_000, device=DEVICE)[:300] if subset else None
+    args = (randn(2, 3, 300), 5, noise, ids)
+    got, want = fused(ops.top_tokens, *args), twin(ops.top_tokens, *args)
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("run", [fused, twin])
+def test_a_tie_goes_to_the_first_token(run):
+    logits = torch.zeros(1, 1, 5000, device=DEVICE)
+    logits[..., [4100, 77, 2500]] = 1
+    assert run(ops.top_tokens, logits, 1)[1].item() == 77
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_broken_logits_still_give_tokens_of_the_vocabulary(value):
+    with ops.using("triton"):
+        _, tokens = ops.top_tokens(torch.full((1, 1, 40), value, device=DEVICE), 3)
+    assert tokens.tolist() == [[[0, 1, 2]]]
+
+
+def test_the_generator_is_splitmix64():
+    first_outputs_from_zero = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
+    drawn = top._draw(torch.tensor(0), torch.arange(3)).tolist()
+    assert [value % 2**64 for value in drawn] == first_outputs_from_zero
+
+
+def test_noise_is_gumbel_and_independent_across_seeds_positions_and_tokens():
+    noise = top.gumbel(torch.arange(64), torch.arange(64).expand(64, -1), torch.arange(64))
+    error = 4 / math.sqrt(noise.numel())  # four standard errors, for a unit variance
+    assert noise.mean() == pytest.approx(0.5772, abs=1.3 * error)
+    assert (noise > 5).float().mean() == pytest.approx(1 - math.exp(-math.exp(-5)), abs=error / 12)
+    for axis in range(3):
+        pair = torch.stack([noise.flatten(), noise.roll(1, axis).flatten()])
+        assert pair.corrcoef()[0, 1].abs() < error
