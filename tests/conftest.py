@@ -9,7 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from drafthead.models.pretrained import load_pretrained
-from tests.helpers import DEVICE, REAL_MODEL, save_tiny_model
+from tests.helpers import DEVICE, REAL_MODEL, briefly_trained_head, save_tiny_model
 
 
 @pytest.fixture(autouse=True)
@@ -37,3 +37,9 @@ def real():
         if "not found" not in str(error):
             raise
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def trained_head(tiny):
+    torch.manual_seed(0)
+    return briefly_trained_head(tiny)

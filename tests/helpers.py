@@ -1,14 +1,26 @@
 """Tiny random models and heads, and references from transformers."""
 
+import dataclasses
+import json
 import os
 import string
+import subprocess
+import sys
+from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
+from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
+from safetensors.torch import load, save_file
 
+from drafthead.decoding.decoder import TreeDecoder
 from drafthead.drafters.storage import built_in_kinds
+from drafthead.kernels import ops
+from drafthead.models.chat import Chat
 
 ROOT = Path(__file__).resolve().parents[1]
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -73,7 +85,8 @@ def random_head(base, kind="redrafter", **changes):
     if head.token_ids is not None:
         chosen = torch.randperm(base.model.spec.vocab_size)[: head.vocab_size]
         head.token_ids.copy_(chosen.sort().values)
-    return head.to(base.model.device)
+    head.to(base.model.device).attach(base.model)
+    return head
 
 
 def random_prompts(*lengths, vocab=48):
@@ -92,3 +105,103 @@ def reference_greedy(model, prompt, tokens, **settings):
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False, **settings
     )
     return out[0, len(prompt) :].tolist()
+
+
+def greedy_examples(base, prompts, tokens):
+    results = TreeDecoder(base).generate(prompts, max_new_tokens=tokens, batch_size=64)
+    return [(prompt, result.token_ids) for prompt, result in zip(prompts, results, strict=True)]
+
+
+def without_stops(base):
+    return with_stops(base, [])
+
+
+def with_stops(base, stop_ids):
+    return dataclasses.replace(base, chat=Chat(base.chat.tokenizer, stop_ids))
+
+
+def briefly_trained_head(base, steps=120, depth=3):
+    """A ReDrafter that is right often enough for deep paths to be accepted, and wrong often too."""
+    model, head = base.model, random_head(base, exit_dim=None, num_layers=2, rnn=True)
+    examples = greedy_examples(without_stops(base), random_prompts(*[4] * 64), 36)
+    texts = torch.tensor([prompt + answer for prompt, answer in examples], device=model.device)
+    positions = torch.arange(texts.shape[1], device=model.device).expand_as(texts)
+    optimizer = torch.optim.Adam(head.parameters(), lr=1e-2)
+    with ops.using("twins"):
+        hidden = model.forward(texts, positions)[0][:, 3 : -depth - 1]
+        windows = texts[:, 4:].unfold(1, depth + 1, 1)  # each root and the tokens after it
+        for _ in range(steps):
+            rows = torch.randint(len(texts), (16,)).to(model.device)
+            embeddings, loss = model.embed(windows[rows]), 0
+            state, context = head.begin(hidden[rows], embeddings[:, :, 0], None, None)
+            for d in range(depth):
+                state, vectors = head.step(state, embeddings[:, :, d], d, context)
+                logits = vectors @ head.output(d).T
+                loss = loss + F.cross_entropy(logits.mT, windows[rows, :, d + 1])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    return head.eval()
+
+
+def save_apple_head(folder, exit_dim=64, layers=2, rnn=True, hidden=32, vocab=48):
+    """Random tensors under Apple's names, which are also returned."""
+    shapes = {f"lm_head.{layers}.weight": (vocab, exit_dim)}
+    linears = {f"lm_head.{i}.linear": (exit_dim, exit_dim) for i in range(layers)}
+    if exit_dim != 2 * hidden:
+        linears["input_proj"] = (exit_dim, 2 * hidden)
+    if rnn:
+        linears["rnn_u"] = shapes["rnn_w.weight"] = (hidden, hidden)
+    for name, shape in linears.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    tensors = {name: 0.1 * torch.randn(shape) for name, shape in shapes.items()}
+    config = {"model_type": "recurrent_drafting_drafter", "vocab_size": vocab, "rnn": rnn}
+    config |= {"hidden_size": hidden, "exit_dim": exit_dim, "num_draft_layers": layers}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors")
+    return tensors
+
+
+@contextmanager
+def editing_config(folder):
+    config = json.loads((folder / "config.json").read_bytes())
+    yield config
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@contextmanager
+def editing_tensors(folder):
+    tensors = load((folder / "model.safetensors").read_bytes())
+    yield tensors
+    save_file(tensors, folder / "model.safetensors")
+
+
+def cut_short(path):
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2])
+
+
+def chat_of(*texts):
+    """Messages that the user and the assistant take turns to say."""
+    return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
+
+
+def write_jsonl(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def composed(name, *overrides):
+    """The resolved configs/NAME.yaml, as a command on a CPU sees it."""
+    import_module("drafthead.commands.common")  # which registers the resolvers
+    with initialize_config_module("drafthead.configs", version_base="1.3"):
+        config = compose(name, ["device=cpu", *overrides])
+    return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+
+
+def run_python(*arguments, cwd=ROOT):
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)

@@ -1,0 +1,43 @@
+import pytest
+import torch
+from hydra.utils import get_class
+
+from drafthead.commands.common import settings_of
+from drafthead.data.prepare import DataSettings
+from drafthead.decoding.trees import make_tree
+from drafthead.drafters.base import Drafter
+from drafthead.eval.prompts import BenchSettings
+from drafthead.models import hardware
+from drafthead.training.loop import TrainSettings
+from drafthead.training.objective import LossSettings
+from drafthead.training.optimizers import OptimizerSettings
+from tests.helpers import ROOT, composed
+
+SETTINGS = {
+    "data": DataSettings,
+    "train": TrainSettings,
+    "loss": LossSettings,
+    "optimizer": OptimizerSettings,
+    "bench": BenchSettings,
+}
+CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in ROOT.glob("configs/*/*.yaml"))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("choice", CHOICES)
+def test_every_config_composes_into_valid_settings(monkeypatch, choice, device):
+    device, group = torch.device(device), choice.partition("=")[0]
+    monkeypatch.setattr(hardware, "pick_device", lambda _: device)  # a GPU's defaults, anywhere
+    users = [
+        name
+        for name in ("train", "eval")
+        if f"- {group}:" in (ROOT / f"configs/{name}.yaml").read_text()
+    ]
+    assert users, f"no command has the group {group}"
+    for name in users:
+        config = composed(name, choice)
+        for key in SETTINGS.keys() & config.keys():
+            settings_of(SETTINGS[key], config, key)
+        assert make_tree(config["tree"], device).nodes > 1
+        if name == "train":
+            assert issubclass(get_class(config["drafter"]["_target_"]), Drafter)

@@ -1,0 +1,121 @@
+import dataclasses
+import shutil
+from unittest.mock import Mock
+
+import pytest
+
+from drafthead import InputError
+from drafthead.data import prepare
+from drafthead.data.prepare import DataSettings, prepare_corpus
+from drafthead.models.pretrained import load_pretrained
+from tests.helpers import (
+    DEVICE,
+    TEMPLATE,
+    chat_of,
+    composed,
+    cut_short,
+    greedy_examples,
+    save_tiny_model,
+    without_stops,
+    write_jsonl,
+)
+
+CHATS = [{"messages": chat_of(f"question {i}", f"answer number {i}")} for i in range(4)]
+
+
+@pytest.fixture
+def settings(tmp_path):
+    path = write_jsonl(tmp_path / "chats.jsonl", CHATS)
+    changes = {"path": str(path), "regenerate": False, "cache_dir": str(tmp_path / "cache")}
+    changes |= {"conversations": 12, "prompt_tokens": 6, "answer_tokens": 10}
+    defaults = composed("train")["data"] | changes
+    return lambda **more: DataSettings(**defaults | more)
+
+
+def examples(base, settings):
+    corpus = prepare_corpus(base, settings)
+    return [corpus.example(index) for index in range(len(corpus))]
+
+
+def test_kept_answers_are_the_files_own_up_to_the_limit(tiny, settings):
+    texts = [tiny.chat.decode(answer) for _, answer in examples(tiny, settings(limit=2))]
+    assert texts == ["answer number 0", "answer number 1"]
+
+
+@pytest.mark.parametrize("source", [{"regenerate": True}, {"path": None}], ids=str)
+def test_written_answers_are_the_decoders_greedy_ones(tiny, settings, source):
+    base = without_stops(tiny)
+    written = examples(base, settings(**source))
+    assert len(written) >= 4
+    assert written == greedy_examples(base, [prompt for prompt, _ in written], 10)
+
+
+def test_follow_ups_add_examples_that_go_on_from_earlier_ones(tiny, settings):
+    base = without_stops(tiny)
+    single, double = (examples(base, settings(path=None, follow_ups=share)) for share in (0, 1))
+    assert double[: len(single)] == single
+    assert len(double) > len(single)
+    for prompt, _ in double[len(single) :]:
+        assert any(prompt[: len(first)] == first for first, _ in single)
+
+
+def test_the_cache_is_reused_and_holds_only_tokens(tiny, settings, tmp_path, monkeypatch):
+    first = examples(tiny, settings(regenerate=True))
+    monkeypatch.setattr(prepare, "Writer", Mock(side_effect=AssertionError("written again")))
+    assert examples(tiny, settings(regenerate=True, batch_size=3)) == first
+    (cached,) = (tmp_path / "cache").iterdir()
+    assert cached.stat().st_size < 1024 + 8 * sum(len(p) + len(a) for p, a in first)
+
+
+@pytest.mark.parametrize("change", ["template", "tokenizer", "model", "length limit", "content"])
+def test_the_cache_is_rebuilt_when_anything_behind_it_changes(
+    tiny_folder, settings, tmp_path, change
+):
+    folder, options = shutil.copytree(tiny_folder, tmp_path / "model"), {"regenerate": True}
+    before = examples(load_pretrained(folder, "float32", DEVICE), settings(**options))
+    if change == "template":
+        (folder / "chat_template.jinja").write_text(TEMPLATE.replace(":", "?"))
+    elif change == "tokenizer":
+        rules = folder / "tokenizer.json"
+        rules.write_text(rules.read_text().replace('"q":', '"Q":'))
+    elif change == "model":
+        shutil.rmtree(folder)
+        save_tiny_model(folder, seed=1)
+    elif change == "length limit":
+        options["max_length"] = 20
+    else:
+        write_jsonl(tmp_path / "chats.jsonl", CHATS[::-1])
+    base = load_pretrained(folder, "float32", DEVICE)
+    after = examples(base, settings(**options))
+    assert before != after == examples(base, settings(**options, cache_dir=str(tmp_path / "new")))
+
+
+def test_a_damaged_cache_is_made_again(tiny, settings, tmp_path, caplog):
+    first = examples(tiny, settings())
+    cut_short(*(tmp_path / "cache").iterdir())
+    assert examples(tiny, settings()) == first
+    assert "made again" in caplog.text
+
+
+def test_skipped_answers_are_counted_aloud(tiny, settings, tmp_path, caplog):
+    write_jsonl(tmp_path / "chats.jsonl", [*CHATS, {"messages": chat_of("x" * 400, "no room")}])
+    assert len(examples(tiny, settings())) == 4
+    assert "1 whose prompt fills" in caplog.text
+
+
+def test_nothing_to_learn_is_an_error_that_gives_the_cause(tiny, settings, tmp_path):
+    with pytest.raises(InputError, match=r"nothing to learn.*4 whose prompt fills"):
+        prepare_corpus(tiny, settings(max_length=5))
+    write_jsonl(tmp_path / "chats.jsonl", [{"messages": chat_of("only a question")}])
+    with pytest.raises(InputError, match=r"nothing to learn.*regenerate=true"):
+        prepare_corpus(tiny, settings())
+    assert not list((tmp_path / "cache").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("conversations", 0), ("answer_tokens", 1), ("follow_ups", 2), ("regenerate", "maybe")],
+)
+def test_a_bad_setting_is_refused_by_name(settings, name, value):
+    with pytest.raises(InputError, match=f"data.{name}"):
+        dataclasses.replace(settings(), **{name: value})

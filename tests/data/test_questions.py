@@ -1,0 +1,58 @@
+import dataclasses
+
+import pytest
+from transformers import AutoTokenizer
+
+from drafthead import InputError
+from drafthead.data.questions import KINDS, OPENERS, PLACEHOLDER, STEERED, Asker, check_mix
+from drafthead.data.writer import Writer
+from drafthead.models.chat import Chat
+from tests.helpers import chat_of, composed
+
+
+def ask(base, mix, seed=0, count=8):
+    return Asker(Writer(base, seed), prompt_tokens=8, document_tokens=16).first_turns(count, mix)
+
+
+def test_the_config_lists_every_kind():
+    assert composed("train")["data"]["mix"].keys() == set(KINDS)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_gives_distinct_prompts(tiny, kind):
+    conversations = ask(tiny, {kind: 1})
+    texts = [messages[0]["content"] for messages in conversations]
+    assert conversations == [chat_of(text) for text in texts]
+    assert 4 <= len(set(texts)) == len(texts) <= 8
+    assert all(text.strip() and "{" not in text and PLACEHOLDER not in text for text in texts)
+    if kind in STEERED:
+        assert all(text.startswith(tuple(o.strip() for o in OPENERS[kind])) for text in texts)
+
+
+def test_the_seed_decides_the_prompts(tiny):
+    mix = {"free": 1, "code": 1}
+    assert ask(tiny, mix, seed=1) == ask(tiny, mix, seed=1) != ask(tiny, mix, seed=2)
+
+
+def test_a_model_with_no_template_asks_too(tiny):
+    tokenizer = AutoTokenizer.from_pretrained(tiny.folder)
+    tokenizer.chat_template = None
+    base = dataclasses.replace(tiny, chat=Chat(tokenizer, tiny.chat.stop_ids))
+    assert len(ask(base, dict.fromkeys(KINDS, 1), count=24)) >= 16
+
+
+def test_a_follow_up_adds_one_user_message(tiny):
+    history = chat_of("hi", "hello")
+    conversations = Asker(Writer(tiny, 0), 8, 16).next_turns([history] * 4)
+    assert conversations
+    for *earlier, last in conversations:
+        assert (earlier, last["role"]) == (history, "user")
+
+
+@pytest.mark.parametrize(
+    ("mix", "message"),
+    [({"poetry": 1}, "poetry"), ({"code": -1}, "data.mix.code"), ({"code": 0}, "above 0")],
+)
+def test_a_bad_mix_is_refused_by_name(mix, message):
+    with pytest.raises(InputError, match=message):
+        check_mix(mix)
