@@ -8,6 +8,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 head: null # a folder or a Hub name; null is the latest one trained, and none is no head
+lookup: false # also draft what followed earlier occurrences of the latest tokens
 allow_code: false # let the head import a drafter from outside this package
 allow_other_base: false # let it run on other weights of the same sizes, such as a fine-tune
 

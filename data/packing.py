@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -68,5 +68,8 @@ def pack(corpus: Corpus, examples: Sequence[int], shape: tuple[int, int] | None 
     fields = [np.concatenate(parts).astype(np.int64) for parts in zip(*pieces, strict=True)]
     if shape is not None:
         sizes = (shape[0], shape[0], shape[1], shape[1])
-        fields = [np.pad(x, (0, size - len(x))) for x, size in zip(fields, sizes, strict=True)]
+        modes: Any = ("constant", "constant", "edge", "constant")  # starts stay in rising order
+        fields = [
+            np.pad(x, (0, n - len(x)), m) for x, n, m in zip(fields, sizes, modes, strict=True)
+        ]
     return Packed(*(torch.from_numpy(field)[None] for field in fields))

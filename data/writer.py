@@ -31,6 +31,8 @@ class Writer:
         task: str,
     ) -> list[list[int]]:
         """Up to `budgets[i]` tokens after each prompt; none where the context is already full."""
+        if not prompts:
+            return []
         context = self.base.model.context_length
         seeds = self.random.integers(2**62, size=len(prompts)).tolist()
         groups: dict[int, dict[int, Request]] = defaultdict(dict)
@@ -42,7 +44,7 @@ class Writer:
         texts: list[list[int]] = [[] for _ in prompts]
         steps, count = itertools.count(1), sum(map(len, groups.values()))
         form = "{l_bar}{bar}| {n}/{total}, {elapsed}{postfix}"
-        with tqdm(desc=task, total=count, disable=not count, miniters=0, bar_format=form) as bar:
+        with tqdm(desc=task, total=count, miniters=0, bar_format=form) as bar:
 
             def on_step() -> None:  # texts finish in bursts, and the bar must move in between
                 bar.set_postfix_str(f"step {next(steps)}", refresh=False)

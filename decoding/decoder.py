@@ -46,14 +46,15 @@ class TreeDecoder:
         head: Drafter | None = None,
         tree: Mapping[str, Any] | None = None,
         allow_other_base: bool = False,
+        lookup: bool = False,
     ) -> None:
         self.base, model = base, base.model
-        self.tree = make_tree(tree, model.device)
         if head is not None:
             check_fits(head.base, model.spec, allow_other_base)
             # A copy: the caller's head keeps its device and precision.
             head = copy.deepcopy(head).to(model.device, model.dtype).eval()
-            self.tree = self.tree.fitted_to(head)
+            head.attach(model)
+        self.tree = make_tree(tree, model.device, head, lookup)
         self.head = head if self.tree.nodes > 1 else None
         self.engine = Engine(Stepper(model, self.head, self.tree, base.chat.stop_ids))
         self._turn = threading.Lock()  # the engine has one batch, so threads take turns

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from drafthead.decoding.sampling import Sampling, choose, penalize
-from drafthead.decoding.trees import Roots, TreeBuilder, root_only
+from drafthead.decoding.expansion import Roots
+from drafthead.decoding.trees import TreeBuilder, root_only
 from drafthead.drafters.base import Drafter, reorder
 from drafthead.kernels import ops
-from drafthead.kernels.structs import Noise, Text, Tree
+from drafthead.kernels.structs import History, Noise, Text, Tree
 from drafthead.models.base import BaseModel
 from drafthead.models.cache import KVCache
 
@@ -59,17 +60,17 @@ class Batch:
 
 
 class Stepper:
-    """A base model with a head and a tree. Without a head it decodes plainly, on the same code."""
+    """A base model with a head and a tree. With nothing to draft, it decodes plainly."""
 
     def __init__(
         self, model: BaseModel, head: Drafter | None, tree: TreeBuilder, stop_ids: Sequence[int]
     ) -> None:
         self.model, self.head, self.tree = model, head, tree
         self.stops = torch.tensor(stop_ids or [-1], device=model.device)
-        self.depth = tree.depth if head else 0
+        self.depth = tree.reach(head)
         self.layers = head.layers if head else ()
         # The last step of a text still writes a whole tree, and a whole path after its root.
-        self.spare_slots = max(tree.nodes if head else 1, self.depth + 2)
+        self.spare_slots = max(tree.nodes if self.depth else 1, self.depth + 2)
 
     def new_batch(self, rows: int, slots: int) -> Batch:
         """A batch whose rows are all finished, so that a step leaves it as it is."""
@@ -143,15 +144,19 @@ class Stepper:
 
     def _draft(self, batch: Batch, sampling: Sampling) -> Tree:
         at = batch.text.lengths[:, None]
-        roots, unread, embed = batch.text.tokens.gather(1, at), batch.unread, self.model.embed
-        if not (self.head and unread):
-            return root_only(roots)
-        positions = unread.start[:, None] + torch.arange(self.depth + 1, device=at.device)
-        state, context = self.head.begin(
-            unread.features, embed(unread.next_tokens), positions, unread.cache
-        )
-        state, noise = reorder(state, unread.last[:, None]), _noise(batch, at, sampling)
-        return self.tree.build(self.head, embed, Roots(roots, state, context, noise))
+        tokens, unread, embed = batch.text.tokens.gather(1, at), batch.unread, self.model.embed
+        if not self.depth:
+            return root_only(tokens)
+        history = History(batch.text.tokens, torch.zeros_like(at), at) if self.tree.lookup else None
+        roots = Roots(tokens, history=history)
+        if self.head and unread:
+            positions = unread.start[:, None] + torch.arange(self.depth + 1, device=at.device)
+            state, context = self.head.begin(
+                unread.features, embed(unread.next_tokens), positions, unread.cache
+            )
+            state = reorder(state, unread.last[:, None])
+            roots = Roots(tokens, state, context, _noise(batch, at, sampling), history)
+        return self.tree.build(self.head, embed, roots)
 
     def _choose(
         self, batch: Batch, tree: Tree, hidden: Tensor, positions: Tensor, sampling: Sampling

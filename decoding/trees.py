@@ -1,20 +1,20 @@
-"""Drafting a tree: expand the best nodes depth by depth, then choose among the candidates."""
+"""Tree builders, which choose among the candidates, and their settings."""
 
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from drafthead.drafters.base import Drafter, State, reorder
-from drafthead.errors import InputError, require_count
+from drafthead.decoding.expansion import Embed, Roots, expand, new_pool
+from drafthead.drafters.base import Drafter
+from drafthead.errors import InputError, require_count, require_flag
 from drafthead.kernels import ops
-from drafthead.kernels.linear import linear
-from drafthead.kernels.structs import Candidates, Noise, Tree
+from drafthead.kernels.structs import Tree
 
 log = logging.getLogger(__name__)
 
@@ -22,50 +22,18 @@ MAX_NODES, MAX_WIDTH, MAX_DEPTH = 1024, 64, 32
 
 
 @dataclass(frozen=True)
-class Roots:
-    """Where trees start. Decoding has one root for each row; replay has one for each position."""
-
-    tokens: Tensor  # [B, R]
-    state: State  # [B, R, ...]: the drafter's, at the positions that produced the roots
-    context: Any
-    noise: Noise | None = None  # positions [B, R]: those of the roots' children
-
-
-def expand(
-    head: Drafter, embed: Callable[[Tensor], Tensor], roots: Roots, width: int, depth: int
-) -> tuple[Candidates, Tensor]:
-    """Give `width` children to each of the `width` best nodes of every depth.
-
-    Returns all that were seen, [B * R, C], and the indices of the best at the last depth.
-    """
-    batch, trees = len(roots.tokens), roots.tokens.numel()
-    k = min(width, head.vocab_size)
-    widths = [min(width, k**d) for d in range(depth + 1)]
-    blank = roots.tokens.new_zeros(trees, 1 + k * sum(widths[:-1]))
-    pool = Candidates(blank, torch.zeros_like(blank), torch.zeros_like(blank, dtype=torch.float32))
-    pool.tokens[:, 0] = roots.tokens.flatten()
-    frontier, tokens, state, start = pool.parents[:, :1].clone(), roots.tokens, roots.state, 1
-    for d in range(depth):
-        state, vectors = head.step(state, embed(tokens.view(batch, -1)), d, roots.context)
-        noise = roots.noise
-        if noise is not None:  # the base model's own noise: the likelier the two are to agree
-            positions = (noise.positions + d)[..., None].expand(-1, -1, widths[d])
-            noise = noise._replace(positions=positions.flatten(1))
-        best = ops.top_tokens(linear(vectors, head.output(d)), k, noise, head.token_ids)
-        log_probs, children = (x.view(trees, widths[d], k) for x in best)
-        frontier, origins, tokens = ops.grow(pool, start, frontier, log_probs, children, width)
-        start += widths[d] * k
-        if d + 1 < depth:
-            by_tree = tuple(part.reshape(trees, -1, *part.shape[2:]) for part in state)
-            state = tuple(p.view(batch, -1, *p.shape[2:]) for p in reorder(by_tree, origins))
-    return pool, frontier
+class Lookup:
+    chains: int = 3
+    length: int = 24
+    doubt: float = 2.5  # see `offer_chains`
 
 
 class TreeBuilder(ABC):
     kind: ClassVar[str]
     nodes: int  # the most that a tree holds, with its root
     width: int
-    depth: int  # the most drafted tokens on a path
+    depth: int  # the most tokens that the head drafts on a path
+    lookup: Lookup | None = None
 
     def __post_init__(self) -> None:
         require_count("tree.width", self.width, most=MAX_WIDTH)
@@ -73,7 +41,11 @@ class TreeBuilder(ABC):
         require_count("tree.nodes", self.nodes, most=MAX_NODES)
 
     @abstractmethod
-    def build(self, head: Drafter, embed: Callable[[Tensor], Tensor], roots: Roots) -> Tree: ...
+    def build(self, head: Drafter | None, embed: Embed, roots: Roots) -> Tree: ...
+
+    def reach(self, head: Drafter | None) -> int:
+        """The greatest depth of a node."""
+        return max(self.depth if head else 0, self.lookup.length if self.lookup else 0)
 
     def fitted_to(self, head: Drafter) -> "TreeBuilder":
         """This tree, cut with a message to what the head can draft."""
@@ -91,17 +63,27 @@ class TreeBuilder(ABC):
 
 @dataclass(frozen=True)
 class BestFirst(TreeBuilder):
-    """The `nodes` most probable of all the candidates."""
+    """The `nodes` most probable of all the candidates, the head's and lookup's alike."""
 
     kind = "best_first"
     nodes: int
     width: int
     depth: int
+    lookup: Lookup | None = None
 
-    def build(self, head: Drafter, embed: Callable[[Tensor], Tensor], roots: Roots) -> Tree:
-        most = max(self.nodes - 1, 1)  # what lies deeper or wider could not be among the best
-        pool, _ = expand(head, embed, roots, min(self.width, most), min(self.depth, most))
-        return ops.select_tree(pool, min(self.nodes, pool.scores.shape[1]), self.depth)
+    def build(self, head: Drafter | None, embed: Embed, roots: Roots) -> Tree:
+        lookup, most = self.lookup, max(self.nodes - 1, 1)  # nothing deeper or wider could be kept
+        spare = lookup.chains * lookup.length if lookup else 0
+        if head is None:
+            pool = new_pool(roots, 1 + spare)
+        else:
+            pool, _ = expand(
+                head, embed, roots, min(self.width, most), min(self.depth, most), spare
+            )
+        if lookup and roots.history:
+            chains, matched = ops.find_chains(roots.history, lookup.chains, lookup.length)
+            ops.offer_chains(pool, chains, matched, lookup.doubt)
+        return ops.select_tree(pool, min(self.nodes, pool.scores.shape[1]), self.reach(head))
 
 
 @dataclass(frozen=True)
@@ -116,7 +98,8 @@ class Beam(TreeBuilder):
     def nodes(self) -> int:  # type: ignore[override]
         return 1 + self.width * self.depth
 
-    def build(self, head: Drafter, embed: Callable[[Tensor], Tensor], roots: Roots) -> Tree:
+    def build(self, head: Drafter | None, embed: Embed, roots: Roots) -> Tree:
+        assert head is not None, "without a head or lookup, decoding is plain"
         pool, ends = expand(head, embed, roots, self.width, self.depth)
         beams = [ends]
         for _ in range(self.depth):
@@ -134,8 +117,14 @@ def root_only(tokens: Tensor) -> Tree:
     return Tree(tokens, zeros, zeros, ones, ones[..., None])
 
 
-def make_tree(settings: Mapping[str, Any] | None, device: torch.device) -> TreeBuilder:
+def make_tree(
+    settings: Mapping[str, Any] | None,
+    device: torch.device,
+    head: Drafter | None = None,
+    lookup: bool = False,
+) -> TreeBuilder:
     """From settings such as `{"kind": "beam", "width": 4}`. What is absent or None is a default."""
+    require_flag("lookup", lookup)
     if not isinstance(settings, Mapping | None):
         raise InputError(f'tree must be a mapping such as {{"nodes": 64}}, not {settings!r}.')
     given = {key: value for key, value in (settings or {}).items() if value is not None}
@@ -147,9 +136,21 @@ def make_tree(settings: Mapping[str, Any] | None, device: torch.device) -> TreeB
         raise InputError(
             f"A {kind} tree has no setting {min(unknown)!r}, only {', '.join(sorted(keys[kind]))}."
         )
+    usual = (
+        Drafter.usual_depth if head is None else min(head.usual_depth, head.max_depth or MAX_DEPTH)
+    )
+    tree: TreeBuilder
     if kind == Beam.kind:
-        return Beam(**{"width": 4, "depth": 4} | given)
-    nodes = given.setdefault("nodes", 64 if device.type == "cuda" else 16)
-    require_count("tree.nodes", nodes, most=MAX_NODES)
-    width, depth = (4, 2) if nodes <= 8 else (6, 4) if nodes <= 16 else (10, 6)
-    return BestFirst(**{"width": width, "depth": depth} | given)
+        if lookup:
+            raise InputError("Lookup competes for a node budget, so it needs the best_first tree.")
+        tree = Beam(**{"width": 4, "depth": min(4, usual)} | given)
+    else:
+        nodes = given.setdefault("nodes", 64 if device.type == "cuda" else 16)
+        require_count("tree.nodes", nodes, most=MAX_NODES)
+        # A small tree has no use for the wide, deep search that a large one repays.
+        width, share = (4, 0.5) if nodes <= 8 else (6, 0.7) if nodes <= 16 else (10, 1)
+        chains = Lookup(length=min(Lookup.length, nodes - 1)) if lookup and nodes > 1 else None
+        tree = BestFirst(
+            **{"width": width, "depth": max(round(usual * share), 1)} | given, lookup=chains
+        )
+    return tree if head is None else tree.fitted_to(head)

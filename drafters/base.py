@@ -2,16 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from drafthead.drafters.calibration import UNCALIBRATED, Confidence
 from drafthead.errors import require_count
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.cache import KVCache
 
 State = tuple[Tensor, ...]  # each [B, N, ...]: callers reorder the node axis, and know no more
+
+
+class Sample(NamedTuple):
+    """Some positions of the training text, in fp32, from which to choose starting weights."""
+
+    features: Tensor  # [M, F]
+    embeddings: Tensor  # [M, H]: of the tokens that follow
 
 
 class Drafter(nn.Module, ABC):
@@ -23,6 +31,8 @@ class Drafter(nn.Module, ABC):
 
     layers: Sequence[int] = ()  # base layers whose inputs it reads, besides the final states
     max_depth: int | None = None
+    usual_depth = 5  # of a default tree: about where one more depth stops paying for itself
+    calibration: Sequence[Confidence] = (UNCALIBRATED,)  # by depth; training fits it
     token_ids: Tensor | None  # the draft vocabulary: the token that each output row stands for
 
     def __init__(self, base: ModelSpec, *, draft_vocab_size: int | None = None, **options: Any):
@@ -50,7 +60,10 @@ class Drafter(nn.Module, ABC):
     def step(
         self, state: State, embeddings: Tensor, depth: int, context: Any
     ) -> tuple[State, Tensor]:
-        """Read the tokens [B, N, H] of nodes at `depth`: new states, and the vectors to project."""
+        """Read the tokens [B, N, H] of nodes at `depth`: new states, and the vectors to project.
+
+        Return a part of the state that does not change as it is, and it is not copied.
+        """
 
     @abstractmethod
     def output(self, depth: int) -> Tensor:
@@ -60,8 +73,14 @@ class Drafter(nn.Module, ABC):
         """Room for the verified text, if this drafter attends to it."""
         return None
 
-    def initialize(self, model: BaseModel) -> None:
-        """Before training, with `token_ids` chosen: take starting weights from the base model."""
+    def attach(self, model: BaseModel) -> None:
+        """Before any use, on the model's device: borrow weights of the base model, to share."""
+
+    def initialize(self, model: BaseModel, sample: Sample) -> None:
+        """Before training, with `token_ids` chosen and gradients off: set the starting weights."""
+
+    def confidence(self, depth: int) -> Confidence:
+        return self.calibration[min(depth, len(self.calibration) - 1)]
 
 
 def reorder(state: State, nodes: Tensor) -> State:

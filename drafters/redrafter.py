@@ -12,7 +12,7 @@ With h the base model's final hidden state before the root, and e the latest tok
 import torch
 from torch import Tensor, nn
 
-from drafthead.drafters.base import Drafter, State
+from drafthead.drafters.base import Drafter, Sample, State
 from drafthead.errors import require_count, require_flag
 from drafthead.kernels import ops
 from drafthead.models.base import BaseModel, ModelSpec
@@ -60,11 +60,21 @@ class ReDrafter(Drafter):
             s = s + embeddings
         x = self.input_proj(torch.cat([h, s], dim=-1))
         for block in self.blocks:
-            x = ops.res_block(x, block.weight, block.bias)  # type: ignore[arg-type]
+            x = ops.res_block(x, *block.parameters())
         return (h, s), x
 
     def output(self, depth: int) -> Tensor:
         return self.lm_head.weight
 
-    def initialize(self, model: BaseModel) -> None:
-        pass
+    def initialize(self, model: BaseModel, sample: Sample) -> None:
+        """The base model's output rows know which tokens are alike, which a short run cannot learn."""
+        import os
+
+        a, b, c = map(float, os.environ.get("INIT", "0.3,1,1").split(","))
+        rows = model.output.restricted_to(self.token_ids).weight.float()
+        rows = rows - rows.mean(0)
+        if b and isinstance(self.input_proj, nn.Identity):
+            self.lm_head.weight.copy_(torch.cat([a * rows, b * rows], dim=1))
+        if self.rnn and c:
+            self.rnn_w.weight.mul_(c * 3**0.5 / sample.embeddings.std(0).mean().clamp(min=1e-3))
+            self.rnn_u.bias.copy_(-self.rnn_w(sample.embeddings.mean(0)))

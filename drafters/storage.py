@@ -13,6 +13,7 @@ from torch import Tensor
 
 from drafthead import drafters
 from drafthead.drafters.base import Drafter
+from drafthead.drafters.calibration import Confidence
 from drafthead.errors import InputError, first_line, require_count
 from drafthead.files import replacing, write_json
 from drafthead.models.base import ModelSpec
@@ -79,6 +80,7 @@ def save_head(
         "kind": kind_of(head),
         "options": head.options,
         "layers": list(head.layers),
+        "calibration": [asdict(confidence) for confidence in head.calibration],
         "base": asdict(head.base),
         "training": training,
     }
@@ -95,9 +97,13 @@ def read_head(folder: Path, config: Mapping[str, Any], allow_code: bool = False)
             f"{FORMAT_VERSION}; upgrade drafthead."
         )
     cls = _class_of(str(config.get("kind")), folder, allow_code)
-    return assemble(
-        lambda: cls(ModelSpec(**config["base"]), **config["options"]), read_weights(folder), folder
-    )
+
+    def build() -> Drafter:
+        head = cls(ModelSpec(**config["base"]), **config["options"])
+        head.calibration = [Confidence(**c) for c in config["calibration"]] or head.calibration
+        return head
+
+    return assemble(build, read_weights(folder), folder)
 
 
 def assemble(build: Callable[[], Drafter], tensors: Mapping[str, Tensor], source: Path) -> Drafter:

@@ -43,12 +43,14 @@ class Decoder(TreeDecoder):
         dtype: str | torch.dtype | None = None,
         device: str | torch.device | None = None,
         tree: Mapping[str, Any] | None = None,
+        lookup: bool = False,
         allow_other_base: bool = False,
     ) -> Self:
         """Load the base model `name`, a folder or a Hub name. With no head, decoding is plain.
 
+        `lookup` also drafts what followed earlier occurrences of the latest tokens.
         `allow_other_base` lets a head run on other weights of the same sizes, such as a fine-tune.
         """
         if isinstance(head, str | os.PathLike):
             head = load_head(head)
-        return cls(load_pretrained(name, dtype, device), head, tree, allow_other_base)
+        return cls(load_pretrained(name, dtype, device), head, tree, allow_other_base, lookup)

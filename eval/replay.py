@@ -5,9 +5,11 @@ from torch import Tensor
 
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import Packed, group, pack, row_shape
-from drafthead.decoding.trees import Roots, TreeBuilder
+from drafthead.decoding.expansion import Roots
+from drafthead.decoding.trees import TreeBuilder
 from drafthead.drafters.base import Drafter, reorder
 from drafthead.kernels import ops
+from drafthead.kernels.structs import History
 from drafthead.models.base import BaseModel
 
 LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 29}
@@ -34,12 +36,14 @@ def _gains(model: BaseModel, head: Drafter, tree: TreeBuilder, row: Packed) -> T
     """[A]: the tokens that a step would give, from every start at once."""
     _, features = model.forward(row.tokens, row.positions, layers=head.layers)
     state, context = head.begin(features, model.embed(row.tokens.roll(-1, 1)), row.positions, None)
+    reach = tree.reach(head)
     # [A, P + 1]: each start's root, and the true tokens after it
-    truth = torch.stack([row.tokens[0, row.after(1 + d)[0]] for d in range(tree.depth + 2)], dim=1)
+    truth = torch.stack([row.tokens[0, row.after(1 + d)[0]] for d in range(reach + 2)], dim=1)
     at_once = max(LOGITS_AT_ONCE[model.device.type] // (tree.width * head.vocab_size), 1)
     accepted = []
     for starts, text in zip(row.starts.split(at_once, 1), truth.split(at_once), strict=True):
-        roots = Roots(text[None, :, 0], reorder(state, starts), context)
+        history = History(row.tokens, starts - row.positions.gather(1, starts), starts + 1)
+        roots = Roots(text[None, :, 0], reorder(state, starts), context, history=history)
         drafted = tree.build(head, model.embed, roots)
-        accepted.append(ops.walk(drafted, text.gather(1, drafted.depths + 1), tree.depth)[2])
+        accepted.append(ops.walk(drafted, text.gather(1, drafted.depths + 1), reach)[2])
     return torch.minimum(torch.cat(accepted) + 1, row.remaining[0])

@@ -68,6 +68,7 @@ def collect(trials: Sequence[Trial], decoder: TreeDecoder) -> dict[str, Any]:
         "versions": {name: version(name) for name in ("torch", "transformers")},
         "head_parameters": sum(p.numel() for p in head.parameters()) if head else 0,
         "tree": decoder.tree.describe() if depth else None,
+        "lookup": decoder.tree.lookup is not None,
         "answers": [
             {
                 "place": trial.prompt.place,

@@ -42,6 +42,7 @@ def print_results(results: Mapping[str, Any]) -> None:
         if tree
         else "no tree"
     )
+    shape += ", with lookup" * results["lookup"]
     heading = f"{results['model']}, {results['dtype']}, {results['hardware']}; {shape}"
     console.print(heading, soft_wrap=True)
     console.print(table)
@@ -50,7 +51,7 @@ def print_results(results: Mapping[str, Any]) -> None:
 
 
 def _remarks(results: Mapping[str, Any]) -> Iterator[str]:
-    if rates := results["acceptance_by_depth"]:
+    if rates := results["acceptance_by_depth"][:10]:
         yield "Acceptance by depth: " + ", ".join(_shown(rate, "{:.2f}") for rate in rates) + "."
     if looping := results["looping_answers"]:
         rest = _shown(results["tokens_per_step_without_loops"], "{:.2f}")

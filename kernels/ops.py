@@ -15,7 +15,18 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import torch
 
 from drafthead.errors import InputError
-from drafthead.kernels.twins import accept, attention, dense, layer, loss, top, tree
+from drafthead.kernels.twins import (
+    accept,
+    attention,
+    dense,
+    gate,
+    lookup,
+    loss,
+    norm,
+    rope,
+    top,
+    tree,
+)
 
 Backend = Literal["auto", "triton", "twins"]
 Args = ParamSpec("Args")
@@ -68,11 +79,12 @@ def _op(twin: Callable[Args, Out]) -> Callable[Args, Out]:
     return op
 
 
-# A base model's layer
-rms_norm = _op(layer.rms_norm)
-add_rms_norm = _op(layer.add_rms_norm)
-silu_mul = _op(layer.silu_mul)
-rope_and_cache = _op(layer.rope_and_cache)
+# A transformer layer. All but rope_and_cache have gradients.
+rms_norm = _op(norm.rms_norm)
+add_rms_norm = _op(norm.add_rms_norm)
+silu_mul = _op(gate.silu_mul)
+rotate = _op(rope.rotate)
+rope_and_cache = _op(rope.rope_and_cache)
 tree_attention = _op(attention.tree_attention)
 
 # A head and its loss, forward and backward
@@ -83,6 +95,8 @@ vocab_loss = _op(loss.vocab_loss)
 # Drafting and acceptance
 top_tokens = _op(top.top_tokens)
 grow = _op(tree.grow)
+find_chains = _op(lookup.find_chains)
+offer_chains = _op(lookup.offer_chains)
 select_tree = _op(tree.select_tree)
 walk = _op(accept.walk)
 keep_path = _op(accept.keep_path)

@@ -39,6 +39,14 @@ class Visible(NamedTuple):
         return cls(slots + 1, slots - positions)
 
 
+class History(NamedTuple):
+    """The verified text of R roots in each row: `tokens[first : root + 1]`."""
+
+    tokens: Tensor  # [B, S]
+    first: Tensor  # [B, R]
+    root: Tensor  # [B, R]
+
+
 class Noise(NamedTuple):
     """Sampling as an argmax of `logits / temperature + gumbel(seed, position, token)`."""
 
@@ -52,6 +60,7 @@ class Teacher(NamedTuple):
 
     hidden: Tensor  # [R, H]
     project: Callable[[Tensor], Tensor]  # [R, H] -> [R, V]
+    adaptive: bool = False  # mix KL with total variation
 
 
 class Text(NamedTuple):

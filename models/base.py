@@ -21,6 +21,12 @@ class ModelSpec:
     hidden_size: int
     vocab_size: int
     num_layers: int | None = None
+    # For a drafter that copies the base model's layer
+    heads: int | None = None
+    kv_heads: int | None = None
+    head_size: int | None = None
+    mlp_size: int | None = None
+    rope_theta: float | None = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,11 @@ def check_fits(made_for: ModelSpec, model: ModelSpec, allow_other_base: bool = F
                 f"The head was made for {origin} with {size} {getattr(made_for, size)}, but "
                 f"{model.name} has {getattr(model, size)}."
             )
+    if made_for.num_layers not in (None, model.num_layers):
+        raise InputError(
+            f"The head was made for {origin} with {made_for.num_layers} layers, but {model.name} "
+            f"has {model.num_layers}."
+        )
     if made_for.fingerprint not in (None, model.fingerprint) and not allow_other_base:
         raise InputError(
             f"The head was made for {origin}, and the weights of {model.name} differ from that "

@@ -71,7 +71,16 @@ class Llama(BaseModel):
         self.head_size, self.eps = config.head_dim, config.rms_norm_eps
         self.context_length = config.max_position_embeddings
         self.spec = ModelSpec(
-            name, fingerprint(tensors), config.hidden_size, config.vocab_size, len(self.layers)
+            name,
+            fingerprint(tensors),
+            config.hidden_size,
+            config.vocab_size,
+            len(self.layers),
+            self.heads,
+            self.kv_heads,
+            self.head_size,
+            config.intermediate_size,
+            config.rope_parameters["rope_theta"],
         )
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -113,7 +122,7 @@ class Llama(BaseModel):
             x = ops.tree_attention(q, kv[0], kv[1], visible)
             x = linear(x.flatten(2), *layer.attention_out)
             x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm, self.eps)
-            x = linear(ops.silu_mul(*linear(x, *layer.gate_up).chunk(2, dim=-1)), *layer.down)
+            x = linear(ops.silu_mul(linear(x, *layer.gate_up)), *layer.down)
             x, residual = ops.add_rms_norm(x, residual, next_norm, self.eps)
         return x, torch.cat([*(inputs[index] for index in layers), x], dim=-1) if layers else x
 

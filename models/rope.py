@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from drafthead.errors import InputError
+from drafthead.kernels.twins import rope
 
 # "dynamic" departs from "default" only past the context length, where decoding stops.
 SCALED = ("linear", "llama3", "yarn")
@@ -25,10 +26,6 @@ class Rope:
         return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)
 
 
-def plain_frequencies(theta: float, size: int, device: torch.device) -> Tensor:
-    return 1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32, device=device) / size)
-
-
 def rope_of(config: Any, device: torch.device) -> Rope:
     """From a transformers config, which has gathered every spelling in `rope_parameters`."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -41,5 +38,5 @@ def rope_of(config: Any, device: torch.device) -> Rope:
         frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
     else:
         theta = config.rope_parameters["rope_theta"]
-        frequencies, gain = plain_frequencies(theta, config.head_dim, torch.device("cpu")), 1.0
+        frequencies, gain = rope.frequencies(theta, config.head_dim, torch.device("cpu")), 1.0
     return Rope(frequencies.to(device), float(gain))

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from tqdm.auto import tqdm
 
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import group, pack, row_shape
 from drafthead.decoding.trees import TreeBuilder
-from drafthead.drafters.base import Drafter
+from drafthead.drafters.base import Drafter, Sample
 from drafthead.drafters.storage import save_head
 from drafthead.errors import InputError, require_count, require_flag, require_number
 from drafthead.eval.metrics import acceptance_by_depth, tokens_per_step
@@ -24,12 +25,14 @@ from drafthead.eval.replay import replay
 from drafthead.files import append_line, set_aside
 from drafthead.models.base import BaseModel
 from drafthead.models.hardware import describe, named_dtype
+from drafthead.training.calibrate import calibrate
 from drafthead.training.objective import LossSettings, Objective
 from drafthead.training.optimizers import OptimizerSettings
 from drafthead.training.stepper import TrainStep
 
 log = logging.getLogger(__name__)
 
+SAMPLE_TOKENS = {"cpu": 1024, "cuda": 16384}
 LOG_EVERY = 10  # steps between looks at the loss, each of which waits for the device
 
 
@@ -67,13 +70,10 @@ def train(
 ) -> dict[str, Any]:
     """Train `head`, keep the best in `output_dir/head`, and return that one's record."""
     corpus, held_out = _split(corpus, settings.held_out)
-    head.to(model.device)
-    if head.token_ids is not None:
-        head.token_ids.copy_(corpus.frequent_tokens(head.vocab_size, model.spec.vocab_size))
-    head.initialize(model)
-    tree = tree.fitted_to(head)
+    start_head(model, head, corpus)
     captured = settings.capture and model.device.type == "cuda"
-    step = TrainStep(Objective(model, head.train(), loss), optimizer, captured)
+    objective = Objective(model, head.train(), loss)
+    step = TrainStep(objective, optimizer, captured)
     shape = row_shape(corpus, settings.batch_tokens)
     rows, metrics = _shuffled_rows(corpus, shape, seed), output_dir / "metrics.jsonl"
     set_aside(metrics)
@@ -87,6 +87,8 @@ def train(
             row = pack(corpus, next(rows), shape if captured else None)
             step(row, max(progress, (steps + 0.5) / settings.max_steps))
             steps, tokens = steps + 1, tokens + int((row.remaining > 0).sum())
+            if steps == 1:  # compiling and capturing do not count against the time limit
+                started = time.perf_counter()
             seconds = time.perf_counter() - started
             timed = seconds / settings.max_seconds if settings.max_seconds else 0
             progress = min(max(steps / settings.max_steps, timed), 1)
@@ -104,7 +106,7 @@ def train(
             record["loss_by_depth"] = by_depth
             if check:
                 checks = int(progress * settings.checks)
-                record |= _check(model, head, tree, held_out)
+                record |= _check(model, head, tree, held_out, objective.depth)
                 if record["tokens_per_step"] >= best.get("tokens_per_step", 0):
                     if not best and (earlier := set_aside(output_dir / "head")):
                         log.info("The head that was in %s is now %s.", output_dir, earlier)
@@ -115,6 +117,20 @@ def train(
             bar.set_postfix_str(f"step {steps}, loss {value:.3f}{held}", refresh=False)
             bar.update(progress - bar.n)
     return best
+
+
+@torch.no_grad()
+def start_head(model: BaseModel, head: Drafter, corpus: Corpus) -> None:
+    """Move a new head to the model's device, and give it its vocabulary and starting weights."""
+    head.to(model.device)
+    if head.token_ids is not None:
+        head.token_ids.copy_(corpus.frequent_tokens(head.vocab_size, model.spec.vocab_size))
+    head.attach(model)
+    shape = row_shape(corpus, SAMPLE_TOKENS[model.device.type])
+    row = pack(corpus, next(group(corpus, range(len(corpus)), shape))).to(model.device)
+    _, features = model.forward(row.tokens, row.positions, layers=head.layers)
+    embeddings = model.embed(row.tokens[0, row.after(1)[0]])
+    head.initialize(model, Sample(features[0, row.starts[0]].float(), embeddings.float()))
 
 
 def _split(corpus: Corpus, held_out: int) -> tuple[Corpus, Corpus]:
@@ -130,8 +146,12 @@ def _shuffled_rows(corpus: Corpus, shape: tuple[int, int], seed: int) -> Iterato
         yield from group(corpus, random.permutation(len(corpus)).tolist(), shape)
 
 
-def _check(model: BaseModel, head: Drafter, tree: TreeBuilder, text: Corpus) -> dict[str, Any]:
+def _check(
+    model: BaseModel, head: Drafter, tree: TreeBuilder, text: Corpus, depth: int
+) -> dict[str, Any]:
+    """Calibrate the head on held-out text, and measure it there."""
     as_decoded = copy.deepcopy(head).to(model.dtype).eval()
+    head.calibration = as_decoded.calibration = calibrate(model, as_decoded, text, depth)
     runs = [run for example in replay(model, as_decoded, tree, text) for run in example]
     return {
         "tokens_per_step": tokens_per_step(runs),

@@ -14,7 +14,7 @@ from drafthead.kernels.structs import Teacher
 from drafthead.models.base import BaseModel
 from drafthead.models.hardware import has_bf16
 
-KINDS = ("ce", "kl")
+KINDS = ("ce", "kl", "adaptive")
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,21 @@ def unroll(
     model: BaseModel, head: Drafter, row: Packed, features: Tensor, depth: int
 ) -> Iterator[Tensor]:
     """For each depth d, the vectors [A, E] that predict the token d + 1 places after the root."""
-    state, context = head.begin(features, model.embed(row.tokens.roll(-1, 1)), row.positions, None)
+    following = model.embed(row.tokens.roll(-1, 1)).to(features.dtype)
+    state, context = head.begin(features, following, row.positions, None)
     state = reorder(state, row.starts)
     for d in range(depth):
         embeddings = model.embed(row.tokens.gather(1, row.after(1 + d))).to(features.dtype)
         state, vectors = head.step(state, embeddings, d, context)
         yield vectors[0]
+
+
+def output_rows(head: Drafter, device: torch.device) -> Tensor:
+    """For each of the base model's tokens, its row in the head's output; -1 where it has none."""
+    ids = torch.arange(head.vocab_size, device=device)
+    rows = ids.new_full((head.base.vocab_size,), -1)
+    rows[ids if head.token_ids is None else head.token_ids] = ids
+    return rows
 
 
 class Objective(nn.Module):
@@ -54,9 +63,7 @@ class Objective(nn.Module):
         # Weights stay fp32. Products are bf16, which needs no loss scaling, beside a half model.
         self.mixed = model.dtype != torch.float32 and has_bf16(model.device)
         self.project = model.output.restricted_to(head.token_ids)
-        ids = torch.arange(head.vocab_size, device=model.device)
-        self.rows = ids.new_full((model.spec.vocab_size,), -1)  # of `head.output`, by token
-        self.rows[ids if head.token_ids is None else head.token_ids] = ids
+        self.rows = output_rows(head, model.device)
 
     def forward(self, row: Packed) -> tuple[Tensor, Tensor]:
         """The loss, which weighs depth d by `depth_decay ** d`, and each depth's mean loss."""
@@ -74,9 +81,12 @@ class Objective(nn.Module):
                     target = self.rows[row.tokens[0, row.after(2 + d)[0]]]
                     counts, target = counts & (target >= 0), target.clamp(min=0)
                 else:
-                    target = Teacher(hidden[0, row.after(1 + d)[0]], self.project)
-                weights = counts / counts.sum().clamp(min=1)
-                losses.append(ops.vocab_loss(vectors, self.head.output(d), target, weights))
+                    adaptive = self.settings.kind == "adaptive"
+                    target = Teacher(hidden[0, row.after(1 + d)[0]], self.project, adaptive)
+                output, weights = self.head.output(d), counts / counts.sum().clamp(min=1)
+                # A matrix borrowed from the base model has that one's dtype.
+                output = output if output.requires_grad else output.to(vectors.dtype)
+                losses.append(ops.vocab_loss(vectors, output, target, weights))
         by_depth = torch.stack(losses)
         shares = self.settings.depth_decay ** torch.arange(self.depth, device=by_depth.device)
         return (by_depth * shares).sum() / shares.sum(), by_depth.detach()

@@ -1,6 +1,5 @@
 """Optimizers and the learning-rate schedule."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +7,9 @@ from torch.optim import Optimizer
 
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError, require_number
+from drafthead.training.muon import Muon
 
-KINDS = ("adamw",)
+KINDS = ("adamw", "muon")
 
 
 @dataclass(frozen=True)
@@ -31,16 +31,25 @@ class OptimizerSettings:
         require_number("optimizer.clip", self.clip)
 
     def rate(self, progress: float) -> float:
-        """A linear warm-up times a cosine decay, for `progress` from 0 to 1."""
+        """A linear warm-up times a linear decay to 0, for `progress` from 0 to 1."""
         warmth = min(progress / self.warm_up, 1) if self.warm_up else 1
-        return self.lr * warmth * (1 + math.cos(math.pi * min(progress, 1))) / 2
+        return self.lr * warmth * max(1 - progress, 0)
 
 
-def make_optimizer(head: Drafter, settings: OptimizerSettings, lr: torch.Tensor) -> Optimizer:
-    """`lr` is a tensor that the caller fills, so that a captured step follows the schedule."""
+def make_optimizers(
+    head: Drafter, depth: int, settings: OptimizerSettings, lr: torch.Tensor
+) -> list[Optimizer]:
+    """`lr` is a tensor that the caller fills, so that a captured step follows the schedule.
+
+    Muon takes the inner matrices, and leaves the output matrices and all vectors to AdamW.
+    """
     weights = [p for p in head.parameters() if p.requires_grad]
+    outputs = {head.output(d) for d in range(depth)}
+    inner = [p for p in weights if settings.kind == "muon" and p.ndim == 2 and p not in outputs]
+    rest = [p for p in weights if p not in set(inner)]
     groups = [
-        {"params": [p for p in weights if p.ndim >= 2], "weight_decay": settings.weight_decay},
-        {"params": [p for p in weights if p.ndim < 2], "weight_decay": 0.0},
+        {"params": [p for p in rest if p.ndim >= 2], "weight_decay": settings.weight_decay},
+        {"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr, betas=(0.9, 0.95), fused=True, capturable=lr.is_cuda)
+    adamw = torch.optim.AdamW(groups, lr, betas=(0.9, 0.95), fused=True, capturable=lr.is_cuda)
+    return [adamw, Muon(inner, lr, settings.weight_decay)] if inner else [adamw]

@@ -9,7 +9,7 @@ from drafthead.data.packing import Packed
 from drafthead.errors import InputError
 from drafthead.kernels.graphs import capture
 from drafthead.training.objective import Objective
-from drafthead.training.optimizers import OptimizerSettings, make_optimizer
+from drafthead.training.optimizers import OptimizerSettings, make_optimizers
 
 
 class TrainStep:
@@ -22,8 +22,8 @@ class TrainStep:
             raise InputError("Training runs in one process; launch it with --num_processes 1.")
         self.lr = torch.zeros((), device=self.device)
         self.losses = torch.zeros(1 + objective.depth, device=self.device)  # all, then each depth
-        optimizer = make_optimizer(objective.head, settings, self.lr)
-        self.objective, self.optimizer = self.accelerator.prepare(objective, optimizer)
+        optimizers = make_optimizers(objective.head, objective.depth, settings, self.lr)
+        self.objective, *self.optimizers = self.accelerator.prepare(objective, *optimizers)
         self._graph: tuple[Packed, Callable[[], None]] | None = None
 
     def __call__(self, row: Packed, progress: float) -> None:
@@ -40,9 +40,10 @@ class TrainStep:
             replay()
 
     def _update(self, row: Packed) -> None:
-        self.optimizer.zero_grad(set_to_none=True)
+        self.objective.zero_grad(set_to_none=True)
         loss, by_depth = self.objective(row)
         self.accelerator.backward(loss)
         self.accelerator.clip_grad_norm_(self.objective.parameters(), self.settings.clip)
-        self.optimizer.step()
+        for optimizer in self.optimizers:
+            optimizer.step()
         self.losses.copy_(torch.cat([loss.detach()[None], by_depth]))

@@ -2,4 +2,4 @@ _target_: drafthead.drafters.redrafter.ReDrafter
 exit_dim: null # twice the base model's hidden size, which needs no input projection
 num_layers: 2 # ResBlocks
 rnn: true # false sums the token embeddings
-draft_vocab_size: ${by_device:4096,16384} # the commonest tokens of the data; null is all
+draft_vocab_size: ${by_device:4096,32768} # the commonest tokens of the data; null is all

@@ -43,6 +43,7 @@ def job(config: Config) -> None:
         dtype=config["model"]["dtype"],
         device=config["device"],
         tree=config["tree"],
+        lookup=config["lookup"],
         allow_other_base=config["allow_other_base"],
     )
     penalty = config["repetition_penalty"]

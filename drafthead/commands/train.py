@@ -41,12 +41,12 @@ def job(config: Config) -> None:
     optimizer = settings_of(OptimizerSettings, config, "optimizer")
     require_count("seed", seed := config["seed"], least=0, most=2**63 - 1)
     device = pick_device(config["device"])
-    tree = make_tree(config["tree"], device)
     if data.path is not None:
         next(data.read())  # a missing or unreadable file fails before the model is fetched
     base = load_pretrained(str(config["model"]["name"]), config["model"]["dtype"], device)
     torch.manual_seed(seed)
     head = make_head(config["drafter"], base.model.spec)
+    tree = make_tree(config["tree"], device, head)
     folder = output_dir(config, "train")
 
     started = time.perf_counter()

@@ -1,27 +1,30 @@
 """Flash attention over a KV cache, with the query heads of one KV head packed into one tile."""
 
 import math
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Int, dot_precision, padded, unit_stride
+from drafthead.kernels.fused.attention_backward import attention_gradients
+from drafthead.kernels.fused.common import Int, dot_precision, needs_grad, padded, unit_stride
 from drafthead.kernels.structs import Visible
 
 SLOTS_PER_SPLIT = 512
 UNSPLIT_SLOTS = 1024  # up to here, one pass costs less than a second launch to merge splits
 ENOUGH_PROGRAMS = 256
+USE_BITS = True
 
 
-@triton.jit(do_not_specialize=["nodes", "masked", "end_row", "end_node"])
+@triton.jit(do_not_specialize=["nodes", "masked", "owned", "end_row", "end_node"])
 def _attend(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, ends: tl.tensor, firsts: tl.tensor,
-    mask: tl.tensor, out: tl.tensor, log_sums: tl.tensor,
+    mask: tl.tensor, own: tl.tensor, out: tl.tensor, log_sums: tl.tensor,
     q_row: Int, q_node: Int, q_head: Int, k_row: Int, k_head: Int, k_slot: Int,
     v_row: Int, v_head: Int, v_slot: Int, end_row: Int, end_node: Int,
-    nodes: Int, masked: Int, scale: float,
+    nodes: Int, masked: Int, owned: Int, scale: float, BITS: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SPLITS: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -44,6 +47,10 @@ def _attend(
     keys += row * k_row + kv_head * k_head
     values += row * v_row + kv_head * v_head
 
+    if BITS:
+        places = tl.arange(0, 64)[None, :]
+        flags = tl.load(mask + (row * nodes + node[:, None]) * masked + places, places < masked, 0)
+        word = tl.sum(flags.to(tl.int64) << places.to(tl.int64), 1)[:, None]
     top = tl.full([BLOCK_Q], -1e30, tl.float32)  # finite, for a split that sees nothing
     total = tl.zeros([BLOCK_Q], tl.float32)
     acc = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
@@ -56,7 +63,9 @@ def _attend(
         sees = past_end < 0
         if firsts is not None:
             sees &= slots[None, :] >= first[:, None]
-        if mask is not None:
+        if BITS:
+            sees |= (past_end < 64) & (((word >> (past_end & 63).to(tl.int64)) & 1) != 0)
+        elif mask is not None:
             in_tree = (past_end >= 0) & (past_end < masked)
             bits = tl.load(mask + (row * nodes + node[:, None]) * masked + past_end, in_tree, 0)
             sees |= bits != 0
@@ -67,6 +76,17 @@ def _attend(
         total = total * decay + tl.sum(weights, 1)
         acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision=PRECISION)
         top = new_top
+
+    if own is not None:
+        for index in range(split, owned, SPLITS):
+            at = (((row * nodes + node[:, None]) * owned + index) * 2 * KV_HEADS + kv_head) * SIZE
+            own_k = tl.load(own + at + dims, dims < SIZE, 0.0).to(tl.float32)
+            own_v = tl.load(own + at + KV_HEADS * SIZE + dims, dims < SIZE, 0.0).to(tl.float32)
+            score = tl.sum(queries.to(tl.float32) * own_k, 1) * scale
+            own_top = tl.maximum(top, score)
+            weight, own_decay = tl.exp2(score - own_top), tl.exp2(top - own_top)
+            total, top = total * own_decay + weight, own_top
+            acc = acc * own_decay[:, None] + weight[:, None] * own_v
 
     total = tl.maximum(total, 1e-30)
     place = ((row * nodes + node) * KV_HEADS * GROUP + head) * SPLITS + split
@@ -98,7 +118,10 @@ def _tiles(queries: int, sequences: int, row_bytes: int) -> tuple[int, int, int]
     return block_q, block_s, 4
 
 
-def tree_attention(q: Tensor, keys: Tensor, values: Tensor, visible: Visible) -> Tensor:
+def _forward(
+    q: Tensor, keys: Tensor, values: Tensor, visible: Visible, own: Tensor | None, training: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The output and, in training, the log of each query's softmax denominator."""
     (batch, nodes, heads, size), (_, kv_heads, slots, _) = q.shape, keys.shape
     q, keys, values = unit_stride(q), unit_stride(keys), unit_stride(values)
     end, first, mask = visible
@@ -106,7 +129,7 @@ def tree_attention(q: Tensor, keys: Tensor, values: Tensor, visible: Visible) ->
     block_q, block_s, warps = _tiles(nodes * group, batch * kv_heads, block_d * q.element_size())
     grid = (batch * kv_heads, triton.cdiv(nodes * group, block_q))
     splits = 1
-    if slots > UNSPLIT_SLOTS:
+    if slots > UNSPLIT_SLOTS and not training:
         room = ENOUGH_PROGRAMS // math.prod(grid)
         splits = padded(max(min(slots // SLOTS_PER_SPLIT, room), 1))
 
@@ -114,15 +137,44 @@ def tree_attention(q: Tensor, keys: Tensor, values: Tensor, visible: Visible) ->
     log_sums = None
     if splits > 1:
         parts = q.new_empty(batch * nodes * heads, splits, size, dtype=torch.float32)
-        log_sums = parts.new_empty(parts.shape[:2])
+    if splits > 1 or training:
+        log_sums = q.new_empty(batch * nodes * heads, splits, dtype=torch.float32)
     _attend[(*grid, splits)](
         q, keys, values, end, None if first is None else first.contiguous(),
-        None if mask is None else mask.contiguous().view(torch.uint8), parts, log_sums,
+        None if mask is None else mask.contiguous().view(torch.uint8),
+        None if own is None else own.contiguous(), parts, log_sums,
         *q.stride()[:3], *keys.stride()[:3], *values.stride()[:3], *end.stride(),
-        nodes, 0 if mask is None else mask.shape[-1], math.log2(math.e) / math.sqrt(size),
+        nodes, 0 if mask is None else mask.shape[-1], 0 if own is None else own.shape[2],
+        math.log2(math.e) / math.sqrt(size), USE_BITS and mask is not None and mask.shape[-1] <= 64,
         kv_heads, group, size, splits, block_q, block_s, block_d, dot_precision(q),
         num_warps=warps, num_stages=2 if q.dtype == torch.float32 else 3,
     )  # fmt: skip
     if splits > 1:
         _merge_splits[(len(parts),)](parts, log_sums, out, size, splits, block_d, num_warps=1)
-    return out
+    return out, log_sums
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, keys: Tensor, values: Tensor, own: Tensor | None, visible: Visible
+    ) -> Tensor:
+        out, log_sums = _forward(q, keys, values, visible, own, training=True)
+        first = torch.zeros_like(visible.end) if visible.first is None else visible.first
+        ctx.save_for_backward(out, log_sums, visible.end, first, q, keys, values, own)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        out, log_sums, end, first, q, keys, values, own = ctx.saved_tensors
+        return *attention_gradients(grad, out, log_sums, (q, keys, values, own), end, first), None
+
+
+def tree_attention(
+    q: Tensor, keys: Tensor, values: Tensor, visible: Visible, own: Tensor | None = None
+) -> Tensor:
+    if not needs_grad(q, keys, values, own):
+        return _forward(q, keys, values, visible, own, training=False)[0]
+    if visible.mask is not None:
+        raise ValueError("attention under a tree mask has no gradient")
+    return _Attention.apply(q, keys, values, own, visible)

@@ -36,3 +36,8 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 def dot_precision(x: Tensor) -> str:
     """fp32 means fp32: left alone, Triton would round its products to tf32."""
     return "ieee" if x.dtype == torch.float32 else "tf32"
+
+
+def needs_grad(*inputs: Tensor | None) -> bool:
+    """When it is false, a launcher skips autograd, which costs more host time than a kernel."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)

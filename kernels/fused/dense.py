@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Int, as_rows, compute_dtype, dot_precision
+from drafthead.kernels.fused.common import Int, as_rows, compute_dtype, dot_precision, needs_grad
 
 
 @triton.jit
@@ -152,7 +152,7 @@ class _RnnCell(torch.autograd.Function):
 def res_block(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     dtype = compute_dtype(x)
     rows, weight = as_rows(x.to(dtype)), weight.to(dtype)
-    if torch.is_grad_enabled():
+    if needs_grad(rows, weight, bias):
         return _ResBlock.apply(rows, weight, bias).view(x.shape)
     return _product(rows, weight, bias=bias, residual=rows).view(x.shape)
 
@@ -160,6 +160,6 @@ def res_block(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 def rnn_cell(embeddings: Tensor, state: Tensor, w: Tensor, u: Tensor, bias: Tensor) -> Tensor:
     dtype = compute_dtype(state)
     e, s, w, u = as_rows(embeddings.to(dtype)), as_rows(state.to(dtype)), w.to(dtype), u.to(dtype)
-    if torch.is_grad_enabled():
+    if needs_grad(e, s, w, u, bias):
         return _RnnCell.apply(e, s, w, u, bias).view(state.shape)
     return _product(e, w, second=(s, u), bias=bias).view(state.shape)

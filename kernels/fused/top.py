@@ -47,7 +47,7 @@ def _take_best(x: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr) -> tuple[tl
 def _best_of_chunks(
     logits: tl.tensor, token_ids: tl.tensor, seeds: tl.tensor, positions: tl.tensor,
     best: tl.tensor, columns: tl.tensor, log_sums: tl.tensor,
-    stride: Int, nodes: Int, temperature: float,
+    stride: Int, nodes: Int, temperature: float, sharpness: float,
     VOCAB: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -56,6 +56,7 @@ def _best_of_chunks(
     if seeds is not None:
         ids = cols if token_ids is None else tl.load(token_ids + cols, cols < VOCAB, 0)
         x = x / temperature + _gumbel(tl.load(seeds + row // nodes), tl.load(positions + row), ids)
+    x *= sharpness
     x = tl.where(cols < VOCAB, tl.where(x > LOWEST, x, LOWEST), -float("inf"))
     at, ranks = row * tl.num_programs(1) + chunk, tl.arange(0, BLOCK_K)
     top = tl.max(x)
@@ -86,7 +87,11 @@ def _best_of_rows(
 
 
 def top_tokens(
-    logits: Tensor, k: int, noise: Noise | None = None, token_ids: Tensor | None = None
+    logits: Tensor,
+    k: int,
+    noise: Noise | None = None,
+    token_ids: Tensor | None = None,
+    sharpness: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     (batch, nodes, vocab), rows = logits.shape, as_rows(logits)
     # A warp's own maximum needs no barrier, and there are k of them in a row.
@@ -103,7 +108,7 @@ def top_tokens(
         temperature = float(noise.temperature)
     _best_of_chunks[(len(rows), chunks)](
         rows, token_ids, seeds, positions, best, columns, log_sums, rows.stride(0), nodes,
-        temperature, vocab, k, padded(k), block, num_warps=_warps(block),
+        temperature, float(sharpness), vocab, k, padded(k), block, num_warps=_warps(block),
     )  # fmt: skip
     block = padded(chunks * k)
     _best_of_rows[(len(rows),)](

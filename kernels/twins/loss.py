@@ -1,20 +1,29 @@
 """The projection to the vocabulary, with its loss."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.kernels.structs import Teacher
+
+MIX_DECAY = 3.0
 
 
 def vocab_loss(x: Tensor, weight: Tensor, target: Tensor | Teacher, row_weights: Tensor) -> Tensor:
     """The weighted sum over rows of a loss on the logits `x @ weight.T`; x is [R, E].
 
     With token indices [R] as the target it is cross-entropy; with a teacher, KL(teacher ‖ head).
+    An adaptive teacher gives `mix * KL + (1 - mix) * TV`, with `mix = exp(-3 * acceptance)` held
+    constant, where a row's chance of acceptance is 1 - TV.
     """
     log_q = F.linear(x, weight).float().log_softmax(-1)
     if isinstance(target, Teacher):
         log_p = target.project(target.hidden).detach().float().log_softmax(-1)
         losses = (log_p.exp() * (log_p - log_q)).sum(-1)
+        if target.adaptive:
+            variation = (log_p.exp() - log_q.exp()).abs().sum(-1) / 2
+            mix = torch.exp(-MIX_DECAY * (1 - variation.detach()))
+            losses = mix * losses + (1 - mix) * variation
     else:
         losses = -log_q.gather(-1, target[:, None])[:, 0]
     return (losses * row_weights).sum()

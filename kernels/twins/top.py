@@ -33,17 +33,22 @@ def gumbel(seeds: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
 
 
 def top_tokens(
-    logits: Tensor, k: int, noise: Noise | None = None, token_ids: Tensor | None = None
+    logits: Tensor,
+    k: int,
+    noise: Noise | None = None,
+    token_ids: Tensor | None = None,
+    sharpness: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """The log-probabilities and ids [B, N, k] of the k best of logits [B, N, V], best first.
 
-    `token_ids` [V] names the token of each column, for a draft vocabulary. With k = 1, a tie goes
-    to the first column, as in transformers.
+    `token_ids` [V] names the token of each column, for a draft vocabulary. `sharpness` scales the
+    logits after the noise. With k = 1, a tie goes to the first column, as in transformers.
     """
     logits = logits.float()
     if token_ids is None:
         token_ids = torch.arange(logits.shape[-1], device=logits.device)
     if noise is not None:
         logits = logits / noise.temperature + gumbel(noise.seeds, noise.positions, token_ids)
+    logits = logits * sharpness
     best, columns = logits.max(-1, keepdim=True) if k == 1 else logits.topk(k)
     return (best - logits.logsumexp(-1, keepdim=True)).clamp(max=0), token_ids[columns]

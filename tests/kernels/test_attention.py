@@ -4,7 +4,14 @@ import torch
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Visible
 from tests.helpers import DEVICE
-from tests.kernels.compare import assert_near, every_dtype, fused, randn, twin
+from tests.kernels.compare import (
+    assert_near,
+    assert_same_gradients,
+    every_dtype,
+    fused,
+    randn,
+    twin,
+)
 
 
 @every_dtype
@@ -14,6 +21,7 @@ from tests.kernels.compare import assert_near, every_dtype, fused, randn, twin
         (1, 9, 3, 64, 300, [299, 0], "dense"),
         (13, 4, 2, 10, 160, [3, 140], "sliced"),
         (64, 2, 1, 128, 100, [36], "gapped"),
+        (70, 1, 1, 16, 100, [9], "dense"),
         (5, 2, 1, 64, 2100, [2090, 1], "dense"),  # split over the context, with empty splits
     ],
 )
@@ -42,3 +50,25 @@ def test_packed_sequences_attend_as_they_would_alone(dtype, copies):
     for run in (fused, twin):
         got = run(ops.tree_attention, q, keys, values, Visible.causal(positions))
         assert_near(got, torch.cat(alone, dim=2).transpose(1, 2), dtype)
+
+
+@every_dtype
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "owned"), [(2, 2, 64, 0), (4, 2, 10, 3)])
+def test_attentions_gradients_agree_with_the_twin(dtype, heads, kv_heads, size, owned):
+    positions = torch.cat([torch.arange(n, device=DEVICE) for n in (70, 1, 79)]).expand(2, -1)
+    asking = torch.randperm(150, device=DEVICE)[:90].sort().values
+    visible = Visible(*(x[:, asking] for x in Visible.causal(positions)[:2]))
+    inputs = [randn(2, 90, heads, size, dtype=dtype, layout="sliced")]
+    inputs += list(randn(2, 2, kv_heads, 150, size, dtype=dtype))
+    inputs += [randn(2, 90, owned, 2, kv_heads, size, dtype=dtype)] * bool(owned)
+
+    def attend(q, keys, values, own=None):
+        return ops.tree_attention(q, keys, values, visible, own)
+
+    assert_same_gradients(attend, inputs, (), dtype)
+
+
+def test_own_keys_count_once_when_the_context_is_split():
+    q, (keys, values), own = randn(1, 2, 2, 16), randn(2, 1, 1, 2100, 16), randn(1, 2, 5, 2, 1, 16)
+    args = (q, keys, values, Visible(torch.tensor([[9, 9]], device=DEVICE)), own)
+    assert_near(fused(ops.tree_attention, *args), twin(ops.tree_attention, *args), torch.float32)

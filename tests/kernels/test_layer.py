@@ -3,29 +3,40 @@ import torch
 
 from drafthead.kernels import ops
 from tests.helpers import DEVICE
-from tests.kernels.compare import assert_near, every_dtype, fused, randn, twin
+from tests.kernels.compare import (
+    assert_near,
+    assert_same_gradients,
+    every_dtype,
+    fused,
+    randint,
+    randn,
+    twin,
+)
 
-SHAPES = [(1, "dense"), (77, "sliced"), (576, "gapped"), (4099, "dense")]
+SHAPES = [(3, "dense"), (77, "sliced"), (576, "gapped"), (4099, "dense")]
 every_shape = pytest.mark.parametrize(("width", "layout"), SHAPES)
 
 
 @every_dtype
 @every_shape
-def test_rms_norm_agrees_with_its_twin(dtype, width, layout):
+def test_rms_norm_and_its_gradients_agree_with_the_twin(dtype, width, layout):
     args = randn(2, 3, width, dtype=dtype, layout=layout), randn(width, dtype=dtype, layout=layout)
     assert_near(fused(ops.rms_norm, *args, 1e-5), twin(ops.rms_norm, *args, 1e-5), dtype)
+    assert_same_gradients(ops.rms_norm, args, (1e-5,), dtype)
 
 
 @every_dtype
 @every_shape
-def test_add_rms_norm_agrees_with_its_twin(dtype, width, layout):
+def test_add_rms_norm_and_its_gradients_agree_with_the_twin(dtype, width, layout, monkeypatch):
+    monkeypatch.setattr("drafthead.kernels.fused.norm.BACKWARD_PROGRAMS", 2)
     x, residual = randn(5, width, dtype=dtype, layout=layout), randn(5, width, dtype=dtype)
-    args = (x, residual, randn(width, dtype=dtype), 1e-5)
-    for got, want in zip(
-        fused(ops.add_rms_norm, *args), twin(ops.add_rms_norm, *args), strict=True
-    ):
-        assert got.dtype == dtype
-        assert_near(got, want, dtype)
+    args = (x, residual, randn(width, dtype=dtype))
+
+    def both_outputs(*inputs):
+        return torch.cat(ops.add_rms_norm(*inputs, 1e-5))
+
+    assert fused(both_outputs, *args).dtype == dtype
+    assert_same_gradients(both_outputs, args, (), dtype)
 
 
 def test_rms_norm_does_not_overflow_on_large_fp16_values():
@@ -35,9 +46,16 @@ def test_rms_norm_does_not_overflow_on_large_fp16_values():
 
 @every_dtype
 @every_shape
-def test_silu_mul_agrees_with_its_twin(dtype, width, layout):
-    gate, up = randn(2, 3, 2 * width, dtype=dtype, layout=layout).chunk(2, dim=-1)
-    assert_near(fused(ops.silu_mul, gate, up), twin(ops.silu_mul, gate, up), dtype)
+def test_silu_mul_and_its_gradient_agree_with_the_twin(dtype, width, layout):
+    gate_up = randn(2, 3, 2 * width, dtype=dtype, layout=layout)
+    assert_same_gradients(ops.silu_mul, [gate_up], (), dtype)
+
+
+@every_dtype
+@pytest.mark.parametrize(("size", "layout"), [(64, "dense"), (10, "gapped")])
+def test_rotate_and_its_gradient_agree_with_the_twin(dtype, size, layout):
+    x = randn(2, 3, 5, size, dtype=dtype, layout=layout)
+    assert_same_gradients(ops.rotate, [x], (randint(40, 2, 3), 1e4, 2), dtype)
 
 
 @every_dtype

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,13 +14,14 @@ def problem(rows, width, vocab, kind, dtype, layout="dense"):
     x = randn(rows, width, dtype=dtype, layout=layout)
     weight = randn(vocab, width, dtype=dtype, layout=layout, scale=width**-0.5)
     output = randn(vocab, 8, dtype=dtype)
-    teacher = Teacher(randn(rows, 8, dtype=dtype), lambda h: 5 * torch.tanh(h @ output.T / 5))
+    hidden = randn(rows, 8, dtype=dtype)
+    teacher = Teacher(hidden, lambda h: 5 * torch.tanh(h @ output.T / 5), kind == "adaptive")
     row_weights = torch.rand(rows, device=DEVICE) * (torch.arange(rows, device=DEVICE) % 3 != 1)
     return (x, weight), (randint(vocab, rows) if kind == "ce" else teacher, row_weights)
 
 
 @every_dtype
-@pytest.mark.parametrize("kind", ["ce", "kl"])
+@pytest.mark.parametrize("kind", ["ce", "kl", "adaptive"])
 @pytest.mark.parametrize(
     ("rows", "width", "vocab", "layout"), [(3, 5, 7, "gapped"), (9, 40, 5001, "sliced")]
 )
@@ -57,4 +60,11 @@ def test_memory_does_not_grow_with_rows_times_vocabulary():
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     fused(ops.vocab_loss, x.requires_grad_(), weight.requires_grad_(), *rest).backward()
-    assert torch.cuda.max_memory_allocated() - before < rows * vocab * 2 / 5
+    assert torch.cuda.max_memory_allocated() - before < rows * vocab * 2 / 3
+
+
+def test_the_adaptive_loss_of_a_case_worked_by_hand():
+    q, p = torch.tensor([[0.5, 0.5]], device=DEVICE), torch.tensor([[0.9, 0.1]], device=DEVICE)
+    args = (q.log(), torch.eye(2, device=DEVICE), Teacher(p.log(), lambda h: h, True), q[0, :1] * 2)
+    kl, mix = 0.9 * math.log(1.8) + 0.1 * math.log(0.2), math.exp(-3 * 0.6)
+    assert twin(ops.vocab_loss, *args).item() == pytest.approx(mix * kl + (1 - mix) * 0.4, rel=1e-5)

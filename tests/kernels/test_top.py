@@ -27,7 +27,7 @@ def test_top_tokens_agree_with_the_twin(dtype, vocab, k, layout):
 def test_the_kernels_noise_is_the_twins(subset):
     noise = Noise(0.7, torch.tensor([0, 2**63 - 1], device=DEVICE), randint(9000, 2, 3))
     ids = torch.randperm(150_000, device=DEVICE)[:300] if subset else None
-    args = (randn(2, 3, 300), 5, noise, ids)
+    args = (randn(2, 3, 300), 5, noise, ids, 1.3)
     got, want = fused(ops.top_tokens, *args), twin(ops.top_tokens, *args)
     torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
 

@@ -1,73 +1,58 @@
-"""RMSNorm, SiLU-and-multiply and RoPE with the cache write. Forward only."""
+"""Rotary position embeddings. The gradient of a rotation is the rotation back."""
+
+import math
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Int, as_rows, padded, unit_stride
+from drafthead.kernels.fused.common import Int, as_rows, needs_grad, padded, unit_stride
 
 
-@triton.jit
-def _rms_norm(
-    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor,
-    x_stride: Int, residual_stride: Int, eps: float,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+@triton.jit(do_not_specialize=["offset"])
+def _rotate(
+    x: tl.tensor, positions: tl.tensor, out: tl.tensor, stride: Int, offset: Int,
+    log_theta: float, sign: float, HEADS: tl.constexpr, HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    cols = tl.arange(0, BLOCK)
-    inside = cols < WIDTH
-    scale = tl.load(weight + cols, inside).to(tl.float32)
-    value = tl.load(x + row * x_stride + cols, inside, 0.0).to(tl.float32)
-    if residual is not None:
-        value += tl.load(residual + row * residual_stride + cols, inside, 0.0).to(tl.float32)
-        rounded = value.to(total.dtype.element_ty)
-        tl.store(total + row * WIDTH + cols, rounded, inside)
-        value = rounded.to(tl.float32)
-    value *= tl.rsqrt(tl.sum(value * value) / WIDTH + eps)
-    tl.store(out + row * WIDTH + cols, value * scale, inside)
+    token = tl.program_id(0).to(tl.int64)
+    heads, cols = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
+    at, inside = heads * 2 * HALF + cols, (heads < HEADS) & (cols < HALF)
+    low = tl.load(x + token * stride + at, inside).to(tl.float32)
+    high = tl.load(x + token * stride + at + HALF, inside).to(tl.float32)
+    position = (tl.load(positions + token) + offset).to(tl.float32)
+    angles = position * tl.exp2(cols.to(tl.float32) * (-log_theta / HALF))
+    c, s = tl.cos(angles), tl.sin(angles) * sign
+    out += token * HEADS * 2 * HALF + at
+    tl.store(out, low * c - high * s, inside)
+    tl.store(out + HALF, high * c + low * s, inside)
 
 
-def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    rows, added = as_rows(x), None if residual is None else as_rows(residual)
-    out = x.new_empty(x.shape)
-    total = x if added is None else torch.empty_like(out)
-    block = padded(x.shape[-1])
-    _rms_norm[(len(rows),)](
-        rows, added, weight.contiguous(), out, total,
-        rows.stride(0), 0 if added is None else added.stride(0), eps,
-        x.shape[-1], block, num_warps=min(max(block // 256, 1), 16),
+def _turn(x: Tensor, positions: Tensor, theta: float, offset: int, sign: float = 1.0) -> Tensor:
+    rows, out, (heads, size) = as_rows(x.flatten(2)), x.new_empty(x.shape), x.shape[2:]
+    _rotate[(len(rows),)](
+        rows, positions.contiguous(), out, rows.stride(0), offset, math.log2(theta), sign,
+        heads, size // 2, padded(heads), padded(size // 2),
     )  # fmt: skip
-    return out, total
-
-
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _norm(x, None, weight, eps)[0]
-
-
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    return _norm(x, residual, weight, eps)
-
-
-@triton.jit
-def _silu_mul(
-    gate: tl.tensor, up: tl.tensor, out: tl.tensor, gate_stride: Int, up_stride: Int,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    cols = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = cols < WIDTH
-    g = tl.load(gate + row * gate_stride + cols, inside).to(tl.float32)
-    u = tl.load(up + row * up_stride + cols, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + cols, g * tl.sigmoid(g) * u, inside)
-
-
-def silu_mul(gate: Tensor, up: Tensor) -> Tensor:
-    out, width, block = gate.new_empty(gate.shape), gate.shape[-1], 1024
-    gate, up = as_rows(gate), as_rows(up)
-    grid = (len(gate), triton.cdiv(width, block))
-    _silu_mul[grid](gate, up, out, gate.stride(0), up.stride(0), width, block)
     return out
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, positions: Tensor, theta: float, offset: int) -> Tensor:
+        ctx.turn = (positions, theta, offset)
+        return _turn(x, positions, theta, offset)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        positions, theta, offset = ctx.turn
+        return _turn(grad, positions, theta, offset, sign=-1.0), None, None, None
+
+
+def rotate(x: Tensor, positions: Tensor, theta: float, offset: int = 0) -> Tensor:
+    return (_Rotate.apply if needs_grad(x) else _turn)(x, positions, theta, offset)
 
 
 @triton.jit(do_not_specialize=["nodes"])

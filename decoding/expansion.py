@@ -1,0 +1,86 @@
+"""Asking a head, and the text itself, for candidates."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from drafthead.drafters.base import Drafter, State, reorder
+from drafthead.kernels import ops
+from drafthead.kernels.linear import linear
+from drafthead.kernels.structs import Candidates, History, Noise
+
+Embed = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Roots:
+    """Where trees start. Decoding has one root for each row; replay has one for each position."""
+
+    tokens: Tensor  # [B, R]
+    state: State = ()  # [B, R, ...]: the head's, at the positions that produced the roots
+    context: Any = None
+    noise: Noise | None = None  # positions [B, R]: those of the roots' children
+    history: History | None = None  # for lookup
+
+
+def new_pool(roots: Roots, size: int) -> Candidates:
+    """[B * R, size], with only the roots filled in."""
+    tokens = roots.tokens.new_zeros(roots.tokens.numel(), size)
+    tokens[:, 0] = roots.tokens.flatten()
+    return Candidates(
+        tokens, torch.zeros_like(tokens), torch.zeros_like(tokens, dtype=torch.float32)
+    )
+
+
+def expand(
+    head: Drafter, embed: Embed, roots: Roots, width: int, depth: int, spare: int = 0
+) -> tuple[Candidates, Tensor]:
+    """Give `width` children to each of the `width` best nodes of every depth.
+
+    Returns all that were seen, with `spare` places after them, and the best of the last depth.
+    """
+    batch, trees = len(roots.tokens), roots.tokens.numel()
+    k = min(width, head.vocab_size)
+    widths = [min(width, k**d) for d in range(depth)]
+    pool = new_pool(roots, 1 + k * sum(widths) + spare)
+    frontier, tokens, state, start = pool.parents[:, :1].clone(), roots.tokens, roots.state, 1
+    same_in_tree = [True] * len(state)  # parts that no step has changed need no reordering
+    for d in range(depth):
+        new_state, vectors = head.step(state, embed(tokens.view(batch, -1)), d, roots.context)
+        sharpness, noise = _confidence(head, roots.noise, d, widths[d])
+        best = ops.top_tokens(linear(vectors, head.output(d)), k, noise, head.token_ids, sharpness)
+        log_probs, children = (x.view(trees, widths[d], k) for x in best)
+        frontier, origins, tokens = ops.grow(pool, start, frontier, log_probs, children, width)
+        start += widths[d] * k
+        if d + 1 == depth:
+            break
+        same_in_tree = [
+            i < len(state) and same_in_tree[i] and part is state[i]
+            for i, part in enumerate(new_state)
+        ]
+        state = tuple(
+            part if same and widths[d + 1] == widths[d] else _follow(part, origins)
+            for part, same in zip(new_state, same_in_tree, strict=True)
+        )
+    return pool, frontier
+
+
+def _follow(part: Tensor, origins: Tensor) -> Tensor:
+    """Part of a state, [B, R * W, ...], for the nodes `origins` [B * R, W'] of each tree."""
+    batch, nodes, *rest = part.shape
+    (moved,) = reorder((part.reshape(len(origins), batch * nodes // len(origins), *rest),), origins)
+    return moved.view(batch, origins.numel() // batch, *rest)
+
+
+def _confidence(
+    head: Drafter, noise: Noise | None, depth: int, width: int
+) -> tuple[float, Noise | None]:
+    """The sharpness and noise for `top_tokens`. With the base model's noise, the two agree more."""
+    if noise is None:
+        return head.confidence(depth).greedy, None
+    of_logits, of_noise = head.confidence(depth).weights(noise.temperature)
+    positions = (noise.positions[..., None].expand(-1, -1, width) + depth).flatten(1)
+    return of_noise, Noise(of_noise / of_logits, noise.seeds, positions)

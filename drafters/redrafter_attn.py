@@ -1,0 +1,130 @@
+"""The flagship: ReDrafter with a gated recurrence and one attention over the verified text.
+
+With f[t] a linear map of several base layers at position t, and e the latest token's embedding:
+
+    keys and values of the text ← linear([f[t], embedding of token t + 1])
+    s ← f[t]
+    at each depth:  x ← linear([s, e]) + linear(f[t])
+                    x ← x + swiglu(norm(x))
+                    x ← x + attention(norm(x), the text up to t)
+                    x ← x + swiglu(norm(x))
+                    s ← norm(x)
+                    logits ← output·linear(s)
+
+Nodes do not attend to each other, and all of them ask from position t. So a node's state is one
+vector, however deep it lies, and drafting writes to no cache.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from drafthead.drafters.base import Drafter, Sample, State
+from drafthead.drafters.layers import (
+    Context,
+    Linear,
+    RMSNorm,
+    Standardize,
+    SwiGLU,
+    feature_layers,
+    remember,
+)
+from drafthead.errors import InputError, require_count, require_flag
+from drafthead.kernels import ops
+from drafthead.kernels.structs import Visible
+from drafthead.models.base import BaseModel, ModelSpec
+from drafthead.models.cache import KVCache
+
+HEAD_SIZE = 64
+ROPE_THETA = 100_000.0
+
+
+class ReDrafterAttn(Drafter):
+    usual_depth = 9
+
+    def __init__(
+        self,
+        base: ModelSpec,
+        *,
+        width: int | None,
+        mlp_ratio: int,
+        layers: list[int] | None,
+        train_output: bool,
+        draft_vocab_size: int | None = None,
+    ) -> None:
+        hidden = base.hidden_size
+        width = min(-(-2 * hidden // HEAD_SIZE) * HEAD_SIZE, 2048) if width is None else width
+        require_count("drafter.width", width)
+        require_count("drafter.mlp_ratio", mlp_ratio)
+        require_flag("drafter.train_output", train_output)
+        if width % HEAD_SIZE:
+            raise InputError(f"drafter.width must be a multiple of {HEAD_SIZE}, not {width}.")
+        layers = feature_layers(base, layers, from_top=3)
+        super().__init__(
+            base,
+            width=width,
+            mlp_ratio=mlp_ratio,
+            layers=layers,
+            train_output=train_output,
+            draft_vocab_size=draft_vocab_size,
+        )
+        self.layers, self.heads = layers, width // HEAD_SIZE
+        features = (len(layers) + 1) * hidden
+        self.layer_norm = RMSNorm(hidden).requires_grad_(False)
+        self.scale_features, self.scale_embeddings = Standardize(features), Standardize(hidden)
+        self.read, self.read_norm = Linear(features, width), RMSNorm(width)
+        self.anchor, self.recur = Linear(width, width), Linear(width + hidden, width)
+        self.norms = nn.ModuleList(RMSNorm(width) for _ in range(4))
+        self.mlps = nn.ModuleList(SwiGLU(width, mlp_ratio * width) for _ in range(2))
+        self.query, self.key_value = Linear(width, width), Linear(width + hidden, 2 * width)
+        self.query_norm, self.key_norm = RMSNorm(HEAD_SIZE), RMSNorm(HEAD_SIZE)
+        self.attention_out, self.to_hidden = Linear(width, width), Linear(width, hidden, bias=True)
+        self.lm_head: Tensor
+        if train_output:
+            self.lm_head = nn.Parameter(torch.randn(self.vocab_size, hidden) * hidden**-0.5)
+        else:  # the base model's own rows, which `attach` supplies and no file holds
+            self.register_buffer("lm_head", None, persistent=False)
+
+    def _normed_layers(self, features: Tensor) -> Tensor:
+        return self.layer_norm(features.unflatten(-1, (-1, self.base.hidden_size))).flatten(-2)
+
+    def begin(
+        self, features: Tensor, next_embeddings: Tensor, positions: Tensor, cache: KVCache | None
+    ) -> tuple[State, Context]:
+        f = self.read_norm(self.read(self.scale_features(self._normed_layers(features))))
+        entries = self.key_value(torch.cat([f, self.scale_embeddings(next_embeddings)], dim=-1))
+        keys, values = entries.unflatten(-1, (2, self.heads, HEAD_SIZE)).unbind(2)
+        keys = ops.rotate(self.key_norm(keys), positions, ROPE_THETA)
+        context, span = remember(keys, values, positions, cache)
+        return (f, self.anchor(f), positions, *span), context
+
+    def step(
+        self, state: State, embeddings: Tensor, depth: int, context: Context
+    ) -> tuple[State, Tensor]:
+        s, anchor, positions, end, first = state
+        x = self.recur(torch.cat([s, self.scale_embeddings(embeddings)], dim=-1))
+        normed, x = self.norms[0].of_sum(x, anchor)
+        normed, x = self.norms[1].of_sum(self.mlps[0](normed), x)
+        q = self.query_norm(self.query(normed).unflatten(-1, (self.heads, HEAD_SIZE)))
+        seen = ops.tree_attention(
+            ops.rotate(q, positions, ROPE_THETA), *context, Visible(end, first)
+        )
+        normed, x = self.norms[2].of_sum(self.attention_out(seen.flatten(2)), x)
+        s, _ = self.norms[3].of_sum(self.mlps[1](normed), x)
+        return (s, anchor, positions, end, first), self.to_hidden(s)
+
+    def output(self, depth: int) -> Tensor:
+        return self.lm_head
+
+    def new_cache(self, batch: int, slots: int) -> KVCache:
+        return KVCache.empty(1, self.heads, HEAD_SIZE, batch, slots, self.read.weight)
+
+    def attach(self, model: BaseModel) -> None:
+        if not self.options["train_output"]:
+            self.lm_head = model.output.restricted_to(self.token_ids).weight
+
+    def initialize(self, model: BaseModel, sample: Sample) -> None:
+        self.scale_features.fit(self._normed_layers(sample.features))
+        self.scale_embeddings.fit(sample.embeddings)
+        self.to_hidden.bias.copy_(sample.features[:, -self.base.hidden_size :].mean(0))
+        if self.options["train_output"]:
+            self.lm_head.copy_(model.output.restricted_to(self.token_ids).weight)

@@ -1,0 +1,100 @@
+"""Context lookup in two launches, one program for each tree."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from drafthead.kernels.fused.common import Int, padded
+from drafthead.kernels.structs import Candidates, History
+from drafthead.kernels.twins.lookup import LONGEST_MATCH
+
+BLOCK = 512
+
+
+@triton.jit(do_not_specialize=["slots", "roots"])
+def _find_chains(
+    text: tl.tensor, firsts: tl.tensor, root_slots: tl.tensor, found: tl.tensor,
+    lengths: tl.tensor, slots: Int, roots: Int, CHAINS: tl.constexpr, LENGTH: tl.constexpr,
+    LONGEST: tl.constexpr, BLOCK: tl.constexpr, BLOCK_LENGTH: tl.constexpr,
+    BLOCK_CHAINS: tl.constexpr,
+) -> None:  # fmt: skip
+    tree = tl.program_id(0).to(tl.int64)
+    text += tree // roots * slots
+    first, root = tl.load(firsts + tree).to(tl.int32), tl.load(root_slots + tree).to(tl.int32)
+    # The best so far, each as matched * slots + end, with the token that follows it.
+    ranks = tl.arange(0, BLOCK_CHAINS)
+    best, best_next = tl.zeros([BLOCK_CHAINS], tl.int32), tl.zeros([BLOCK_CHAINS], tl.int32)
+    for start in range(first, root, BLOCK):
+        end = start + tl.arange(0, BLOCK)
+        alive, matched = end < root, tl.zeros([BLOCK], tl.int32)
+        follows = tl.load(text + end + 1, alive, 0).to(tl.int32)
+        for back in tl.static_range(LONGEST):
+            inside = (end < root) & (end - back >= first)
+            wanted = tl.load(text + tl.maximum(root - back, 0))
+            alive &= inside & (tl.load(text + end - back, inside, 0) == wanted)
+            matched += alive.to(tl.int32)
+        keys = tl.where(matched > 0, matched * slots + end, 0)
+        old, old_next = best, best_next
+        for rank in tl.static_range(CHAINS):
+            key = tl.maximum(tl.max(keys), tl.max(old))
+            token = tl.load(text + key % slots + 1, key > 0, -1).to(tl.int32)
+            best = tl.where(ranks == rank, key, best)
+            best_next = tl.where(ranks == rank, token, best_next)
+            keys, old = tl.where(follows == token, 0, keys), tl.where(old_next == token, 0, old)
+
+    chain, ahead = tree * CHAINS + ranks, tl.arange(0, BLOCK_LENGTH)[None, :]
+    last = (best % slots)[:, None]
+    at = tl.where(best[:, None] > 0, last + 1 + ahead % tl.maximum(root - last, 1), root)
+    kept = (ranks[:, None] < CHAINS) & (ahead < LENGTH)
+    tl.store(found + chain[:, None] * LENGTH + ahead, tl.load(text + at), kept)
+    tl.store(lengths + chain, best // slots, ranks < CHAINS)
+
+
+def find_chains(history: History, chains: int, length: int) -> tuple[Tensor, Tensor]:
+    tokens, first, root = (field.contiguous() for field in history)
+    found = tokens.new_empty(root.numel(), chains, length)
+    matched = tokens.new_empty(root.numel(), chains)
+    _find_chains[(root.numel(),)](
+        tokens, first, root, found, matched, tokens.shape[1], root.shape[1],
+        chains, length, LONGEST_MATCH, BLOCK, padded(length), padded(chains),
+    )  # fmt: skip
+    return found, matched
+
+
+@triton.jit
+def _offer_chains(
+    pool_tokens: tl.tensor, pool_parents: tl.tensor, pool_scores: tl.tensor, chains: tl.tensor,
+    matched: tl.tensor, doubt: float, SIZE: tl.constexpr, CHAINS: tl.constexpr,
+    LENGTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    tree, index = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    at, reserved = tree * SIZE + index, SIZE - CHAINS * LENGTH
+    tokens = tl.load(pool_tokens + at, index < reserved, -1).to(tl.int32)
+    parents = tl.load(pool_parents + at, index < reserved, 0).to(tl.int32)
+    scores = tl.load(pool_scores + at, index < reserved, -float("inf"))
+    for k in range(CHAINS):
+        m = tl.load(matched + tree * CHAINS + k).to(tl.float32)
+        node, score = 0, tl.where(m > 0, -tl.log(tl.full([], 1.0, tl.float32) + k), -float("inf"))
+        for i in range(LENGTH):
+            token = tl.load(chains + (tree * CHAINS + k) * LENGTH + i).to(tl.int32)
+            here = index == reserved + k * LENGTH + i
+            tokens, parents = tl.where(here, token, tokens), tl.where(here, node, parents)
+            same = (parents == node) & (tokens == token) & (index > 0)
+            node = tl.min(tl.where(same, index, SIZE))
+            known = tl.max(tl.where(index == node, scores, -float("inf")))
+            if m > 0:
+                score = tl.maximum(score + tl.log((m + i) / (m + i + doubt)), known)
+            scores = tl.where(index == node, tl.maximum(score, known), scores)
+    tl.store(pool_tokens + at, tokens, index < SIZE)
+    tl.store(pool_parents + at, parents, index < SIZE)
+    tl.store(pool_scores + at, scores, index < SIZE)
+
+
+def offer_chains(pool: Candidates, chains: Tensor, matched: Tensor, doubt: float) -> None:
+    if not all(field.is_contiguous() for field in pool):
+        raise ValueError("offer_chains writes to the pool, which must be contiguous")
+    (trees, count, length), size = chains.shape, pool.tokens.shape[1]
+    _offer_chains[(trees,)](
+        *pool, chains.contiguous(), matched.contiguous(), float(doubt),
+        size, count, length, padded(size), num_warps=min(max(padded(size) // 256, 1), 32),
+    )  # fmt: skip

@@ -1,0 +1,60 @@
+import math
+
+import pytest
+import torch
+
+from drafthead.kernels import ops
+from drafthead.kernels.structs import Candidates, History
+from tests.helpers import DEVICE
+from tests.kernels.compare import fused, randint, twin
+from tests.kernels.test_tree import both, grown, row
+
+
+@both
+def test_longer_matches_come_first_then_later_ones_and_chains_start_differently(backend):
+    #            0  1  2  3  4  5  6  7  8  9 10 11 12
+    text = row(1, 2, 3, 9, 2, 4, 2, 5, 2, 3, 1, 2, 0)
+    with ops.using(backend):
+        chains, matched = ops.find_chains(History(text, row(0), row(11)), 4, 3)
+    assert matched.tolist() == [[2, 1, 1, 0]]
+    assert chains[0, :3].tolist() == [[3, 9, 2], [5, 2, 3], [4, 2, 5]]
+
+
+@both
+def test_a_chain_that_reaches_the_root_goes_round_again(backend):
+    with ops.using(backend):
+        chains, _ = ops.find_chains(History(row(7, 8, 7, 0), row(0), row(2)), 1, 5)
+    assert chains.tolist() == [[[8, 7, 8, 7, 8]]]
+
+
+def test_find_chains_agrees_with_its_twin_within_each_sequence_of_a_long_row():
+    text = randint(4, 2, 1200)
+    text[0, 1100:1150] = text[0, 20:70]
+    first, root = torch.cat([row(0, 30, 5), row(0, 700, 1)]), torch.cat([row(1140, 1140, 5)] * 2)
+    args = (History(text, first.minimum(root), root), 3, 6)
+    torch.testing.assert_close(fused(ops.find_chains, *args), twin(ops.find_chains, *args))
+
+
+@both
+def test_a_chain_shares_the_nodes_that_the_pool_has(backend):
+    scores = row(0.0, math.log(0.9), math.log(0.01), 0, 0, 0)
+    pool = Candidates(row(5, 6, 7, 0, 0, 0), row(0, 0, 1, 0, 0, 0), scores)
+    with ops.using(backend):
+        ops.offer_chains(pool, row(6, 7, 8)[None], row(1), 1.0)
+        tree = ops.select_tree(pool, 6, 3)
+    # The head's 0.9 stands. Then the chain's chances, 2/3 and 3/4, beat the head's 0.01.
+    assert pool.scores.exp()[0].tolist() == pytest.approx([1, 0.9, 0.6, 0, 0, 0.45])
+    assert tree.tokens[tree.valid].tolist() == [5, 6, 7, 8]
+    assert tree.parents[tree.valid].tolist() == [0, 0, 1, 2]
+
+
+def test_offer_chains_agrees_with_its_twin():
+    def offered():
+        pool, _ = grown(3, 3, 3)
+        pool = Candidates(*(torch.nn.functional.pad(field, (0, 15)) for field in pool))
+        chains = torch.randint(3, (3, 3, 5)).to(DEVICE)
+        chains[:, :, 0] = torch.tensor([2, 0, 7])
+        ops.offer_chains(pool, chains, torch.cat([row(9, 2, 1), row(1, 0, 0), row(0, 0, 0)]), 2.5)
+        return pool
+
+    torch.testing.assert_close(fused(offered), twin(offered))
