@@ -4,6 +4,7 @@ defaults:
   - model: of_head
   - bench: default
   - tree: best_first
+  - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

@@ -4,9 +4,10 @@ defaults:
   - model: smollm2_135m
   - data: default
   - loss: kl
-  - optimizer: adamw
+  - optimizer: auto
   - tree: best_first # for the held-out checks
   - drafter: redrafter
+  - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -18,3 +19,7 @@ train:
   checks: ${by_device:2,4} # how often tokens per step is measured on them
   capture: true # on a GPU, run the step as a CUDA graph
   save_dtype: float32
+
+# Evaluations of the new head, each as name: "settings of eval.py". The experiments have some.
+evals: {}
+questions: null # their bench.path; null is the built-in prompts

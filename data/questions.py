@@ -23,6 +23,8 @@ PLACEHOLDER = "DRAFTHEAD-USER-TEXT"
 
 
 def check_mix(mix: Mapping[str, float]) -> None:
+    if not isinstance(mix, Mapping):
+        raise InputError(f"data.mix gives each kind a share, as in data.mix.code=0.5, not {mix!r}.")
     for kind, share in mix.items():
         if kind not in KINDS:
             raise InputError(f"data.mix has no kind {kind!r}, only {', '.join(KINDS)}.")

@@ -3,7 +3,7 @@
 import copy
 import secrets
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Literal, overload
@@ -86,6 +86,8 @@ class TreeDecoder:
         if repetition_penalty is None:
             repetition_penalty = self.base.repetition_penalty
         sampling = Sampling(temperature, top_k, top_p, repetition_penalty)
+        if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
+            raise InputError("generate takes a list of prompts, or a string as a lone prompt.")
         listed = [prompts] if isinstance(prompts, str) else prompts
         encoded = [self.encode(prompt, f"Prompt {i + 1}") for i, prompt in enumerate(listed)]
         context = self.base.model.context_length

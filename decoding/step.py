@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drafthead.decoding.sampling import Sampling, choose, penalize
 from drafthead.decoding.expansion import Roots
+from drafthead.decoding.sampling import Sampling, choose, penalize
 from drafthead.decoding.trees import TreeBuilder, root_only
 from drafthead.drafters.base import Drafter, reorder
 from drafthead.kernels import ops

@@ -94,4 +94,8 @@ class Eagle3(Drafter):
 
     def initialize(self, model: BaseModel, sample: Sample) -> None:
         self.scale_features.fit(sample.features[:, : self.fc.in_features], centre=False)
+        import os
+
+        if os.environ.get("NORM"):
+            self.norm.weight.copy_(sample.features[:, -self.base.hidden_size :].std(0))
         self.lm_head.weight.copy_(model.output.restricted_to(self.token_ids).weight)

@@ -67,14 +67,12 @@ class ReDrafter(Drafter):
         return self.lm_head.weight
 
     def initialize(self, model: BaseModel, sample: Sample) -> None:
-        """The base model's output rows know which tokens are alike, which a short run cannot learn."""
-        import os
-
-        a, b, c = map(float, os.environ.get("INIT", "0.3,1,1").split(","))
-        rows = model.output.restricted_to(self.token_ids).weight.float()
-        rows = rows - rows.mean(0)
-        if b and isinstance(self.input_proj, nn.Identity):
-            self.lm_head.weight.copy_(torch.cat([a * rows, b * rows], dim=1))
-        if self.rnn and c:
-            self.rnn_w.weight.mul_(c * 3**0.5 / sample.embeddings.std(0).mean().clamp(min=1e-3))
+        """Starting weights that save a short run from learning what the base model knows."""
+        if isinstance(self.input_proj, nn.Identity):  # its output rows say which tokens are alike
+            rows = model.output.restricted_to(self.token_ids).weight.float()
+            self.lm_head.weight.copy_(torch.cat([0.1 * rows, 0.3 * rows], dim=1))
+            self.lm_head.weight.sub_(self.lm_head.weight.mean(0))
+        if self.rnn:  # W·e + b starts with mean 0 and variance 1, however small the embeddings
+            spread = sample.embeddings.std(0, correction=0).mean()
+            self.rnn_w.weight.mul_(3**0.5 / spread.clamp(min=1e-3))
             self.rnn_u.bias.copy_(-self.rnn_w(sample.embeddings.mean(0)))

@@ -54,29 +54,37 @@ def run_benchmark(
     require_count("seed", seed, least=0)
     encoded = [decoder.encode(p.messages, f"The prompt at {p.place}") for p in prompts]
     plain = TreeDecoder(decoder.base)
-    peer = Transformers(decoder.base) if settings.transformers_prompts else None
-    for ids in (max(encoded, key=len), min(encoded, key=len)):
+    size = settings.batch_size
+    peer = Transformers(decoder.base) if settings.transformers_prompts and size == 1 else None
+    by_length = sorted(encoded, key=len)
+    for batch in (by_length[-size:], by_length[:size]):
         for warming in (decoder, plain):
-            time_decoder(warming, ids, WARM_UP_TOKENS, sampling, seed)
+            time_decoder(warming, batch, WARM_UP_TOKENS, sampling, seed)
     if peer:
         peer.time(encoded[0], WARM_UP_TOKENS, sampling, seed)
 
     trials = []
     seen: Counter[str | None] = Counter()
-    for index, (prompt, ids) in enumerate(zip(tqdm(prompts, "Evaluating"), encoded, strict=True)):
+    for start in tqdm(range(0, len(prompts), size), "Evaluating"):
         timed = {
-            side: time_decoder(side, ids, max_new_tokens, sampling, seed + index)
-            for side in ((decoder, plain) if index % 2 else (plain, decoder))
+            side: time_decoder(
+                side, encoded[start : start + size], max_new_tokens, sampling, seed + start
+            )
+            for side in ((decoder, plain) if start // size % 2 else (plain, decoder))
         }
-        theirs = None
-        seen[prompt.category] += 1
-        if peer and seen[prompt.category] <= settings.transformers_prompts:
-            tokens = min(max_new_tokens, settings.transformers_tokens)
-            theirs = peer.time(ids, tokens, sampling, seed + index)
-        ours, baseline = timed[decoder], timed[plain]
-        difference = first_difference(decoder.base.model, ids, ours.token_ids, baseline.token_ids)
-        text = decoder.base.chat.decode(ours.token_ids)
-        trials.append(Trial(prompt, seed + index, text, ours, baseline, theirs, difference))
+        for index, (ours, baseline) in enumerate(
+            zip(timed[decoder], timed[plain], strict=True), start
+        ):
+            prompt, ids, theirs = prompts[index], encoded[index], None
+            seen[prompt.category] += 1
+            if peer and seen[prompt.category] <= settings.transformers_prompts:
+                tokens = min(max_new_tokens, settings.transformers_tokens)
+                theirs = peer.time(ids, tokens, sampling, seed + index)
+            difference = first_difference(
+                decoder.base.model, ids, ours.token_ids, baseline.token_ids
+            )
+            text = decoder.base.chat.decode(ours.token_ids)
+            trials.append(Trial(prompt, seed + index, text, ours, baseline, theirs, difference))
     return trials
 
 

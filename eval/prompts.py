@@ -19,6 +19,7 @@ class BenchSettings:
     columns: Sequence[str] | None
     limit: int | None
     built_in_limit: int | None
+    batch_size: int
     transformers_prompts: int
     transformers_tokens: int
 
@@ -26,6 +27,7 @@ class BenchSettings:
         for name in ("limit", "built_in_limit"):
             if getattr(self, name) is not None:
                 require_count(f"bench.{name}", getattr(self, name))
+        require_count("bench.batch_size", self.batch_size)
         require_count("bench.transformers_prompts", self.transformers_prompts, least=0)
         require_count("bench.transformers_tokens", self.transformers_tokens, least=2)
 

@@ -30,7 +30,7 @@ def _whole_rate(answers: Sequence[Timed]) -> float | None:
     return _ratio(sum(len(a.token_ids) for a in answers), seconds)
 
 
-def summarize(trials: Sequence[Trial], depth: int) -> dict[str, Any]:
+def summarize(trials: Sequence[Trial], depth: int, batch_size: int = 1) -> dict[str, Any]:
     ours, plain = [t.speculative for t in trials], [t.plain for t in trials]
     theirs = [t.transformers for t in trials if t.transformers]
     runs = [run for answer in ours for run in answer.runs]
@@ -43,7 +43,7 @@ def summarize(trials: Sequence[Trial], depth: int) -> dict[str, Any]:
         "plain_tokens_per_second": _rate(plain),
         "transformers_tokens_per_second": _rate(theirs),
         "speedup_over_transformers": _ratio(_rate(ours), _rate(theirs)),
-        "time_to_first_token": statistics.median(a.prefill_seconds for a in ours),
+        "time_to_first_token": statistics.median(a.prefill_seconds for a in ours) * batch_size,
         "end_to_end_speedup": _ratio(_whole_rate(ours), _whole_rate(plain)),
         "acceptance_by_depth": acceptance_by_depth(runs, depth),
         "tokens_per_step_without_loops": tokens_per_step(straight_runs) if straight else None,
@@ -55,19 +55,23 @@ def summarize(trials: Sequence[Trial], depth: int) -> dict[str, Any]:
     }
 
 
-def collect(trials: Sequence[Trial], decoder: TreeDecoder) -> dict[str, Any]:
+def collect(trials: Sequence[Trial], decoder: TreeDecoder, batch_size: int = 1) -> dict[str, Any]:
     model, head, depth = decoder.base.model, decoder.head, decoder.engine.stepper.depth
-    groups = dict.fromkeys(trial.group for trial in trials)
+    groups: dict[str, list[Trial]] = {}
+    for trial in trials:
+        groups.setdefault(trial.group, []).append(trial)
+    batch_size = min(batch_size, len(trials))
     return {
         "format_version": FORMAT_VERSION,
-        **summarize(trials, depth),
-        "groups": {g: summarize([t for t in trials if t.group == g], depth) for g in groups},
+        **summarize(trials, depth, batch_size),
+        "groups": {name: summarize(group, depth, batch_size) for name, group in groups.items()},
         "model": model.spec.name,
         "dtype": str(model.dtype).removeprefix("torch."),
         "hardware": describe(model.device),
         "versions": {name: version(name) for name in ("torch", "transformers")},
         "head_parameters": sum(p.numel() for p in head.parameters()) if head else 0,
         "tree": decoder.tree.describe() if depth else None,
+        "batch_size": batch_size,
         "lookup": decoder.tree.lookup is not None,
         "answers": [
             {

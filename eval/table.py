@@ -43,6 +43,7 @@ def print_results(results: Mapping[str, Any]) -> None:
         else "no tree"
     )
     shape += ", with lookup" * results["lookup"]
+    shape += f"; batches of {results['batch_size']}" * (results["batch_size"] > 1)
     heading = f"{results['model']}, {results['dtype']}, {results['hardware']}; {shape}"
     console.print(heading, soft_wrap=True)
     console.print(table)

@@ -20,11 +20,19 @@ class Timed:
 
 
 def time_decoder(
-    decoder: TreeDecoder, prompt: list[int], tokens: int, sampling: Sampling, seed: int
-) -> Timed:
-    (result,) = decoder.generate([prompt], max_new_tokens=tokens, seed=seed, **vars(sampling))
-    timing = decoder.engine.timing
-    return Timed(result.token_ids, result.runs, timing.prefill, timing.decode)
+    decoder: TreeDecoder, prompts: list[list[int]], tokens: int, sampling: Sampling, seed: int
+) -> list[Timed]:
+    """One batch. Each answer is charged the batch's time in proportion to its tokens."""
+    results = decoder.generate(
+        prompts, max_new_tokens=tokens, seed=seed, batch_size=len(prompts), **vars(sampling)
+    )
+    timing, total = decoder.engine.timing, max(sum(sum(r.runs) for r in results), 1)
+    return [
+        Timed(
+            r.token_ids, r.runs, timing.prefill / len(results), timing.decode * sum(r.runs) / total
+        )
+        for r in results
+    ]
 
 
 class Transformers:

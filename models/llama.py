@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.errors import InputError
@@ -84,7 +83,7 @@ class Llama(BaseModel):
         )
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.embedding)
+        return self.embedding[tokens]
 
     def new_cache(self, batch: int, slots: int) -> KVCache:
         return self._cache(len(self.layers), batch, slots)

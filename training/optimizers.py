@@ -1,5 +1,6 @@
 """Optimizers and the learning-rate schedule."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,7 @@ class OptimizerSettings:
     weight_decay: float
     warm_up: float
     clip: float
+    adamw_lr: float | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -29,20 +31,25 @@ class OptimizerSettings:
         require_number("optimizer.weight_decay", self.weight_decay, zero=True)
         require_number("optimizer.warm_up", self.warm_up, most=1, zero=True)
         require_number("optimizer.clip", self.clip)
+        if self.adamw_lr is not None:
+            require_number("optimizer.adamw_lr", self.adamw_lr)
 
-    def rate(self, progress: float) -> float:
-        """A linear warm-up times a linear decay to 0, for `progress` from 0 to 1."""
+    def rates(self, progress: float) -> tuple[float, float]:
+        """Muon's and AdamW's: a linear warm-up times a linear decay, for `progress` from 0 to 1."""
         warmth = min(progress / self.warm_up, 1) if self.warm_up else 1
-        return self.lr * warmth * max(1 - progress, 0)
+        share = warmth * max(1 - progress, 0)
+        adamw_lr = self.adamw_lr if self.kind == "muon" and self.adamw_lr else self.lr
+        return self.lr * share, adamw_lr * share
 
 
 def make_optimizers(
-    head: Drafter, depth: int, settings: OptimizerSettings, lr: torch.Tensor
+    head: Drafter, depth: int, settings: OptimizerSettings, rates: Sequence[torch.Tensor]
 ) -> list[Optimizer]:
-    """`lr` is a tensor that the caller fills, so that a captured step follows the schedule.
+    """The `rates` are tensors that the caller fills, so that a captured step follows the schedule.
 
     Muon takes the inner matrices, and leaves the output matrices and all vectors to AdamW.
     """
+    muon_lr, lr = rates
     weights = [p for p in head.parameters() if p.requires_grad]
     outputs = {head.output(d) for d in range(depth)}
     inner = [p for p in weights if settings.kind == "muon" and p.ndim == 2 and p not in outputs]
@@ -52,4 +59,4 @@ def make_optimizers(
         {"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0},
     ]
     adamw = torch.optim.AdamW(groups, lr, betas=(0.9, 0.95), fused=True, capturable=lr.is_cuda)
-    return [adamw, Muon(inner, lr, settings.weight_decay)] if inner else [adamw]
+    return [adamw, Muon(inner, muon_lr, settings.weight_decay)] if inner else [adamw]

@@ -20,14 +20,15 @@ class TrainStep:
         self.accelerator = Accelerator(device_placement=False, mixed_precision="no")
         if self.accelerator.num_processes > 1:
             raise InputError("Training runs in one process; launch it with --num_processes 1.")
-        self.lr = torch.zeros((), device=self.device)
+        self.rates = [torch.zeros((), device=self.device) for _ in range(2)]
         self.losses = torch.zeros(1 + objective.depth, device=self.device)  # all, then each depth
-        optimizers = make_optimizers(objective.head, objective.depth, settings, self.lr)
+        optimizers = make_optimizers(objective.head, objective.depth, settings, self.rates)
         self.objective, *self.optimizers = self.accelerator.prepare(objective, *optimizers)
         self._graph: tuple[Packed, Callable[[], None]] | None = None
 
     def __call__(self, row: Packed, progress: float) -> None:
-        self.lr.fill_(self.settings.rate(progress))
+        for rate, value in zip(self.rates, self.settings.rates(progress), strict=True):
+            rate.fill_(value)
         if not self.captured:
             self._update(row.to(self.device))
         elif self._graph is None:

@@ -4,7 +4,9 @@ subset: null
 columns: null
 limit: null # only the first so many prompts
 built_in_limit: ${by_device:12,null} # the same for the built-in 60, unless a limit is given
+batch_size: 1 # prompts decoded together
 
-# transformers is slow, and its speed hardly depends on the prompt, so it runs on a sample.
+# transformers is slow, and its speed hardly depends on the prompt, so it runs on a sample,
+# and only at a batch size of 1.
 transformers_prompts: 1 # of each task group; 0 leaves it out
 transformers_tokens: ${by_device:32,64}

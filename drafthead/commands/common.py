@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
 from datetime import datetime
 from pathlib import Path
@@ -22,7 +22,16 @@ Settings = TypeVar("Settings")
 
 OUTPUTS = Path("outputs")
 LATEST = OUTPUTS / "latest_head.txt"
-PATH_KEYS = ("head", "output_dir", "model.name", "data.path", "data.cache_dir", "bench.path")
+COMMON_KEYS = ("device", "seed", "output_dir", "model", "tree")
+PATH_KEYS = (
+    "head",
+    "output_dir",
+    "model.name",
+    "data.path",
+    "data.cache_dir",
+    "bench.path",
+    "questions",
+)
 
 
 def _by_device(cpu: Any, gpu: Any, *, _root_: DictConfig) -> Any:
@@ -39,7 +48,7 @@ def run(name: str, job: Callable[[Config], None]) -> None:
 
     def guarded(config: DictConfig) -> None:
         try:
-            job(_resolved(config))
+            job(resolved(config))
         except InputError as error:
             sys.exit(f"Error: {error}")
 
@@ -65,9 +74,10 @@ def _quoted(argument: str) -> str:
     return f"{key}=" + ",".join("'" + p.rstrip("\\").replace("'", "\\'") + "'" for p in parts)
 
 
-def _resolved(config: DictConfig) -> Config:
+def resolved(config: DictConfig) -> Config:
     from drafthead.models.hardware import pick_device
 
+    check_keys(config.model, ("name", "dtype"), "model")
     pick_device(config.device)  # here, or OmegaConf would bury its error in one of its own
     try:
         return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
@@ -75,14 +85,20 @@ def _resolved(config: DictConfig) -> Config:
         raise InputError(f"The config is not valid: {first_line(error)}.") from error
 
 
+def check_keys(given: object, known: Collection[str], group: str = "") -> None:
+    """Hydra lets `+key=` add any key, which would then be ignored."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"{group} is a group of settings, not {given!r}.")
+    if unknown := given.keys() - known:
+        raise InputError(f"{group}{'.' * bool(group)}{min(unknown)} is not a setting.")
+
+
 def settings_of(cls: type[Settings], config: Mapping[str, Any], group: str) -> Settings:
-    known = {field.name for field in fields(cls)}  # type: ignore[arg-type]
-    if not isinstance(config[group], Mapping):
-        raise InputError(f"{group} is a group of settings, not {config[group]!r}.")
-    if odd := known ^ config[group].keys():
-        state = "is missing" if min(odd) in known else "is not a setting"
-        raise InputError(f"{group}.{min(odd)} {state}.")
-    return cls(**config[group])
+    check_keys(config[group], [field.name for field in fields(cls)], group)  # type: ignore[arg-type]
+    try:
+        return cls(**config[group])
+    except TypeError as error:
+        raise InputError(f"The settings under {group} are not complete: {error}.") from error
 
 
 def output_dir(config: Config, command: str) -> Path:

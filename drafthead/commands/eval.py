@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING
 
 from omegaconf import OmegaConf
 
-from drafthead.commands.common import LATEST, Config, output_dir, run, settings_of
+from drafthead.commands.common import (
+    COMMON_KEYS,
+    LATEST,
+    Config,
+    check_keys,
+    output_dir,
+    run,
+    settings_of,
+)
 from drafthead.errors import InputError, require_flag
 from drafthead.files import set_aside, write_json
 
@@ -14,6 +22,9 @@ if TYPE_CHECKING:
     from drafthead.drafters.base import Drafter
 
 log = logging.getLogger(__name__)
+
+SAMPLING_KEYS = ("temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens")
+KEYS = (*COMMON_KEYS, *SAMPLING_KEYS, "head", "lookup", "bench", "allow_code", "allow_other_base")
 
 
 def main() -> None:
@@ -31,6 +42,7 @@ def job(config: Config) -> None:
     from drafthead.loading import Decoder, load_head
 
     disable_progress_bar()
+    check_keys(config, KEYS)
     for flag in ("allow_code", "allow_other_base"):
         require_flag(flag, config[flag])
     bench = settings_of(BenchSettings, config, "bench")
@@ -57,7 +69,7 @@ def job(config: Config) -> None:
     trials = run_benchmark(
         decoder, prompts, bench, sampling, config["max_new_tokens"], config["seed"]
     )
-    results = collect(trials, decoder) | {"config": config}
+    results = collect(trials, decoder, bench.batch_size) | {"config": config}
     print_results(results)
     if earlier := set_aside(path):
         log.info("The earlier results are now %s.", earlier)

@@ -6,10 +6,22 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from hydra import compose
+from hydra.errors import HydraException
 from hydra.utils import get_class
 from omegaconf import OmegaConf
 
-from drafthead.commands.common import LATEST, Config, output_dir, run, settings_of
+from drafthead.commands import eval as eval_command
+from drafthead.commands.common import (
+    COMMON_KEYS,
+    LATEST,
+    Config,
+    check_keys,
+    output_dir,
+    resolved,
+    run,
+    settings_of,
+)
 from drafthead.errors import InputError, first_line, require_count
 from drafthead.files import set_aside, write_text
 
@@ -18,6 +30,8 @@ if TYPE_CHECKING:
     from drafthead.models.base import ModelSpec
 
 log = logging.getLogger(__name__)
+
+KEYS = (*COMMON_KEYS, "drafter", "data", "train", "loss", "optimizer", "evals", "questions")
 
 
 def main() -> None:
@@ -35,6 +49,8 @@ def job(config: Config) -> None:
     from drafthead.training.objective import LossSettings
     from drafthead.training.optimizers import OptimizerSettings
 
+    check_keys(config, KEYS)
+    evals = _eval_configs(config)
     data = settings_of(DataSettings, config, "data")
     settings = settings_of(TrainSettings, config, "train")
     loss = settings_of(LossSettings, config, "loss")
@@ -70,6 +86,31 @@ def job(config: Config) -> None:
         f"Trained in {time.perf_counter() - prepared:.0f} s. The best head, with "
         f"{best['tokens_per_step']:.2f} tokens per step on held-out text, is in {folder / 'head'}"
     )
+    del base, head, corpus  # an evaluation loads its own
+    for name, evaluation in evals.items():
+        print(f"\nEvaluation: {name}")
+        eval_command.job(
+            evaluation | {"head": str(folder / "head"), "output_dir": str(folder / name)}
+        )
+
+
+def _eval_configs(config: Config) -> dict[str, Config]:
+    """The evaluations that follow training, composed and checked before it."""
+    from drafthead.eval.prompts import BenchSettings, load_prompts
+
+    if not isinstance(config["evals"], Mapping):
+        raise InputError(f"evals must map names to settings of eval.py, not {config['evals']!r}.")
+    composed = {}
+    for name, overrides in config["evals"].items():
+        try:
+            raw = compose("eval", [f"device='{config['device']}'", *(overrides or "").split()])
+        except HydraException as error:
+            raise InputError(f"evals.{name} is not valid: {first_line(error)}.") from error
+        composed[name] = evaluation = resolved(raw) | {"allow_code": True}  # the code just trained
+        evaluation["model"]["dtype"] = config["model"]["dtype"]
+        evaluation["bench"]["path"] = evaluation["bench"]["path"] or config["questions"]
+        load_prompts(settings_of(BenchSettings, evaluation, "bench"))
+    return composed
 
 
 def make_head(config: Mapping[str, Any], base: "ModelSpec") -> "Drafter":

@@ -15,7 +15,6 @@ from drafthead.kernels.structs import Visible
 SLOTS_PER_SPLIT = 512
 UNSPLIT_SLOTS = 1024  # up to here, one pass costs less than a second launch to merge splits
 ENOUGH_PROGRAMS = 256
-USE_BITS = True
 
 
 @triton.jit(do_not_specialize=["nodes", "masked", "owned", "end_row", "end_node"])
@@ -47,7 +46,7 @@ def _attend(
     keys += row * k_row + kv_head * k_head
     values += row * v_row + kv_head * v_head
 
-    if BITS:
+    if BITS:  # a mask of up to 64 nodes is one word for each query, read once
         places = tl.arange(0, 64)[None, :]
         flags = tl.load(mask + (row * nodes + node[:, None]) * masked + places, places < masked, 0)
         word = tl.sum(flags.to(tl.int64) << places.to(tl.int64), 1)[:, None]
@@ -145,7 +144,7 @@ def _forward(
         None if own is None else own.contiguous(), parts, log_sums,
         *q.stride()[:3], *keys.stride()[:3], *values.stride()[:3], *end.stride(),
         nodes, 0 if mask is None else mask.shape[-1], 0 if own is None else own.shape[2],
-        math.log2(math.e) / math.sqrt(size), USE_BITS and mask is not None and mask.shape[-1] <= 64,
+        math.log2(math.e) / math.sqrt(size), mask is not None and mask.shape[-1] <= 64,
         kv_heads, group, size, splits, block_q, block_s, block_d, dot_precision(q),
         num_warps=warps, num_stages=2 if q.dtype == torch.float32 else 3,
     )  # fmt: skip

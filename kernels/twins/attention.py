@@ -27,7 +27,8 @@ def tree_attention(
     if mask is not None:
         node = slots - end[..., None]
         sees |= (node >= 0) & (node < nodes) & mask.gather(-1, node.clamp(0, nodes - 1))
-    q, keys, values = q.transpose(1, 2), keys[:, :, :used], values[:, :, :used]
+    # Dense, because PyTorch's own GPU kernels fail on a query that is not aligned.
+    q, keys, values = q.contiguous().transpose(1, 2), keys[:, :, :used], values[:, :, :used]
     if own is None:
         out = F.scaled_dot_product_attention(q, keys, values, sees[:, None], enable_gqa=True)
         return out.transpose(1, 2)

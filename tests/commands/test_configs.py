@@ -1,8 +1,10 @@
+from importlib import import_module
+
 import pytest
 import torch
 from hydra.utils import get_class
 
-from drafthead.commands.common import settings_of
+from drafthead.commands.common import check_keys, settings_of
 from drafthead.data.prepare import DataSettings
 from drafthead.decoding.trees import make_tree
 from drafthead.drafters.base import Drafter
@@ -33,11 +35,20 @@ def test_every_config_composes_into_valid_settings(monkeypatch, choice, device):
         for name in ("train", "eval")
         if f"- {group}:" in (ROOT / f"configs/{name}.yaml").read_text()
     ]
+    if group == "experiment":  # one that names a head measures it, and the others train one
+        users = [
+            "eval"
+            if "\nhead:" in (ROOT / f"configs/{choice.replace('=', '/')}.yaml").read_text()
+            else "train"
+        ]
     assert users, f"no command has the group {group}"
     for name in users:
         config = composed(name, choice)
         for key in SETTINGS.keys() & config.keys():
             settings_of(SETTINGS[key], config, key)
         assert make_tree(config["tree"], device).nodes > 1
+        check_keys(config, import_module(f"drafthead.commands.{name}").KEYS)
         if name == "train":
+            for overrides in config["evals"].values():
+                assert composed("eval", *overrides.split())["head"] is None
             assert issubclass(get_class(config["drafter"]["_target_"]), Drafter)

@@ -1,0 +1,9 @@
+# @package _global_
+# What the compared heads share: the default data, the training time, and MT-Bench, which is the
+# first 80 rows of the Spec-Bench file that questions= names.
+train:
+  max_steps: 1000000
+  max_seconds: 75
+  checks: 1
+evals:
+  greedy: bench.limit=80 bench.transformers_prompts=0

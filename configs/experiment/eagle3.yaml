@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - comparison
+  - override /drafter: eagle3

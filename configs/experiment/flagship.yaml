@@ -1,0 +1,9 @@
+# @package _global_
+defaults:
+  - comparison
+  - override /drafter: redrafter_attn
+
+evals:
+  lookup: bench.limit=80 bench.transformers_prompts=0 lookup=true
+  sampled: bench.limit=80 bench.transformers_prompts=0 temperature=0.8
+  all_groups: bench.batch_size=80 lookup=true

@@ -1,0 +1,7 @@
+# @package _global_
+# For eval.py: lookup alone, on MT-Bench when bench.path names the Spec-Bench file.
+head: none
+lookup: true
+bench:
+  limit: 80
+  transformers_prompts: 0

@@ -1,0 +1,11 @@
+# @package _global_
+# The head in heads/smollm2-135m-instruct: the flagship, narrowed to fit in 16 MB.
+defaults:
+  - override /drafter: redrafter_attn
+
+drafter:
+  width: 512
+train:
+  max_steps: 1800
+  checks: 1
+  save_dtype: bfloat16

@@ -1,0 +1,10 @@
+# @package _global_
+# For eval.py: the shipped head in fp32, on MT-Bench when bench.path names the Spec-Bench file.
+head: heads/smollm2-135m-instruct
+device: cpu
+max_new_tokens: 256
+tree:
+  nodes: 64
+bench:
+  limit: 80
+  batch_size: 8 # for time's sake: tokens per step do not depend on it
