@@ -12,7 +12,7 @@ from drafthead.data.loops import loops
 from drafthead.data.writer import Writer
 from drafthead.models.chat import Chat, Messages
 
-NO_ROOM = "whose prompt fills data.max_length"
+NO_ROOM = "whose prompt fills data.max_length or the context"
 TOO_SHORT = "of fewer than two tokens"
 LOOPING = "that loop"
 
@@ -49,11 +49,12 @@ def answer_all(
     answer_tokens: int,
     max_length: int,
     skipped: Counter[str],
+    temperature: float = 0.0,
 ) -> list[Example | None]:
-    """The base model's greedy answer to each, or None where it is of no use."""
+    """The base model's answer to each, or None where it is of no use."""
     prompts = writer.chat.encode_prompts(conversations)
     budgets = [min(answer_tokens, max_length - len(ids)) if ids else 0 for ids in prompts]
-    answers = writer.complete(prompts, budgets, temperature=0, task="Writing answers")
+    answers = writer.complete(prompts, budgets, temperature, task="Writing answers")
     examples: list[Example | None] = []
     for prompt, budget, answer in zip(prompts, budgets, answers, strict=True):
         short = NO_ROOM if prompt and budget < 2 else TOO_SHORT

@@ -21,6 +21,7 @@ Example = tuple[Sequence[int], Sequence[int]]  # a prompt and its answer
 class Corpus:
     tokens: np.ndarray  # int32
     spans: np.ndarray  # [examples, 3]: in `tokens`, each one's start, its answer's start, its end
+    sampled: int = 0  # so many of the last answers are not what greedy decoding would write
 
     @classmethod
     def of(cls, examples: Iterable[Example]) -> "Corpus":
@@ -45,9 +46,10 @@ class Corpus:
         return self.tokens[start:answer].tolist(), self.tokens[answer:end].tolist()
 
     def split(self, held_out: int) -> tuple["Corpus", "Corpus"]:
-        """Examples to train on, and `held_out` others. The choice depends on the corpus alone."""
-        spans = np.random.default_rng(0).permutation(self.spans)
-        return Corpus(self.tokens, spans[held_out:]), Corpus(self.tokens, spans[:held_out])
+        """Examples to train on, and `held_out` unsampled others, always the same ones."""
+        chosen = np.random.default_rng(0).permutation(len(self) - self.sampled)[:held_out]
+        rest = Corpus(self.tokens, np.delete(self.spans, chosen, axis=0), self.sampled)
+        return rest, Corpus(self.tokens, self.spans[chosen])
 
     def frequent_tokens(self, count: int, vocab_size: int) -> Tensor:
         """The ids of the answers' `count` commonest tokens, ascending.
@@ -59,13 +61,13 @@ class Corpus:
         return torch.from_numpy(np.sort(ranked[:count]))
 
     def save(self, path: Path) -> None:
-        arrays = {"format_version": np.array(FORMAT_VERSION), **vars(self)}
+        arrays = {"format_version": FORMAT_VERSION, **vars(self)}
         with replacing(path) as scratch:
-            write_file(scratch, {name: torch.from_numpy(a) for name, a in arrays.items()})
+            write_file(scratch, {name: torch.as_tensor(a) for name, a in arrays.items()})
 
     @classmethod
     def load(cls, path: Path) -> "Corpus":
         tensors = read_file(path)
         if (version := int(tensors.get("format_version", 0))) != FORMAT_VERSION:
             raise InputError(f"{path} is a token cache of the unknown format version {version}.")
-        return cls(tensors["tokens"].numpy(), tensors["spans"].numpy())
+        return cls(tensors["tokens"].numpy(), tensors["spans"].numpy(), int(tensors["sampled"]))

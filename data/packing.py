@@ -10,6 +10,7 @@ from torch import Tensor
 
 from drafthead.data.corpus import Corpus
 
+ROW_TOKENS = {"cpu": 1024, "cuda": 16384}  # where no training batch sets them
 LOOKAHEAD = 32  # examples that are tried for the end of a row
 
 
@@ -73,3 +74,9 @@ def pack(corpus: Corpus, examples: Sequence[int], shape: tuple[int, int] | None 
             np.pad(x, (0, n - len(x)), m) for x, n, m in zip(fields, sizes, modes, strict=True)
         ]
     return Packed(*(torch.from_numpy(field)[None] for field in fields))
+
+
+def rows_in_order(corpus: Corpus, device: torch.device) -> Iterator[tuple[list[int], Packed]]:
+    """Each row's examples, and the row on the device, without padding."""
+    for examples in group(corpus, range(len(corpus)), row_shape(corpus, ROW_TOKENS[device.type])):
+        yield examples, pack(corpus, examples).to(device)

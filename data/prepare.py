@@ -6,12 +6,12 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from drafthead.data.answers import answer_all, as_message, kept_answers, regenerated_answers
 from drafthead.data.conversations import Conversation, read_conversations, source_fingerprint
-from drafthead.data.corpus import Corpus, Example
+from drafthead.data.corpus import Corpus
 from drafthead.data.questions import OPENERS, Asker, check_mix
 from drafthead.data.writer import Writer
 from drafthead.errors import InputError, require_count, require_flag, require_number
@@ -19,6 +19,9 @@ from drafthead.files import make_folder
 from drafthead.models.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
+
+SAMPLED_TEMPERATURE = 0.9
+SELF_WRITTEN = ("conversations", "mix", "sampled", "follow_ups", "prompt_tokens", "document_tokens")
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class DataSettings:
     conversations: int
     mix: Mapping[str, float]
     follow_ups: float
+    sampled: float
     prompt_tokens: int
     document_tokens: int
     answer_tokens: int
@@ -55,6 +59,9 @@ class DataSettings:
         require_flag("data.regenerate", self.regenerate)
         require_flag("data.skip_broken", self.skip_broken)
         require_number("data.follow_ups", self.follow_ups, most=1, zero=True)
+        require_number("data.sampled", self.sampled, most=0.9, zero=True)
+        if not self.cache_dir:
+            raise InputError("data.cache_dir must name a folder.")
         check_mix(self.mix)
 
     def read(self) -> Iterator[Conversation]:
@@ -81,7 +88,7 @@ def prepare_corpus(base: Pretrained, settings: DataSettings) -> Corpus:
             log.warning("%s It is made again.", error)
     make_folder(folder)  # before the work, which it would be a pity to lose
     skipped: Counter[str] = Counter()
-    corpus = Corpus.of(_examples(base, settings, skipped))
+    corpus = _make(base, settings, skipped)
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in skipped.items())
     if not corpus:
         cause = "it has no answers, so set data.regenerate=true"
@@ -101,6 +108,7 @@ def _cache_key(base: Pretrained, settings: DataSettings) -> str:
     del described["cache_dir"], described["batch_size"]
     described["path"] = OPENERS
     if settings.path is not None:
+        described = {key: value for key, value in described.items() if key not in SELF_WRITTEN}
         described["path"] = source_fingerprint(
             str(settings.path), split=settings.split, subset=settings.subset
         )
@@ -115,25 +123,27 @@ def _cache_key(base: Pretrained, settings: DataSettings) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
-def _examples(base: Pretrained, settings: DataSettings, skipped: Counter[str]) -> Iterator[Example]:
+def _make(base: Pretrained, settings: DataSettings, skipped: Counter[str]) -> Corpus:
     writer = Writer(base, settings.seed, settings.batch_size)
     max_length = min(settings.max_length, base.model.context_length)
     limits = (settings.answer_tokens, max_length, skipped)
     if settings.path is not None:
         conversations = (conversation.messages for conversation in settings.read())
         if settings.regenerate:
-            yield from regenerated_answers(conversations, writer, *limits)
-        else:
-            yield from kept_answers(conversations, base.chat, max_length, skipped)
-        return
+            return Corpus.of(regenerated_answers(conversations, writer, *limits))
+        return Corpus.of(kept_answers(conversations, base.chat, max_length, skipped))
 
     asker = Asker(writer, settings.prompt_tokens, settings.document_tokens)
     asked = asker.first_turns(settings.conversations, settings.mix)
-    examples = answer_all(asked, writer, *limits)
-    yield from filter(None, examples)
+    asked = [asked[index] for index in writer.random.permutation(len(asked))]
+    cut = int(len(asked) * settings.sampled)
+    # On greedy text alone, a head would never meet a root other than the likeliest token.
+    sampled = list(filter(None, answer_all(asked[:cut], writer, *limits, SAMPLED_TEMPERATURE)))
+    first = answer_all(asked[cut:], writer, *limits)
     answered = [
         [*messages, as_message(example, base.chat)]
-        for messages, example in zip(asked, examples, strict=True)
+        for messages, example in zip(asked[cut:], first, strict=True)
         if example and writer.random.random() < settings.follow_ups
     ]
-    yield from filter(None, answer_all(asker.next_turns(answered), writer, *limits))
+    greedy = list(filter(None, first + answer_all(asker.next_turns(answered), writer, *limits)))
+    return replace(Corpus.of(greedy + sampled), sampled=len(sampled) if greedy else 0)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Literal, overload
 
+import torch
+
 from drafthead.decoding.engine import Answer, Engine
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.step import Request, Stepper
@@ -49,6 +51,8 @@ class TreeDecoder:
         lookup: bool = False,
     ) -> None:
         self.base, model = base, base.model
+        if not isinstance(head, Drafter | None):
+            raise InputError(f"head must be a head, its path or None, not {head!r}.")
         if head is not None:
             check_fits(head.base, model.spec, allow_other_base)
             # A copy: the caller's head keeps its device and precision.
@@ -95,7 +99,9 @@ class TreeDecoder:
             Request(ids, min(max_new_tokens, context - len(ids)), own_seed)
             for ids, own_seed in zip(encoded, _seeds(seed, len(encoded)), strict=True)
         ]
-        with self._turn:
+        # The caller's modes must not reach the batch, which later calls use too.
+        device = self.base.model.device.type
+        with self._turn, torch.inference_mode(False), torch.autocast(device, enabled=False):
             answers = dict(
                 self.engine.run(requests if max_new_tokens else [], sampling, batch_size)
             )
@@ -158,7 +164,8 @@ def _is_message(item: object) -> bool:
 def _seeds(seed: Any, count: int) -> list[int]:
     if seed is None:
         return [secrets.randbits(53) for _ in range(count)]  # what survives as a JSON number
-    if not hasattr(seed, "__len__"):
+    seed = seed.tolist() if hasattr(seed, "tolist") else seed
+    if not isinstance(seed, Sequence):
         require_count("seed", seed, least=0, most=MAX_SEED - count)
         return [int(seed) + i for i in range(count)]
     if len(seed) != count:

@@ -19,6 +19,9 @@ from drafthead.kernels.structs import Tree
 log = logging.getLogger(__name__)
 
 MAX_NODES, MAX_WIDTH, MAX_DEPTH = 1024, 64, 32
+# Up to so many nodes: the default width, and the share of the head's usual depth. A small tree has
+# no use for the wide, deep search that a large one repays.
+SEARCHES = ((8, 4, 0.5), (16, 6, 0.7), (32, 10, 1.0), (MAX_NODES, 16, 1.0))
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,10 @@ class TreeBuilder(ABC):
     def __post_init__(self) -> None:
         require_count("tree.width", self.width, most=MAX_WIDTH)
         require_count("tree.depth", self.depth, most=MAX_DEPTH)
-        require_count("tree.nodes", self.nodes, most=MAX_NODES)
+        if self.nodes > MAX_NODES:
+            raise InputError(
+                f"The tree would hold {self.nodes} nodes, and the most is {MAX_NODES}."
+            )
 
     @abstractmethod
     def build(self, head: Drafter | None, embed: Embed, roots: Roots) -> Tree: ...
@@ -130,7 +136,7 @@ def make_tree(
     given = {key: value for key, value in (settings or {}).items() if value is not None}
     kind = given.pop("kind", BestFirst.kind)
     keys = {BestFirst.kind: {"nodes", "width", "depth"}, Beam.kind: {"width", "depth"}}
-    if kind not in keys:
+    if not isinstance(kind, str) or kind not in keys:
         raise InputError(f"The tree kind must be {' or '.join(keys)}, not {kind!r}.")
     if unknown := given.keys() - keys[kind]:
         raise InputError(
@@ -147,8 +153,7 @@ def make_tree(
     else:
         nodes = given.setdefault("nodes", 64 if device.type == "cuda" else 16)
         require_count("tree.nodes", nodes, most=MAX_NODES)
-        # A small tree has no use for the wide, deep search that a large one repays.
-        width, share = (4, 0.5) if nodes <= 8 else (6, 0.7) if nodes <= 16 else (10, 1)
+        width, share = next((w, s) for most, w, s in SEARCHES if nodes <= most)
         chains = Lookup(length=min(Lookup.length, nodes - 1)) if lookup and nodes > 1 else None
         tree = BestFirst(
             **{"width": width, "depth": max(round(usual * share), 1)} | given, lookup=chains

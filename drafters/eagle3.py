@@ -33,7 +33,7 @@ from drafthead.models.cache import KVCache
 
 
 class Eagle3(Drafter):
-    usual_depth = 8
+    usual_depth = 6
 
     def __init__(
         self, base: ModelSpec, *, layers: list[int] | None, draft_vocab_size: int | None = None
@@ -94,8 +94,4 @@ class Eagle3(Drafter):
 
     def initialize(self, model: BaseModel, sample: Sample) -> None:
         self.scale_features.fit(sample.features[:, : self.fc.in_features], centre=False)
-        import os
-
-        if os.environ.get("NORM"):
-            self.norm.weight.copy_(sample.features[:, -self.base.hidden_size :].std(0))
         self.lm_head.weight.copy_(model.output.restricted_to(self.token_ids).weight)

@@ -74,7 +74,7 @@ def feature_layers(base: ModelSpec, given: list[int] | None, from_top: int) -> l
     count = base.num_layers or 1
     if given is None:
         return [min(2, count - 1), count // 2, max(count - from_top, 0)]
-    if not isinstance(given, list):
+    if not isinstance(given, list) or not given:
         raise InputError(f"drafter.layers must be a list such as [2,15,27], not {given!r}.")
     for layer in given:
         require_count("Each of drafter.layers", layer, least=0, most=count - 1)

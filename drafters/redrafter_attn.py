@@ -73,8 +73,9 @@ class ReDrafterAttn(Drafter):
         self.scale_features, self.scale_embeddings = Standardize(features), Standardize(hidden)
         self.read, self.read_norm = Linear(features, width), RMSNorm(width)
         self.anchor, self.recur = Linear(width, width), Linear(width + hidden, width)
-        self.norms = nn.ModuleList(RMSNorm(width) for _ in range(4))
-        self.mlps = nn.ModuleList(SwiGLU(width, mlp_ratio * width) for _ in range(2))
+        self.first_norm, self.first_mlp = RMSNorm(width), SwiGLU(width, mlp_ratio * width)
+        self.last_norm, self.last_mlp = RMSNorm(width), SwiGLU(width, mlp_ratio * width)
+        self.attention_norm, self.state_norm = RMSNorm(width), RMSNorm(width)
         self.query, self.key_value = Linear(width, width), Linear(width + hidden, 2 * width)
         self.query_norm, self.key_norm = RMSNorm(HEAD_SIZE), RMSNorm(HEAD_SIZE)
         self.attention_out, self.to_hidden = Linear(width, width), Linear(width, hidden, bias=True)
@@ -102,14 +103,14 @@ class ReDrafterAttn(Drafter):
     ) -> tuple[State, Tensor]:
         s, anchor, positions, end, first = state
         x = self.recur(torch.cat([s, self.scale_embeddings(embeddings)], dim=-1))
-        normed, x = self.norms[0].of_sum(x, anchor)
-        normed, x = self.norms[1].of_sum(self.mlps[0](normed), x)
+        normed, x = self.first_norm.of_sum(x, anchor)
+        normed, x = self.attention_norm.of_sum(self.first_mlp(normed), x)
         q = self.query_norm(self.query(normed).unflatten(-1, (self.heads, HEAD_SIZE)))
         seen = ops.tree_attention(
             ops.rotate(q, positions, ROPE_THETA), *context, Visible(end, first)
         )
-        normed, x = self.norms[2].of_sum(self.attention_out(seen.flatten(2)), x)
-        s, _ = self.norms[3].of_sum(self.mlps[1](normed), x)
+        normed, x = self.last_norm.of_sum(self.attention_out(seen.flatten(2)), x)
+        s, _ = self.state_norm.of_sum(self.last_mlp(normed), x)
         return (s, anchor, positions, end, first), self.to_hidden(s)
 
     def output(self, depth: int) -> Tensor:

@@ -47,19 +47,24 @@ def kind_of(head: Drafter) -> str:
 def _class_of(kind: str, source: Path, allow_code: bool) -> type[Drafter]:
     if kind in (kinds := built_in_kinds()):
         return kinds[kind]
-    module, _, name = kind.rpartition(".")
-    if not module:
+    if "." not in kind:
         raise InputError(f"{source} is of the unknown kind {kind!r}; known: {', '.join(kinds)}.")
     if not allow_code:
         raise InputError(
             f"{source} needs the outside code {kind}; set allow_code to true if you trust it."
         )
+    return import_drafter(kind)
+
+
+def import_drafter(path: str) -> type[Drafter]:
+    """The class with this import path. Importing runs its module's code."""
+    module, _, name = path.rpartition(".")
     try:
         found = getattr(import_module(module), name)
-    except (ImportError, AttributeError, TypeError) as error:
-        raise InputError(f"Cannot import {kind} for {source}: {first_line(error)}.") from error
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot import the drafter {path}: {first_line(error)}.") from error
     if not _is_drafter(found):
-        raise InputError(f"{kind}, which {source} names, is not a drafter.")
+        raise InputError(f"{path} is not a drafter.")
     return found
 
 
@@ -68,6 +73,7 @@ def save_head(
     folder: Path,
     dtype: torch.dtype = torch.float32,
     training: Mapping[str, Any] | None = None,
+    keep_earlier: bool = False,
 ) -> None:
     """Replace `folder` with the head. `training` is a record for people; loading ignores it."""
     tensors = {
@@ -79,12 +85,11 @@ def save_head(
         "format_version": FORMAT_VERSION,
         "kind": kind_of(head),
         "options": head.options,
-        "layers": list(head.layers),
         "calibration": [asdict(confidence) for confidence in head.calibration],
         "base": asdict(head.base),
         "training": training,
     }
-    with replacing(folder) as scratch:
+    with replacing(folder, keep_earlier) as scratch:
         write_json(scratch / CONFIG, config)
         write_file(scratch / WEIGHTS, tensors)
 
@@ -107,7 +112,7 @@ def read_head(folder: Path, config: Mapping[str, Any], allow_code: bool = False)
 
 
 def assemble(build: Callable[[], Drafter], tensors: Mapping[str, Tensor], source: Path) -> Drafter:
-    """Build a head without memory, check the tensors against it, then make them its weights."""
+    """Check the tensors against a head built without memory, then load them into a real one."""
     try:
         with torch.device("meta"):
             head = build()
@@ -118,8 +123,9 @@ def assemble(build: Callable[[], Drafter], tensors: Mapping[str, Tensor], source
     wanted = head.state_dict()
     check_shapes(tensors, {name: tensor.shape for name, tensor in wanted.items()}, source)
     _check_finite(tensors, str(source))
-    own = {name: tensor.to(wanted[name].dtype, copy=True) for name, tensor in tensors.items()}
-    head.load_state_dict(own, assign=True)
+    with torch.random.fork_rng(devices=[]):  # loading must not disturb a caller's random state
+        head = build()
+    head.load_state_dict(tensors)
     if (ids := head.token_ids) is not None:
         in_range = ids.min() >= 0 and ids.max() < head.base.vocab_size
         if not in_range or len(ids.unique()) < len(ids):

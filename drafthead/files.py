@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from typing import Any
 
 from drafthead.errors import InputError, first_line
 
+log = logging.getLogger(__name__)
+
 
 def make_folder(path: Path) -> None:
     try:
@@ -19,12 +22,15 @@ def make_folder(path: Path) -> None:
         raise InputError(f"Cannot make the folder {path}: {error.strerror}.") from error
 
 
-def set_aside(path: Path) -> Path | None:
-    """Rename `name.ext`, if there is one, to the first free of `name.1.ext`, `name.2.ext`, ..."""
-    if not path.exists():
-        return None
+def _move_aside(path: Path) -> Path:
     names = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in itertools.count(1))
     return path.rename(next(name for name in names if not name.exists()))
+
+
+def set_aside(path: Path) -> None:
+    """Rename `name.ext`, if there is one, to the first free of `name.1.ext`, `name.2.ext`, ..."""
+    if path.exists():
+        log.info("The earlier %s is now %s.", path, _move_aside(path).name)
 
 
 def _remove(path: Path) -> None:
@@ -35,13 +41,15 @@ def _remove(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, keep_earlier: bool = False) -> Iterator[Path]:
     """Yield a scratch name for a file or folder, which becomes `path` once it is whole."""
     make_folder(path.parent)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield scratch
-        earlier = set_aside(path) if path.is_dir() else None  # a rename cannot replace a folder
+        if keep_earlier:
+            set_aside(path)
+        earlier = _move_aside(path) if path.is_dir() else None  # a rename cannot replace a folder
         scratch.replace(path)
         if earlier is not None:
             _remove(earlier)
@@ -51,8 +59,8 @@ def replacing(path: Path) -> Iterator[Path]:
         _remove(scratch)
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
+def write_text(path: Path, text: str, keep_earlier: bool = False) -> None:
+    with replacing(path, keep_earlier) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
@@ -65,8 +73,8 @@ def append_line(path: Path, line: str) -> None:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def write_json(path: Path, value: object) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+def write_json(path: Path, value: object, keep_earlier: bool = False) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n", keep_earlier)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

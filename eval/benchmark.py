@@ -10,7 +10,6 @@ from tqdm.auto import tqdm
 from drafthead.data.conversations import Conversation
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling
-from drafthead.errors import require_count
 from drafthead.eval.prompts import BenchSettings
 from drafthead.eval.timing import Timed, Transformers, time_decoder
 from drafthead.models.base import BaseModel
@@ -50,8 +49,6 @@ def run_benchmark(
     seed: int,
 ) -> list[Trial]:
     """The decoders take turns on each prompt, so that a drift in speed meets them alike."""
-    require_count("max_new_tokens", max_new_tokens, least=2)
-    require_count("seed", seed, least=0)
     encoded = [decoder.encode(p.messages, f"The prompt at {p.place}") for p in prompts]
     plain = TreeDecoder(decoder.base)
     size = settings.batch_size

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from drafthead.data.corpus import Corpus
-from drafthead.data.packing import Packed, group, pack, row_shape
+from drafthead.data.packing import Packed, rows_in_order
 from drafthead.decoding.expansion import Roots
 from drafthead.decoding.trees import TreeBuilder
 from drafthead.drafters.base import Drafter, reorder
@@ -13,16 +13,15 @@ from drafthead.kernels.structs import History
 from drafthead.models.base import BaseModel
 
 LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 29}
-ROW_TOKENS = {"cpu": 512, "cuda": 16384}
 
 
 @torch.no_grad()
 def replay(model: BaseModel, head: Drafter, tree: TreeBuilder, corpus: Corpus) -> list[list[int]]:
     """For each example, how many tokens each step gives. The head has the model's dtype."""
     runs: list[list[int]] = [[] for _ in range(len(corpus))]
-    lengths, shape = corpus.answer_lengths, row_shape(corpus, ROW_TOKENS[model.device.type])
-    for examples in group(corpus, range(len(corpus)), shape):
-        gains = _gains(model, head, tree, pack(corpus, examples).to(model.device)).tolist()
+    lengths = corpus.answer_lengths
+    for examples, row in rows_in_order(corpus, model.device):
+        gains = _gains(model, head, tree, row).tolist()
         start = 0
         for index in examples:
             at, start = start, start + lengths[index] - 1

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling
@@ -47,6 +48,13 @@ class Transformers:
         )
         self.model = model.to(self.device)
 
+    def _generate(self, *args: Any, **settings: Any) -> torch.Tensor:
+        # cuDNN's attention plans anew for each length, which would slow this baseline unfairly.
+        with sdpa_kernel(
+            [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        ):
+            return self.model.generate(*args, **settings)
+
     def time(self, prompt: list[int], tokens: int, sampling: Sampling, seed: int) -> Timed:
         from transformers import StoppingCriteriaList
 
@@ -64,7 +72,7 @@ class Transformers:
         ids = torch.tensor([prompt], device=self.device)
         torch.manual_seed(seed)
         started = clock(self.device)
-        out = self.model.generate(
+        out = self._generate(
             ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=min(tokens, self.base.model.context_length - len(prompt)),

@@ -1,28 +1,26 @@
 """Capturing work as a CUDA graph, so that the host launches it in one call."""
 
 import gc
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
 
 import torch
 
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all captures, because cuBLAS keeps a workspace for every stream that it meets."""
-    return torch.cuda.Stream(device)
+# cuBLAS keeps a workspace for each stream, a graph points into it, and freeing a graph may free the
+# workspace of the stream that captured it. So each live graph has a stream to itself.
+_idle_streams: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 def capture(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """Run `work` once for real, which compiles its kernels, and return a way to run it again.
 
-    `work` must read and write the same tensors every time. On a CPU it is simply called.
+    `work` must read and write the same tensors every time, and never wait for the GPU.
     """
-    if device.type != "cuda":
-        work()
-        return work
     with torch.cuda.device(device):
-        stream, graph = _side_stream(device), torch.cuda.CUDAGraph()
+        idle, graph = _idle_streams[device], torch.cuda.CUDAGraph()
+        stream = idle.pop() if idle else torch.cuda.Stream()
+        weakref.finalize(graph, idle.append, stream)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             work()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     width, rows = x.shape[-1], x.numel() // x.shape[-1]
-    if not x.is_cpu or x.dtype != torch.float32 or rows > 64:
+    if not x.is_cpu or x.dtype != torch.float32 or not 0 < rows <= 64:
         return F.linear(x, weight, bias)
     # For a few rows, MKL may repack the weight or leave threads idle. With the weight on the left,
     # in one slice for each thread, it does neither.

@@ -59,6 +59,8 @@ class _SlowOnly(tqdm):  # type: ignore[type-arg]
 
 def find_folder(name: str | os.PathLike[str], what: str) -> Path:
     """A local folder, or the download of a Hub repository's configs and safetensors."""
+    if not isinstance(name, str | os.PathLike) or name == "":
+        raise InputError(f"The {what} must be a folder or a Hub name, not {name!r}.")
     path = Path(name).expanduser()
     if path.is_dir():
         return path

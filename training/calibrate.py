@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 
 from drafthead.data.corpus import Corpus
-from drafthead.data.packing import group, pack, row_shape
+from drafthead.data.packing import rows_in_order
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.calibration import Confidence
 from drafthead.models.base import BaseModel
 from drafthead.training.objective import output_rows, unroll
 
-ROW_TOKENS = {"cpu": 1024, "cuda": 16384}
 LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}  # bounds the starts that are used
 LEAST, MOST = 0.05, 8.0
 
@@ -19,14 +18,15 @@ LEAST, MOST = 0.05, 8.0
 def calibrate(model: BaseModel, head: Drafter, text: Corpus, depth: int) -> list[Confidence]:
     """One for each depth. The head has the model's dtype."""
     kind, random = model.device.type, torch.Generator(model.device).manual_seed(0)
-    examples = next(group(text, range(len(text)), row_shape(text, ROW_TOKENS[kind])))
-    row = pack(text, examples).to(model.device)
+    _, row = next(rows_in_order(text, model.device))
     stride = -(-row.starts.numel() * model.spec.vocab_size // LOGITS[kind])
     row = row._replace(starts=row.starts[:, ::stride], remaining=row.remaining[:, ::stride])
     hidden, features = model.forward(row.tokens, row.positions, layers=head.layers)
     rows, fitted = output_rows(head, model.device), []
     for d, vectors in enumerate(unroll(model, head, row, features, depth)):
         counts = row.remaining[0] > d
+        if not counts.any():  # the answers are too short; deeper drafts use the last fit
+            break
         logits = (vectors[counts] @ head.output(d).T).float()
         theirs = model.output(hidden[0, row.after(1 + d)[0, counts]]).float()
         noise = -torch.empty_like(theirs).exponential_(generator=random).clamp(min=1e-30).log()

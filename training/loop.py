@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 from tqdm.auto import tqdm
 
 from drafthead.data.corpus import Corpus
-from drafthead.data.packing import group, pack, row_shape
+from drafthead.data.packing import group, pack, row_shape, rows_in_order
 from drafthead.decoding.trees import TreeBuilder
 from drafthead.drafters.base import Drafter, Sample
 from drafthead.drafters.storage import save_head
@@ -32,7 +32,6 @@ from drafthead.training.stepper import TrainStep
 
 log = logging.getLogger(__name__)
 
-SAMPLE_TOKENS = {"cpu": 1024, "cuda": 16384}
 LOG_EVERY = 10  # steps between looks at the loss, each of which waits for the device
 
 
@@ -67,8 +66,9 @@ def train(
     optimizer: OptimizerSettings,
     seed: int,
     output_dir: Path,
+    config: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Train `head`, keep the best in `output_dir/head`, and return that one's record."""
+    """Train `head`, save the best in `output_dir/head` with `config`, and return its figures."""
     corpus, held_out = _split(corpus, settings.held_out)
     start_head(model, head, corpus)
     captured = settings.capture and model.device.type == "cuda"
@@ -108,10 +108,10 @@ def train(
                 checks = int(progress * settings.checks)
                 record |= _check(model, head, tree, held_out, objective.depth)
                 if record["tokens_per_step"] >= best.get("tokens_per_step", 0):
-                    if not best and (earlier := set_aside(output_dir / "head")):
-                        log.info("The head that was in %s is now %s.", output_dir, earlier)
+                    first = not best  # an earlier run's head is set aside, and this run's replaced
                     best = record | {"tree": tree.describe(), "hardware": describe(model.device)}
-                    save_head(head, output_dir / "head", named_dtype(settings.save_dtype), best)
+                    dtype = named_dtype(settings.save_dtype)
+                    save_head(head, output_dir / "head", dtype, best | {"config": config}, first)
             append_line(metrics, json.dumps(record))
             held = f", {best['tokens_per_step']:.2f} tokens per step held out" if best else ""
             bar.set_postfix_str(f"step {steps}, loss {value:.3f}{held}", refresh=False)
@@ -126,8 +126,7 @@ def start_head(model: BaseModel, head: Drafter, corpus: Corpus) -> None:
     if head.token_ids is not None:
         head.token_ids.copy_(corpus.frequent_tokens(head.vocab_size, model.spec.vocab_size))
     head.attach(model)
-    shape = row_shape(corpus, SAMPLE_TOKENS[model.device.type])
-    row = pack(corpus, next(group(corpus, range(len(corpus)), shape))).to(model.device)
+    _, row = next(rows_in_order(corpus, model.device))
     _, features = model.forward(row.tokens, row.positions, layers=head.layers)
     embeddings = model.embed(row.tokens[0, row.after(1)[0]])
     head.initialize(model, Sample(features[0, row.starts[0]].float(), embeddings.float()))

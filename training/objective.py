@@ -59,7 +59,7 @@ class Objective(nn.Module):
     def __init__(self, model: BaseModel, head: Drafter, settings: LossSettings) -> None:
         super().__init__()
         self.model, self.head, self.settings = model, head, settings
-        self.depth = min(settings.depth, head.max_depth or settings.depth)
+        self.depth = head.max_depth or settings.depth  # weights for each depth must all be trained
         # Weights stay fp32. Products are bf16, which needs no loss scaling, beside a half model.
         self.mixed = model.dtype != torch.float32 and has_bf16(model.device)
         self.project = model.output.restricted_to(head.token_ids)

@@ -18,7 +18,8 @@ mix: # the share of each kind of first message
   summary: ${by_device:0,0.06}
   reading: ${by_device:0,0.05}
   translation: ${by_device:0,0.05}
-follow_ups: ${by_device:0,0.1} # the share that gets a second turn
+sampled: ${by_device:0,0.3} # the share answered at temperature 0.9; the rest are greedy
+follow_ups: ${by_device:0,0.1} # the share of the greedy ones that gets a second turn
 prompt_tokens: ${by_device:24,110} # the most that the model writes of a user's message
 document_tokens: 1280 # the most text to summarize or read
 

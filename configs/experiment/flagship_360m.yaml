@@ -5,5 +5,3 @@ defaults:
 
 model:
   name: HuggingFaceTB/SmolLM2-360M-Instruct
-evals:
-  lookup: bench.limit=80 bench.transformers_prompts=0 lookup=true

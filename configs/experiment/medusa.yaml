@@ -2,3 +2,4 @@
 defaults:
   - comparison
   - override /drafter: medusa
+  - override /optimizer: adamw

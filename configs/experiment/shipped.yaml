@@ -5,6 +5,8 @@ defaults:
 
 drafter:
   width: 512
+optimizer:
+  lr: 4.0e-3
 train:
   max_steps: 1800
   checks: 1

@@ -4,4 +4,3 @@ defaults:
   - _self_
 
 kind: ${by_device:adamw,muon}
-lr: ${by_device:${.adamw_lr},4.0e-3}

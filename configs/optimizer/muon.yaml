@@ -3,5 +3,5 @@ defaults:
   - _self_
 
 kind: muon # on the inner matrices; the output matrix and all vectors keep AdamW
-lr: 4.0e-3
-adamw_lr: 2.0e-3 # for what Muon leaves
+lr: 3.0e-3
+adamw_lr: null # for what Muon leaves; null is lr

@@ -48,6 +48,8 @@ def run(name: str, job: Callable[[Config], None]) -> None:
 
     def guarded(config: DictConfig) -> None:
         try:
+            if (launch := HydraConfig.get()).mode == RunMode.MULTIRUN:
+                print(f"\nPoint {launch.job.num}: {' '.join(launch.overrides.task)}")
             job(resolved(config))
         except InputError as error:
             sys.exit(f"Error: {error}")
@@ -56,6 +58,8 @@ def run(name: str, job: Callable[[Config], None]) -> None:
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler())
         logger.setLevel(logging.INFO)
+    if "" not in sys.path:
+        sys.path.append("")  # where a user's own drafter may be
     sys.argv[1:] = map(_quoted, sys.argv[1:])
     try:
         hydra.main("pkg://drafthead.configs", name, version_base="1.3")(guarded)()
@@ -78,6 +82,9 @@ def resolved(config: DictConfig) -> Config:
     from drafthead.models.hardware import pick_device
 
     check_keys(config.model, ("name", "dtype"), "model")
+    for key in PATH_KEYS:  # an unset shell variable, as a rule
+        if OmegaConf.select(config, key) == "":
+            raise InputError(f"{key}= is empty.")
     pick_device(config.device)  # here, or OmegaConf would bury its error in one of its own
     try:
         return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]

@@ -1,6 +1,7 @@
 """`python eval.py` and `drafthead eval`."""
 
 import logging
+from dataclasses import replace
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
@@ -15,38 +16,62 @@ from drafthead.commands.common import (
     run,
     settings_of,
 )
-from drafthead.errors import InputError, require_flag
-from drafthead.files import set_aside, write_json
+from drafthead.errors import InputError, require_count, require_flag
+from drafthead.files import write_json
 
 if TYPE_CHECKING:
+    from drafthead.data.conversations import Conversation
+    from drafthead.decoding.sampling import Sampling
     from drafthead.drafters.base import Drafter
+    from drafthead.eval.prompts import BenchSettings
 
 log = logging.getLogger(__name__)
 
-SAMPLING_KEYS = ("temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens")
-KEYS = (*COMMON_KEYS, *SAMPLING_KEYS, "head", "lookup", "bench", "allow_code", "allow_other_base")
+SAMPLING_KEYS = ("temperature", "top_k", "top_p", "repetition_penalty")
+KEYS = (
+    *COMMON_KEYS,
+    *SAMPLING_KEYS,
+    "max_new_tokens",
+    "head",
+    "lookup",
+    "bench",
+    "allow_code",
+    "allow_other_base",
+)
 
 
 def main() -> None:
     run("eval", job)
 
 
+def check(config: Config) -> tuple["BenchSettings", list["Conversation"], "Sampling"]:
+    """All that can be found wrong without a model or a head."""
+    from drafthead.decoding.sampling import Sampling
+    from drafthead.decoding.trees import make_tree
+    from drafthead.eval.prompts import BenchSettings, load_prompts
+    from drafthead.models.hardware import pick_device
+
+    check_keys(config, KEYS)
+    for flag in ("allow_code", "allow_other_base"):
+        require_flag(flag, config[flag])
+    require_count("max_new_tokens", config["max_new_tokens"], least=2)
+    require_count("seed", config["seed"], least=0)
+    make_tree(config["tree"], pick_device(config["device"]), lookup=config["lookup"])
+    sampling = Sampling(**{key: config[key] for key in SAMPLING_KEYS if config[key] is not None})
+    bench = settings_of(BenchSettings, config, "bench")
+    return bench, load_prompts(bench), sampling
+
+
 def job(config: Config) -> None:
     from transformers.utils.logging import disable_progress_bar
 
-    from drafthead.decoding.sampling import Sampling
     from drafthead.eval.benchmark import run_benchmark
-    from drafthead.eval.prompts import BenchSettings, load_prompts
     from drafthead.eval.results import collect
     from drafthead.eval.table import print_results
     from drafthead.loading import Decoder, load_head
 
     disable_progress_bar()
-    check_keys(config, KEYS)
-    for flag in ("allow_code", "allow_other_base"):
-        require_flag(flag, config[flag])
-    bench = settings_of(BenchSettings, config, "bench")
-    prompts = load_prompts(bench)
+    bench, prompts, sampling = check(config)
     config["head"] = _head_source(config["head"])
     head = config["head"] and load_head(config["head"], allow_code=config["allow_code"])
     decoder = Decoder.from_pretrained(
@@ -58,22 +83,16 @@ def job(config: Config) -> None:
         lookup=config["lookup"],
         allow_other_base=config["allow_other_base"],
     )
-    penalty = config["repetition_penalty"]
-    sampling = Sampling(
-        config["temperature"],
-        config["top_k"],
-        config["top_p"],
-        decoder.base.repetition_penalty if penalty is None else penalty,
-    )
+    if config["repetition_penalty"] is None:
+        sampling = replace(sampling, repetition_penalty=decoder.base.repetition_penalty)
     path = output_dir(config, "eval") / "results.json"
     trials = run_benchmark(
         decoder, prompts, bench, sampling, config["max_new_tokens"], config["seed"]
     )
     results = collect(trials, decoder, bench.batch_size) | {"config": config}
+    print(f"{len(prompts)} prompts of {bench.path or 'the built-in set'}")
     print_results(results)
-    if earlier := set_aside(path):
-        log.info("The earlier results are now %s.", earlier)
-    write_json(path, results)
+    write_json(path, results, keep_earlier=True)
     print(f"The results are in {path}")
 
 

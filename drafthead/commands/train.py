@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from hydra import compose
 from hydra.errors import HydraException
-from hydra.utils import get_class
 from omegaconf import OmegaConf
 
 from drafthead.commands import eval as eval_command
@@ -23,7 +22,7 @@ from drafthead.commands.common import (
     settings_of,
 )
 from drafthead.errors import InputError, first_line, require_count
-from drafthead.files import set_aside, write_text
+from drafthead.files import write_text
 
 if TYPE_CHECKING:
     from drafthead.drafters.base import Drafter
@@ -59,7 +58,8 @@ def job(config: Config) -> None:
     device = pick_device(config["device"])
     if data.path is not None:
         next(data.read())  # a missing or unreadable file fails before the model is fetched
-    base = load_pretrained(str(config["model"]["name"]), config["model"]["dtype"], device)
+    name = config["model"]["name"]
+    base = load_pretrained(name and str(name), config["model"]["dtype"], device)
     torch.manual_seed(seed)
     head = make_head(config["drafter"], base.model.spec)
     tree = make_tree(config["tree"], device, head)
@@ -75,9 +75,10 @@ def job(config: Config) -> None:
         prepared - started,
         sum(p.numel() for p in head.parameters()) / 1e6,
     )
-    set_aside(folder / "config.yaml")
-    write_text(folder / "config.yaml", OmegaConf.to_yaml(config))
-    best = train(base.model, head, corpus, tree, settings, loss, optimizer, seed, folder)
+    write_text(folder / "config.yaml", OmegaConf.to_yaml(config), keep_earlier=True)
+    if data.path is not None and not data.regenerate:
+        log.info("The checks draft your answers, not the model's; eval.py gives decoding's figure.")
+    best = train(base.model, head, corpus, tree, settings, loss, optimizer, seed, folder, config)
     try:
         write_text(LATEST, str((folder / "head").resolve()))
     except InputError as error:  # the head is safe, so this is no failure
@@ -96,28 +97,33 @@ def job(config: Config) -> None:
 
 def _eval_configs(config: Config) -> dict[str, Config]:
     """The evaluations that follow training, composed and checked before it."""
-    from drafthead.eval.prompts import BenchSettings, load_prompts
-
     if not isinstance(config["evals"], Mapping):
         raise InputError(f"evals must map names to settings of eval.py, not {config['evals']!r}.")
-    composed = {}
+    composed: dict[str, Config] = {}
     for name, overrides in config["evals"].items():
+        if name == "head" or not str(name).isidentifier() or not isinstance(overrides, str | None):
+            raise InputError(
+                f"evals.{name} needs a plain name other than head, and a text of settings."
+            )
         try:
             raw = compose("eval", [f"device='{config['device']}'", *(overrides or "").split()])
         except HydraException as error:
             raise InputError(f"evals.{name} is not valid: {first_line(error)}.") from error
-        composed[name] = evaluation = resolved(raw) | {"allow_code": True}  # the code just trained
+        composed[name] = evaluation = resolved(raw)
+        evaluation["allow_code"] = True  # the code that was just trained
         evaluation["model"]["dtype"] = config["model"]["dtype"]
         evaluation["bench"]["path"] = evaluation["bench"]["path"] or config["questions"]
-        load_prompts(settings_of(BenchSettings, evaluation, "bench"))
+        eval_command.check(evaluation)
     return composed
 
 
 def make_head(config: Mapping[str, Any], base: "ModelSpec") -> "Drafter":
-    options = {key: value for key, value in config.items() if key != "_target_"}
+    from drafthead.drafters.storage import import_drafter
+
+    options = dict(config)
+    cls = import_drafter(str(options.pop("_target_", None)))
     try:
-        cls = get_class(config["_target_"])
         inspect.signature(cls).bind(base, **options)
-    except (ImportError, TypeError, ValueError) as error:
-        raise InputError(f"Cannot make the drafter: {first_line(error)}.") from error
+    except TypeError as error:
+        raise InputError(f"The drafter's settings do not suit {cls.__name__}: {error}.") from error
     return cls(base, **options)

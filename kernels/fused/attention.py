@@ -63,7 +63,8 @@ def _attend(
         if firsts is not None:
             sees &= slots[None, :] >= first[:, None]
         if BITS:
-            sees |= (past_end < 64) & (((word >> (past_end & 63).to(tl.int64)) & 1) != 0)
+            in_word = (past_end >= 0) & (past_end < 64)
+            sees |= in_word & (((word >> (past_end & 63).to(tl.int64)) & 1) != 0)
         elif mask is not None:
             in_tree = (past_end >= 0) & (past_end < masked)
             bits = tl.load(mask + (row * nodes + node[:, None]) * masked + past_end, in_tree, 0)

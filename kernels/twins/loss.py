@@ -3,10 +3,12 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from drafthead.kernels.structs import Teacher
 
 MIX_DECAY = 3.0
+SLAB_LOGITS = 1 << 25
 
 
 def vocab_loss(x: Tensor, weight: Tensor, target: Tensor | Teacher, row_weights: Tensor) -> Tensor:
@@ -16,6 +18,30 @@ def vocab_loss(x: Tensor, weight: Tensor, target: Tensor | Teacher, row_weights:
     An adaptive teacher gives `mix * KL + (1 - mix) * TV`, with `mix = exp(-3 * acceptance)` held
     constant, where a row's chance of acceptance is 1 - TV.
     """
+    slab = max(SLAB_LOGITS // len(weight), 1)
+    if len(x) <= slab:
+        return _loss(x, weight, target, row_weights)
+    total = x.new_zeros((), dtype=torch.float32)
+    for start in range(0, len(x), slab):  # each slab's logits are made again for the gradient
+        rows = slice(start, start + slab)
+        part = (
+            target._replace(hidden=target.hidden[rows])
+            if isinstance(target, Teacher)
+            else target[rows]
+        )
+        total = total + checkpoint(
+            _loss,
+            x[rows],
+            weight,
+            part,
+            row_weights[rows],
+            use_reentrant=False,
+            preserve_rng_state=False,
+        )
+    return total
+
+
+def _loss(x: Tensor, weight: Tensor, target: Tensor | Teacher, row_weights: Tensor) -> Tensor:
     log_q = F.linear(x, weight).float().log_softmax(-1)
     if isinstance(target, Teacher):
         log_p = target.project(target.hidden).detach().float().log_softmax(-1)

@@ -286,3 +286,60 @@ def test_the_scripts_train_and_evaluate_from_any_folder(tiny_folder, tmp_path):
 def test_a_script_that_fails_prints_its_sentence_and_nothing_else(tmp_path):
     failed = run_python(ROOT / "train.py", "device=cpu", "data.path=absent.jsonl", cwd=tmp_path)
     assert_one_sentence(Outcome(failed.returncode, failed.stdout, failed.stderr), "absent.jsonl")
+
+
+def test_answers_too_short_to_fill_every_depth_still_train(tiny_folder, tmp_path):
+    train(tmp_path, tiny_folder, "data.answer_tokens=2", "drafter=redrafter_attn")
+    assert len(load_head(tmp_path / "run").calibration) == 1
+
+
+def test_a_rerun_that_diverges_leaves_the_earlier_head_in_place(tiny_folder, tmp_path):
+    train(tmp_path, tiny_folder)
+    before = (tmp_path / "run/head/model.safetensors").read_bytes()
+    arguments = ["drafter=eagle3", "optimizer.lr=1e30", "train.checks=1", "output_dir=run"]
+    assert command(tmp_path, "train", f"model.name={tiny_folder}", *TRAIN, *arguments).status == 1
+    assert (tmp_path / "run/head/model.safetensors").read_bytes() == before
+
+
+def test_an_experiment_trains_then_evaluates_on_the_questions(tiny_folder, tmp_path):
+    (tmp_path / "q.txt").write_text("how far is it?\nwhy not?\n")
+    outcome = train(tmp_path, tiny_folder, "experiment=flagship", "questions=q.txt")
+    assert outcome.out.count("2 prompts of q.txt") == 4
+    runs = {p.parent.name: json.loads(p.read_bytes()) for p in tmp_path.glob("run/*/results.json")}
+    assert (runs["greedy"]["lookup"], runs["lookup"]["lookup"]) == (False, True)
+    assert runs["sampled"]["config"]["temperature"] == 0.8
+    assert [results["equal_to_plain"] for results in runs.values()] == [2] * len(runs)
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("+evals.a='temperature=-1'", "temperature"),
+        ("+evals.a=3", "evals.a"),
+        ("+evals.head=''", "evals.head"),
+        ("data.cache_dir=null", "cache_dir"),
+        ("drafter._target_=json.Nope", "Nope"),
+        ("drafter._target_=null", "drafter"),
+        ("tree.kind=[a]", "kind"),
+        ("data.path=", "empty"),
+    ],
+)
+def test_a_setting_that_cannot_work_fails_before_training(tiny_folder, tmp_path, setting, cause):
+    assert_one_sentence(command(tmp_path, "train", f"model.name={tiny_folder}", setting), cause)
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_the_drafter_in_the_manual_trains_and_decodes(tiny_folder, tmp_path, monkeypatch):
+    manual = (ROOT / "docs/drafters.md").read_text()
+    code, settings = (
+        manual.split(f"```{kind}\n")[1].split("```")[0] for kind in ("python", "yaml")
+    )
+    (tmp_path / "mine.py").write_text(code)
+    (tmp_path / "my_configs/drafter").mkdir(parents=True)
+    (tmp_path / "my_configs/drafter/mine.yaml").write_text(settings)
+    monkeypatch.syspath_prepend(tmp_path)
+    arguments = [f"model.name={tiny_folder}", *TRAIN, "output_dir=run", "drafter=mine"]
+    succeed(tmp_path, "train", "--config-dir", "my_configs", *arguments)
+    assert_one_sentence(command(tmp_path, "eval", "head=run"), "allow_code")
+    results, _ = evaluate(tmp_path, "head=run", "allow_code=true")
+    assert results["equal_to_plain"] == 2

@@ -119,3 +119,15 @@ def test_nothing_to_learn_is_an_error_that_gives_the_cause(tiny, settings, tmp_p
 def test_a_bad_setting_is_refused_by_name(settings, name, value):
     with pytest.raises(InputError, match=f"data.{name}"):
         dataclasses.replace(settings(), **{name: value})
+
+
+def test_sampled_answers_are_trained_on_but_never_held_out(tiny, settings):
+    base = without_stops(tiny)
+    corpus = prepare_corpus(base, settings(path=None, sampled=0.5))
+    for _ in range(2):  # as made, then as cached
+        rest, held_out = corpus.split(100)
+        assert len(rest) == corpus.sampled > 0
+        for part, greedy in ((held_out, True), (rest, False)):
+            found = [part.example(index) for index in range(len(part))]
+            assert (found == greedy_examples(base, [p for p, _ in found], 10)) is greedy
+        corpus = prepare_corpus(base, settings(path=None, sampled=0.5))

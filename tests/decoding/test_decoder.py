@@ -292,3 +292,10 @@ def test_the_whole_decoder_on_triton_equals_the_twins(tiny, trained_head):
             )
     assert results["triton"] == results["twins"]
     assert tokens_per_step(results["triton"]) > 1
+
+
+def test_the_callers_inference_mode_and_autocast_leave_no_trace(tiny, trained_head):
+    decoder, prompts = Decoder(tiny, trained_head), random_prompts(5)
+    with torch.inference_mode(), torch.autocast(DEVICE.type, torch.bfloat16):
+        inside = decoder.generate(prompts, max_new_tokens=12, seed=0)
+    assert decoder.generate(prompts, max_new_tokens=12, seed=0) == inside

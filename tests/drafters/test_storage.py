@@ -7,6 +7,7 @@ import torch
 
 from drafthead import Decoder, InputError, load_head
 from drafthead.drafters import storage
+from drafthead.drafters.redrafter import ReDrafter
 from drafthead.drafters.storage import FORMAT_VERSION, save_head
 from tests.helpers import cut_short, editing_config, editing_tensors, random_head, save_tiny_model
 
@@ -162,3 +163,14 @@ def test_weights_that_are_not_finite_never_replace_a_good_head(tiny, head, folde
     with pytest.raises(InputError, match=r"lm_head\.weight"):
         save_head(broken, folder, dtype)
     assert_same(load_head(folder), head)
+
+
+class WithTable(ReDrafter):
+    def __init__(self, base, **options):
+        super().__init__(base, **options)
+        self.register_buffer("table", torch.arange(3), persistent=False)
+
+
+def test_a_buffer_that_is_not_saved_is_built_again(tiny, tmp_path):
+    save_head(WithTable(tiny.model.spec, exit_dim=None, num_layers=1, rnn=False), tmp_path / "head")
+    assert load_head(tmp_path / "head", allow_code=True).table.tolist() == [0, 1, 2]

@@ -33,7 +33,8 @@ def test_tree_attention_agrees_with_its_twin(
     keys, values = randn(2, batch, kv_heads, slots, size, dtype=dtype, layout=layout)
     mask = (randn(batch, nodes, nodes) > 0).tril() | torch.eye(nodes, device=DEVICE).bool()
     end = torch.tensor(lengths, device=DEVICE)[:, None].expand(-1, nodes)
-    args = (q, keys, values, Visible(end, mask=mask))
+    window = end - torch.arange(nodes, device=DEVICE) - 20 if layout == "sliced" else None
+    args = (q, keys, values, Visible(end, None if window is None else window.clamp(min=0), mask))
     assert_near(fused(ops.tree_attention, *args), twin(ops.tree_attention, *args), dtype)
 
 

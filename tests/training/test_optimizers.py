@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+from drafthead.data.corpus import Corpus
+from drafthead.data.packing import pack
+from drafthead.training.muon import Muon
+from drafthead.training.objective import LossSettings, Objective
+from drafthead.training.optimizers import OptimizerSettings, make_optimizers
+from drafthead.training.stepper import TrainStep
+from tests.helpers import needs_gpu, random_head, random_prompts
+
+
+@pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
+def test_muon_moves_a_matrix_as_pytorchs_does(shape):
+    ours, theirs = (torch.nn.Parameter(torch.full(shape, 0.01)) for _ in range(2))
+    optimizers = [
+        Muon([ours], torch.tensor(0.01), weight_decay=0.5),
+        torch.optim.Muon([theirs], 0.01, weight_decay=0.5, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for _ in range(3):
+        ours.grad = torch.randn(shape)
+        theirs.grad = ours.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (ours - theirs).norm() < 0.03 * (theirs - 0.01).norm()  # PyTorch iterates in bf16
+
+
+def test_muon_leaves_the_output_and_the_vectors_to_adamw(tiny):
+    head, settings = random_head(tiny, "eagle3").cpu(), OptimizerSettings("muon", 1, 0, 0, 1)
+    adamw, muon = make_optimizers(head, 3, settings, [torch.tensor(1.0)] * 2)
+    (matrices, vectors), (inner,) = (
+        [set(g["params"]) for g in o.param_groups] for o in (adamw, muon)
+    )
+    assert matrices == {head.lm_head.weight}
+    assert vectors == {p for p in head.parameters() if p.ndim == 1}
+    assert inner == set(head.parameters()) - matrices - vectors
+
+
+def test_the_rate_warms_up_and_falls_to_zero():
+    settings = OptimizerSettings("muon", 1.0, 0, 0.1, 1, adamw_lr=0.5)
+    assert [settings.rates(p)[0] for p in (0.05, 0.1, 0.5, 1)] == pytest.approx(
+        [0.475, 0.9, 0.5, 0]
+    )
+    assert settings.rates(0.5)[1] == 0.25
+
+
+@needs_gpu
+def test_a_captured_step_trains_like_an_eager_one_as_rows_and_rates_change(tiny):
+    corpus, trained = (
+        Corpus.of(zip(random_prompts(3, 6, 4), random_prompts(9, 5, 7), strict=True)),
+        [],
+    )
+    for captured in (False, True):
+        torch.manual_seed(1)
+        objective = Objective(tiny.model, random_head(tiny), LossSettings("kl", 3, 0.85))
+        step = TrainStep(objective, OptimizerSettings("muon", 0.01, 0.1, 0, 1), captured)
+        for index in range(3):
+            step(pack(corpus, [index], (32, 16)), index / 3)
+        trained.append(objective.state_dict())
+    torch.testing.assert_close(*trained, atol=2e-4, rtol=0)
