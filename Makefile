@@ -1,11 +1,16 @@
 BIN := .venv/bin
 
-.PHONY: run test setup
+.PHONY: run demo test setup
 
 # Train a head on the default model, evaluate it and print the result table.
 run: setup
 	$(BIN)/python train.py drafter=redrafter
 	$(BIN)/python eval.py
+
+# The trained head that comes with the repository, on one short prompt of each kind.
+demo: setup
+	$(BIN)/python eval.py head=heads/smollm2-135m-instruct bench.limit=6 max_new_tokens=40 \
+		bench.transformers_prompts=0
 
 test:
 	@bash scripts/setup.sh dev

@@ -12,7 +12,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 train:
-  max_steps: ${by_device:130,2000}
+  max_steps: ${by_device:80,2000}
   max_seconds: null # with a limit, the schedule follows whichever of the two ends first
   batch_tokens: ${by_device:384,12288} # prompts and answers, packed into one row
   held_out: ${by_device:8,128} # answers; at most a tenth of the data

@@ -9,9 +9,10 @@ from tqdm.auto import tqdm
 
 from drafthead.data.conversations import Conversation
 from drafthead.decoding.decoder import TreeDecoder
-from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.sampling import Sampling, penalize
 from drafthead.eval.prompts import BenchSettings
 from drafthead.eval.timing import Timed, Transformers, time_decoder
+from drafthead.kernels.twins.top import gumbel
 from drafthead.models.base import BaseModel
 
 WARM_UP_TOKENS = 4
@@ -22,7 +23,7 @@ class Difference:
     """Where an output first departs from plain decoding's."""
 
     position: int
-    logit_margin: float  # between the two tokens, in a third pass over their common prefix
+    logit_margin: float  # between the two tokens with their noise, in a third pass over the prefix
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def run_benchmark(
                 tokens = min(max_new_tokens, settings.transformers_tokens)
                 theirs = peer.time(ids, tokens, sampling, seed + index)
             difference = first_difference(
-                decoder.base.model, ids, ours.token_ids, baseline.token_ids
+                decoder.base.model, ids, ours.token_ids, baseline.token_ids, sampling, seed + index
             )
             text = decoder.base.chat.decode(ours.token_ids)
             trials.append(Trial(prompt, seed + index, text, ours, baseline, theirs, difference))
@@ -87,12 +88,23 @@ def run_benchmark(
 
 @torch.no_grad()
 def first_difference(
-    model: BaseModel, prompt: list[int], ours: list[int], plain: list[int]
+    model: BaseModel,
+    prompt: list[int],
+    ours: list[int],
+    plain: list[int],
+    sampling: Sampling | None = None,
+    seed: int = 0,
 ) -> Difference | None:
     if ours == plain:
         return None
+    sampling = sampling or Sampling()
     position = next(i for i, (a, b) in enumerate(zip(ours, plain, strict=False)) if a != b)
     tokens = torch.tensor([prompt + plain[:position]], device=model.device)
     hidden, _ = model.forward(tokens, torch.arange(tokens.shape[1], device=model.device)[None])
-    logits = model.output(hidden[:, -1])[0].float()
-    return Difference(position, abs(float(logits[ours[position]] - logits[plain[position]])))
+    pair = torch.tensor([ours[position], plain[position]])
+    logits = model.output(hidden[:, -1:]).cpu()
+    scores = penalize(logits, tokens[:, None].cpu(), sampling.repetition_penalty)[0, 0, pair]
+    if not sampling.greedy:  # what the two competed on, in units of logits
+        noise = gumbel(torch.tensor([seed]), torch.tensor([[position]]), pair)
+        scores += sampling.temperature * noise[0, 0]
+    return Difference(position, abs(float(scores[0] - scores[1])))

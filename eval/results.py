@@ -55,6 +55,11 @@ def summarize(trials: Sequence[Trial], depth: int, batch_size: int = 1) -> dict[
     }
 
 
+def _tree(decoder: TreeDecoder) -> dict[str, Any]:
+    """Width and depth are those of a head's search, so lookup alone has neither."""
+    return decoder.tree.describe() | ({} if decoder.head else {"width": None, "depth": None})
+
+
 def collect(trials: Sequence[Trial], decoder: TreeDecoder, batch_size: int = 1) -> dict[str, Any]:
     model, head, depth = decoder.base.model, decoder.head, decoder.engine.stepper.depth
     groups: dict[str, list[Trial]] = {}
@@ -70,7 +75,7 @@ def collect(trials: Sequence[Trial], decoder: TreeDecoder, batch_size: int = 1) 
         "hardware": describe(model.device),
         "versions": {name: version(name) for name in ("torch", "transformers")},
         "head_parameters": sum(p.numel() for p in head.parameters()) if head else 0,
-        "tree": decoder.tree.describe() if depth else None,
+        "tree": _tree(decoder) if depth else None,
         "batch_size": batch_size,
         "lookup": decoder.tree.lookup is not None,
         "answers": [

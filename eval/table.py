@@ -37,11 +37,9 @@ def print_results(results: Mapping[str, Any]) -> None:
     table.add_row("all", *_cells(results), style="bold")
     console = Console(highlight=False, markup=False, emoji=False)
     tree = results["tree"]
-    shape = (
-        "{kind} tree of {nodes} nodes, width {width}, depth {depth}".format(**tree)
-        if tree
-        else "no tree"
-    )
+    shape = "{kind} tree of {nodes} nodes".format(**tree) if tree else "no tree"
+    if tree and tree["depth"]:
+        shape += ", width {width}, depth {depth}".format(**tree)
     shape += ", with lookup" * results["lookup"]
     shape += f"; batches of {results['batch_size']}" * (results["batch_size"] > 1)
     heading = f"{results['model']}, {results['dtype']}, {results['hardware']}; {shape}"

@@ -6,3 +6,5 @@ defaults:
 optimizer:
   lr: 5.0e-3
   adamw_lr: 2.0e-3
+evals:
+  greedy: bench.limit=80 bench.transformers_prompts=0 tree.depth=5

@@ -304,7 +304,7 @@ def test_a_rerun_that_diverges_leaves_the_earlier_head_in_place(tiny_folder, tmp
 def test_an_experiment_trains_then_evaluates_on_the_questions(tiny_folder, tmp_path):
     (tmp_path / "q.txt").write_text("how far is it?\nwhy not?\n")
     outcome = train(tmp_path, tiny_folder, "experiment=flagship", "questions=q.txt")
-    assert outcome.out.count("2 prompts of q.txt") == 4
+    assert outcome.out.count("2 prompts of q.txt") == 5
     runs = {p.parent.name: json.loads(p.read_bytes()) for p in tmp_path.glob("run/*/results.json")}
     assert (runs["greedy"]["lookup"], runs["lookup"]["lookup"]) == (False, True)
     assert runs["sampled"]["config"]["temperature"] == 0.8
@@ -343,3 +343,10 @@ def test_the_drafter_in_the_manual_trains_and_decodes(tiny_folder, tmp_path, mon
     assert_one_sentence(command(tmp_path, "eval", "head=run"), "allow_code")
     results, _ = evaluate(tmp_path, "head=run", "allow_code=true")
     assert results["equal_to_plain"] == 2
+
+
+def test_lookup_runs_without_a_head(tiny_folder, tmp_path):
+    results, outcome = evaluate(tmp_path, "head=none", f"model.name={tiny_folder}", "lookup=true")
+    assert results["tokens_per_step"] > 1
+    assert results["equal_to_plain"] == 2
+    assert "tree of 16 nodes, with lookup" in outcome.out

@@ -77,6 +77,23 @@ def test_a_difference_has_its_position_and_logit_margin(tiny):
     assert first_difference(tiny.model, [5, 6], [7, 8], [7, 8]) is None
 
 
+def test_when_sampling_the_margin_is_zero_where_the_choice_flips(tiny, decoder):
+    """Halve a range of temperatures until its two ends choose differently by a hair."""
+
+    def token(temperature):
+        (result,) = decoder.generate([[5, 6]], max_new_tokens=1, temperature=temperature, seed=3)
+        return result.token_ids
+
+    cold, hot = 0.01, 50.0
+    assert token(cold) != token(hot)
+    for _ in range(22):
+        middle = (cold + hot) / 2
+        cold, hot = (middle, hot) if token(middle) == token(cold) else (cold, middle)
+    pair = (tiny.model, [5, 6], token(cold), token(hot))
+    assert first_difference(*pair, Sampling(cold), 3).logit_margin < 1e-3
+    assert first_difference(*pair).logit_margin > 1e-2
+
+
 def test_a_difference_reaches_the_results_and_the_table(trials, decoder, shown):
     differing = [replace(trials[0], difference=Difference(5, 0.0625)), *trials[1:]]
     answer = collect(differing, decoder)["answers"][0]
