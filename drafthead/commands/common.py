@@ -2,7 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Callable, Collection, Mapping
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields
 from datetime import datetime
 from pathlib import Path
@@ -10,16 +12,20 @@ from typing import Any, TypeVar
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from drafthead.errors import InputError, first_line
+from drafthead.eval.sweep import Point, report
 from drafthead.files import make_folder
 
 Config = dict[str, Any]
+Figures = dict[str, float | None]  # a run's row in a sweep's table
 Settings = TypeVar("Settings")
 
+_STARTED = f"{datetime.now():%Y%m%d-%H%M%S}"
 OUTPUTS = Path("outputs")
 LATEST = OUTPUTS / "latest_head.txt"
 COMMON_KEYS = ("device", "seed", "output_dir", "model", "tree")
@@ -43,16 +49,16 @@ def _by_device(cpu: Any, gpu: Any, *, _root_: DictConfig) -> Any:
 OmegaConf.register_new_resolver("by_device", _by_device, replace=True)
 
 
-def run(name: str, job: Callable[[Config], None]) -> None:
-    """Run `job` on configs/NAME.yaml with the command line's overrides."""
+def run(name: str, job: Callable[[Config], Figures]) -> None:
+    """Run `job` on configs/NAME.yaml with the command line's overrides, or on each of a sweep's."""
+    sweep: list[tuple[Path, Point]] = []
 
-    def guarded(config: DictConfig) -> None:
-        try:
-            if (launch := HydraConfig.get()).mode == RunMode.MULTIRUN:
-                print(f"\nPoint {launch.job.num}: {' '.join(launch.overrides.task)}")
+    def task(config: DictConfig) -> None:
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            sweep.append((_root(config.output_dir, name), _run_point(job, config)))
+            return
+        with _one_sentence():  # inside Hydra, which would print a traceback
             job(resolved(config))
-        except InputError as error:
-            sys.exit(f"Error: {error}")
 
     logger = logging.getLogger("drafthead")
     if not logger.handlers:
@@ -61,11 +67,41 @@ def run(name: str, job: Callable[[Config], None]) -> None:
     if "" not in sys.path:
         sys.path.append("")  # where a user's own drafter may be
     sys.argv[1:] = map(_quoted, sys.argv[1:])
+    with _one_sentence():
+        try:
+            hydra.main("pkg://drafthead.configs", name, version_base="1.3")(task)()
+        finally:  # an interrupted sweep still gets the table of its finished points
+            if sweep:
+                report([point for _, point in sweep], sweep[0][0])
+        if failed := sum(point.error is not None for _, point in sweep):
+            raise InputError(f"{failed} of the sweep's {len(sweep)} points failed.")
+
+
+@contextmanager
+def _one_sentence() -> Iterator[None]:
     try:
-        hydra.main("pkg://drafthead.configs", name, version_base="1.3")(guarded)()
+        yield
+    except InputError as error:
+        sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
+
+
+def _run_point(job: Callable[[Config], Figures], config: DictConfig) -> Point:
+    """A point that fails is reported, and the sweep goes on."""
+    launch = HydraConfig.get()
+    print(f"\nPoint {launch.job.num}: {' '.join(launch.overrides.task)}")
+    overrides = OverridesParser.create().parse_overrides(list(launch.overrides.task))
+    settings = {o.key_or_group: str(o.value()) for o in overrides}
+    try:
+        return Point(launch.job.num, settings, job(resolved(config)))
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return Point(launch.job.num, settings, error=str(error))
+    except Exception as error:  # such as running out of memory, or a fault in a user's drafter
+        traceback.print_exc()
+        return Point(launch.job.num, settings, error=f"{type(error).__name__}: {first_line(error)}")
 
 
 def _quoted(argument: str) -> str:
@@ -108,17 +144,14 @@ def settings_of(cls: type[Settings], config: Mapping[str, Any], group: str) -> S
         raise InputError(f"The settings under {group} are not complete: {error}.") from error
 
 
+def _root(given: object, command: str) -> Path:
+    return OUTPUTS / f"{command}-{_STARTED}" if given is None else Path(str(given)).expanduser()
+
+
 def output_dir(config: Config, command: str) -> Path:
     """The run's folder, or a sweep point's, made now so that a bad one fails before the work."""
-    hydra_config = HydraConfig.get()
-    if config["output_dir"] is not None:
-        folder = Path(str(config["output_dir"])).expanduser()
-    else:
-        folder = OUTPUTS / f"{command}-{_STARTED:%Y%m%d-%H%M%S}"
-    if hydra_config.mode == RunMode.MULTIRUN:
-        folder /= str(hydra_config.job.num)
+    folder, launch = _root(config["output_dir"], command), HydraConfig.get()
+    if launch.mode == RunMode.MULTIRUN:
+        folder /= str(launch.job.num)
     make_folder(folder)
     return folder
-
-
-_STARTED = datetime.now()

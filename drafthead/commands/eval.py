@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from importlib.resources import files
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from omegaconf import OmegaConf
@@ -11,6 +12,7 @@ from drafthead.commands.common import (
     COMMON_KEYS,
     LATEST,
     Config,
+    Figures,
     check_keys,
     output_dir,
     run,
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+HEADLINE = ("tokens_per_step", "tokens_per_second", "speedup", "equal_to_plain", "prompts")
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "repetition_penalty")
 KEYS = (
     *COMMON_KEYS,
@@ -62,7 +65,7 @@ def check(config: Config) -> tuple["BenchSettings", list["Conversation"], "Sampl
     return bench, load_prompts(bench), sampling
 
 
-def job(config: Config) -> None:
+def job(config: Config, folder: Path | None = None) -> Figures:
     from transformers.utils.logging import disable_progress_bar
 
     from drafthead.eval.benchmark import run_benchmark
@@ -85,7 +88,7 @@ def job(config: Config) -> None:
     )
     if config["repetition_penalty"] is None:
         sampling = replace(sampling, repetition_penalty=decoder.base.repetition_penalty)
-    path = output_dir(config, "eval") / "results.json"
+    path = (folder or output_dir(config, "eval")) / "results.json"
     trials = run_benchmark(
         decoder, prompts, bench, sampling, config["max_new_tokens"], config["seed"]
     )
@@ -94,6 +97,7 @@ def job(config: Config) -> None:
     print_results(results)
     write_json(path, results, keep_earlier=True)
     print(f"The results are in {path}")
+    return {name: results[name] for name in HEADLINE}
 
 
 def _head_source(given: object) -> str | None:

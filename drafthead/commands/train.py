@@ -15,6 +15,7 @@ from drafthead.commands.common import (
     COMMON_KEYS,
     LATEST,
     Config,
+    Figures,
     check_keys,
     output_dir,
     resolved,
@@ -37,7 +38,7 @@ def main() -> None:
     run("train", job)
 
 
-def job(config: Config) -> None:
+def job(config: Config) -> Figures:
     import torch  # here, like the rest, so that --help need not wait for it
 
     from drafthead.data.prepare import DataSettings, prepare_corpus
@@ -88,11 +89,12 @@ def job(config: Config) -> None:
         f"{best['tokens_per_step']:.2f} tokens per step on held-out text, is in {folder / 'head'}"
     )
     del base, head, corpus  # an evaluation loads its own
+    figures = {"held_out_tokens_per_step": best["tokens_per_step"], "loss": best["loss"]}
     for name, evaluation in evals.items():
         print(f"\nEvaluation: {name}")
-        eval_command.job(
-            evaluation | {"head": str(folder / "head"), "output_dir": str(folder / name)}
-        )
+        measured = eval_command.job(evaluation | {"head": str(folder / "head")}, folder / name)
+        figures |= {f"{name}_{key}": measured[key] for key in ("tokens_per_step", "speedup")}
+    return figures
 
 
 def _eval_configs(config: Config) -> dict[str, Config]:

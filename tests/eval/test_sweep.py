@@ -1,0 +1,34 @@
+import csv
+
+from drafthead.eval.sweep import Point, as_csv, as_latex, as_markdown, report, tabulate
+
+
+def test_the_table_has_the_settings_that_differ_then_figures_then_errors():
+    points = [
+        Point(0, {"seed": "1", "head": "a"}, {"speedup": 2.5, "prompts": 8}),
+        Point(1, {"seed": "1", "head": "b"}, error="No such head."),
+    ]
+    assert tabulate(points) == [
+        ["point", "head", "speedup", "prompts", "error"],
+        ["0", "a", "2.500", "8", ""],
+        ["1", "b", "", "", "No such head."],
+    ]
+
+
+def test_a_cell_that_looks_like_a_formula_stays_text_in_the_csv():
+    cells = ["=1+1", " @x", "-1.5", "-1+2", 'é, "b"']
+    (row,) = csv.reader(as_csv([cells]).removeprefix("\ufeff").splitlines())
+    assert row == ["'=1+1", "' @x", "-1.5", "'-1+2", 'é, "b"']
+
+
+def test_markup_stays_text_in_markdown_and_latex():
+    rows = [["a_b"], ["<i>|50% \\x"]]
+    assert as_markdown(rows) == "| a\\_b |\n|---|\n| \\<i\\>\\|50% \\\\x |\n"
+    assert r"\textless{}i\textgreater{}\textbar{}50\% \textbackslash{}x \\" in as_latex(rows)
+
+
+def test_a_second_sweep_in_a_folder_keeps_the_first_ones_table(tmp_path, capsys):
+    for head in ("[red]x", "y"):
+        report([Point(0, {"head": head}), Point(1, {"head": "z"})], tmp_path)
+    assert "[red]x" in capsys.readouterr().out
+    assert "[red]x" in (tmp_path / "table.1.csv").read_text("utf-8")
