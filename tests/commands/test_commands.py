@@ -1,81 +1,27 @@
-import contextlib
-import csv
-import io
 import json
 import logging
 import shutil
 import sys
 from pathlib import Path
-from typing import NamedTuple
 from unittest.mock import Mock
 
 import pytest
 
 import drafthead
 from drafthead import cli, load_head
-from tests.helpers import ROOT, chat_of, run_python, save_apple_head, save_tiny_model, write_jsonl
-
-TRAIN = [
-    "data.conversations=40",
-    "data.prompt_tokens=6",
-    "data.answer_tokens=24",
-    "train.batch_tokens=256",
-    "train.max_steps=4",
-]
-EVAL = ["bench.limit=2", "bench.transformers_prompts=0", "max_new_tokens=16"]
-CHATS = [{"messages": chat_of(f"question {i}", f"the answer is {i}, as ever.")} for i in range(20)]
-
-
-class Outcome(NamedTuple):
-    status: int
-    out: str
-    err: str
-
-
-def command(folder, *arguments):
-    """`drafthead ARGUMENTS device=cpu` in `folder`, without a new process's slow start."""
-    out, err, status = io.StringIO(), io.StringIO(), 0
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        contextlib.redirect_stdout(out),
-        contextlib.redirect_stderr(err),
-    ):
-        patch.chdir(folder)
-        patch.setattr(sys, "argv", ["drafthead", *arguments, "device=cpu"])
-        patch.setattr(logging.getLogger("drafthead"), "handlers", [])
-        try:
-            cli.main()
-        except SystemExit as stop:
-            status = 1 if isinstance(stop.code, str) else stop.code or 0
-            err.write(stop.code if isinstance(stop.code, str) else "")
-    return Outcome(status, out.getvalue(), err.getvalue())
-
-
-def succeed(folder, *arguments):
-    outcome = command(folder, *arguments)
-    assert outcome.status == 0, outcome.err
-    return outcome
-
-
-def train(folder, model, *arguments):
-    return succeed(folder, "train", f"model.name={model}", *TRAIN, "output_dir=run", *arguments)
-
-
-def evaluate(folder, *arguments):
-    outcome = succeed(folder, "eval", *EVAL, "output_dir=run", *arguments)
-    return json.loads((folder / "run/results.json").read_bytes()), outcome
-
-
-def losses(folder):
-    return [json.loads(line)["loss"] for line in (folder / "run/metrics.jsonl").open()]
-
-
-def assert_one_sentence(outcome, *words):
-    assert outcome.status != 0
-    (line,) = outcome.err.splitlines()
-    assert line.startswith("Error: ")
-    assert line.endswith(".")
-    assert all(word in line for word in words), line
+from tests.commands.running import (
+    CHATS,
+    EVAL,
+    TRAIN,
+    Outcome,
+    assert_one_sentence,
+    command,
+    evaluate,
+    losses,
+    succeed,
+    train,
+)
+from tests.helpers import ROOT, run_python, save_apple_head, save_tiny_model, write_jsonl
 
 
 @pytest.fixture(autouse=True)
@@ -351,32 +297,3 @@ def test_lookup_runs_without_a_head(tiny_folder, tmp_path):
     assert results["tokens_per_step"] > 1
     assert results["equal_to_plain"] == 2
     assert "tree of 16 nodes, with lookup" in outcome.out
-
-
-def sweep_table(folder):
-    return list(csv.DictReader((folder / "table.csv").read_text("utf-8-sig").splitlines()))
-
-
-def test_a_sweep_goes_on_past_a_failing_point_and_ends_in_one_table(tiny_folder, tmp_path):
-    points = ["-m", "tree.nodes=0,4", "lookup=true,false", "head=none", "output_dir=sweep"]
-    outcome = command(tmp_path, "eval", *points, f"model.name={tiny_folder}", *EVAL)
-    assert outcome.status == 1
-    assert "Traceback" not in outcome.err
-    rows = sweep_table(tmp_path / "sweep")
-    assert [row["tree.nodes"] for row in rows] == ["0", "0", "4", "4"]
-    assert ["tree.nodes" in row["error"] for row in rows] == [True, True, False, False]
-    assert "head" not in rows[0]
-    results = json.loads((tmp_path / "sweep/2/results.json").read_bytes())
-    assert float(rows[2]["tokens_per_step"]) == pytest.approx(results["tokens_per_step"], abs=1e-3)
-    assert rows[3]["tokens_per_step"] == "1.000"
-
-
-def test_a_training_sweep_has_a_head_and_a_row_for_each_point(tiny_folder, tmp_path):
-    points = ["-m", "drafter=medusa,eagle3", "+evals.quick='" + " ".join(EVAL) + "'"]
-    succeed(tmp_path, "train", *points, f"model.name={tiny_folder}", *TRAIN, "output_dir=sweep")
-    for number, row in enumerate(sweep_table(tmp_path / "sweep")):
-        folder = tmp_path / "sweep" / str(number)
-        assert type(load_head(folder)).__name__.lower() == row["drafter"]
-        assert float(row["quick_tokens_per_step"]) >= 1
-        assert (folder / "quick/results.json").exists()
-    assert number == 1
