@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from omegaconf import OmegaConf
 
@@ -92,7 +92,7 @@ def job(config: Config, folder: Path | None = None) -> Figures:
     trials = run_benchmark(
         decoder, prompts, bench, sampling, config["max_new_tokens"], config["seed"]
     )
-    results = collect(trials, decoder, bench.batch_size) | {"config": config}
+    results: dict[str, Any] = collect(trials, decoder, bench.batch_size) | {"config": config}
     print(f"{len(prompts)} prompts of {bench.path or 'the built-in set'}")
     print_results(results)
     write_json(path, results, keep_earlier=True)
