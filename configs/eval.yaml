@@ -3,13 +3,14 @@ defaults:
   - _self_
   - model: of_head
   - bench: default
-  - tree: best_first
+  - tree: auto
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
 head: null # a folder or a Hub name; null is the latest one trained, and none is no head
 lookup: false # also draft what followed earlier occurrences of the latest tokens
+invariant: false # in half precision too, give plain decoding's output to the bit; a little slower
 allow_code: false # let the head import a drafter from outside this package
 allow_other_base: false # let it run on other weights of the same sizes, such as a fine-tune
 

@@ -1,6 +1,5 @@
 """Prompts in, results out: checking what the caller asks for and handing it to the engine."""
 
-import copy
 import secrets
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,9 +12,10 @@ import torch
 from drafthead.decoding.engine import Answer, Engine
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.step import Request, Stepper
-from drafthead.decoding.trees import make_tree
+from drafthead.decoding.trees import TreeBuilder, is_automatic, make_tree
 from drafthead.drafters.base import Drafter
-from drafthead.errors import InputError, require_count
+from drafthead.errors import InputError, require_count, require_flag
+from drafthead.kernels import ops
 from drafthead.models.base import check_fits
 from drafthead.models.chat import Messages
 from drafthead.models.pretrained import Pretrained
@@ -49,19 +49,47 @@ class TreeDecoder:
         tree: Mapping[str, Any] | None = None,
         allow_other_base: bool = False,
         lookup: bool = False,
+        invariant: bool = False,
     ) -> None:
         self.base, model = base, base.model
         if not isinstance(head, Drafter | None):
             raise InputError(f"head must be a head, its path or None, not {head!r}.")
+        require_flag("invariant", invariant)
+        if invariant and model.device.type == "cuda" and not ops.uses_triton(model.device):
+            raise InputError("On a GPU, invariant needs the Triton kernels, which do not run here.")
+        self.head_parameters = 0
         if head is not None:
             check_fits(head.base, model.spec, allow_other_base)
-            # A copy: the caller's head keeps its device and precision.
-            head = copy.deepcopy(head).to(model.device, model.dtype).eval()
-            head.attach(model)
-        self.tree = make_tree(tree, model.device, head, lookup)
-        self.head = head if self.tree.nodes > 1 else None
-        self.engine = Engine(Stepper(model, self.head, self.tree, base.chat.stop_ids))
+            self.head_parameters = sum(p.numel() for p in head.parameters())
+            head = head.for_decoding(model)
+        self._head, self.lookup, self.invariant = head, lookup, invariant
+        self.engine = self._engine(make_tree(tree, model.device, head, lookup))
+        self._automatic = is_automatic(tree)
         self._turn = threading.Lock()  # the engine has one batch, so threads take turns
+
+    @property
+    def tree(self) -> TreeBuilder:
+        """An automatic one is that of the latest call."""
+        return self.engine.stepper.tree
+
+    @property
+    def head(self) -> Drafter | None:
+        """The frozen copy, unless the tree has no room for a draft."""
+        return self.engine.stepper.head
+
+    def _engine(self, tree: TreeBuilder) -> Engine:
+        head, base = self._head if tree.nodes > 1 else None, self.base
+        return Engine(Stepper(base.model, head, tree, base.chat.stop_ids, self.invariant))
+
+    def _suit(self, requests: Sequence[Request], batch_size: int) -> None:
+        """Give an automatic tree the size for this call."""
+        if self._automatic and requests and (self._head or self.lookup):
+            length = sum(len(r.prompt) for r in requests) // len(requests)
+            batch, device = min(batch_size, len(requests)), self.base.model.device
+            if (
+                tree := make_tree(None, device, self._head, self.lookup, batch, length)
+            ) != self.tree:
+                self.engine = self._engine(tree)
 
     @overload
     def generate(self, prompts: str, **settings: Any) -> Result: ...  # type: ignore[overload-overlap]
@@ -102,6 +130,7 @@ class TreeDecoder:
         # The caller's modes must not reach the batch, which later calls use too.
         device = self.base.model.device.type
         with self._turn, torch.inference_mode(False), torch.autocast(device, enabled=False):
+            self._suit(requests, batch_size)
             answers = dict(
                 self.engine.run(requests if max_new_tokens else [], sampling, batch_size)
             )

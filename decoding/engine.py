@@ -8,12 +8,11 @@ from functools import partial
 import numpy as np
 import torch
 
+from drafthead.decoding.prefill import Prefiller
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.step import Batch, Request, Stepper
-from drafthead.kernels.graphs import capture
+from drafthead.kernels.graphs import Work, capture, compile_together
 from drafthead.models.hardware import clock
-
-PREFILL_TOKENS = 1 << 16  # padded tokens in one prefill pass
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,8 @@ class Engine:
     def __init__(self, stepper: Stepper) -> None:
         self.stepper, self.device = stepper, stepper.model.device
         self.timing = Timing()
-        self._ready: tuple[object, Batch, Callable[[], None]] | None = None
+        self._ready: tuple[object, Batch, Work] | None = None
+        self._prefiller = Prefiller(stepper, Sampling())
 
     @torch.no_grad()
     def run(
@@ -52,7 +52,7 @@ class Engine:
         if not requests:
             return
         started = clock(self.device)
-        batch, step = self._prepare(requests, sampling, min(batch_size, len(requests)))
+        batch, step = self.prepare(requests, sampling, min(batch_size, len(requests)))
         timing.setup = clock(self.device) - started
         waiting, rows = deque(range(len(requests))), len(batch.seeds)
         active: dict[int, int] = {}  # row -> request
@@ -60,7 +60,7 @@ class Engine:
             started = clock(self.device)
             free = [row for row in range(rows) if row not in active][: len(waiting)]
             admitted = {row: waiting.popleft() for row in free}
-            self._prefill(batch, {row: requests[i] for row, i in admitted.items()}, sampling)
+            self._prefiller.admit(batch, {row: requests[i] for row, i in admitted.items()})
             active |= admitted
             prefilled = clock(self.device)
             # A prefill costs the same launches for one prompt as for many, so let a few gather.
@@ -71,37 +71,34 @@ class Engine:
             for row, answer in _finished(batch, list(active)):
                 yield active.pop(row), answer
 
-    def _prepare(
+    def prepare(
         self, requests: Sequence[Request], sampling: Sampling, rows: int
-    ) -> tuple[Batch, Callable[[], None]]:
+    ) -> tuple[Batch, Work]:
+        """A batch with room for these, all its rows finished, and its step."""
         needed = max(len(r.prompt) + r.max_new_tokens for r in requests) + self.stepper.spare_slots
         # A small batch rounds up far, so that most calls share one graph.
         unit = 1024 if self.device.type == "cuda" and rows <= 8 else 32
         slots = -(-needed // unit) * unit
+        if self._prefiller.sampling != sampling:
+            self._prefiller = Prefiller(self.stepper, sampling)
+        prefills = self._prefiller.uncaptured(requests, rows)
+        works = [work for _, work in prefills.values()]
         if self._ready is None or self._ready[0] != (rows, slots, sampling):
             self._ready = None  # frees the old cache first
             batch = self.stepper.new_batch(rows, slots)
-            step: Callable[[], None] = partial(self.stepper.step, batch, sampling)
+            step: Work = partial(self.stepper.step, batch, sampling)
             if self.device.type == "cuda":
+                compile_together([*works, step], self.device)
                 step = capture(step, self.device)
             self._ready = (rows, slots, sampling), batch, step
+        else:
+            compile_together(works, self.device)
+        self._prefiller.capture(prefills)
         _, batch, step = self._ready
         batch.text.done.fill_(True)  # an interrupted run may have left rows unfinished
         return batch, step
 
-    def _prefill(self, batch: Batch, requests: dict[int, Request], sampling: Sampling) -> None:
-        """Prompts of like length go together, so that little of a pass is padding."""
-        rows = sorted(requests, key=lambda row: -len(requests[row].prompt))
-        while rows:
-            longest = len(requests[rows[0]].prompt)
-            group = rows[: max(PREFILL_TOKENS // longest, 1)]
-            if self.device.type == "cpu":  # where padding costs more than another pass
-                group = [row for row in group if len(requests[row].prompt) >= 0.8 * longest]
-            filled = self.stepper.prefill([requests[row] for row in group], sampling)
-            batch.load(torch.tensor(group, device=self.device), filled)
-            rows = rows[len(group) :]
-
-    def _steps_until(self, batch: Batch, step: Callable[[], None], finished: int) -> Iterator[None]:
+    def _steps_until(self, batch: Batch, step: Work, finished: int) -> Iterator[None]:
         done = batch.text.done
         if self.device.type == "cpu":
             while done.sum() < finished:
@@ -109,16 +106,19 @@ class Engine:
                 yield
             return
         # The host looks at the step before the one that is running, so the GPU never waits for it.
-        # That costs one step too many, which leaves finished rows as they are.
-        stream, flags = torch.cuda.current_stream(self.device), done.cpu().pin_memory()
-        view, before = flags.numpy(), None
+        # That costs one step too many, which leaves finished rows as they are. The flags travel on
+        # a stream of their own, where they hold up no step.
+        stream, aside = torch.cuda.current_stream(self.device), torch.cuda.Stream(self.device, -1)
+        flags, before = done.cpu().pin_memory(), None
+        view = flags.numpy()
         while np.count_nonzero(view) < finished:
             step()
-            flags.copy_(done, non_blocking=True)
-            event = stream.record_event()
+            aside.wait_stream(stream)
+            with torch.cuda.stream(aside):
+                flags.copy_(done, non_blocking=True)
             if before is not None:
                 before.synchronize()
-            before = event
+            before = aside.record_event()
             yield
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from drafthead.drafters.base import Drafter, State, reorder
 from drafthead.kernels import ops
-from drafthead.kernels.linear import linear
 from drafthead.kernels.structs import Candidates, History, Noise
 
 Embed = Callable[[Tensor], Tensor]
@@ -51,7 +50,9 @@ def expand(
     for d in range(depth):
         new_state, vectors = head.step(state, embed(tokens.view(batch, -1)), d, roots.context)
         sharpness, noise = _confidence(head, roots.noise, d, widths[d])
-        best = ops.top_tokens(linear(vectors, head.output(d)), k, noise, head.token_ids, sharpness)
+        best = ops.top_tokens(
+            vectors, k, noise, head.token_ids, sharpness, head.output(d), head.output_bias
+        )
         log_probs, children = (x.view(trees, widths[d], k) for x in best)
         frontier, origins, tokens = ops.grow(pool, start, frontier, log_probs, children, width)
         start += widths[d] * k
@@ -61,18 +62,20 @@ def expand(
             i < len(state) and same_in_tree[i] and part is state[i]
             for i, part in enumerate(new_state)
         ]
-        state = tuple(
-            part if same and widths[d + 1] == widths[d] else _follow(part, origins)
-            for part, same in zip(new_state, same_in_tree, strict=True)
-        )
+        stay = [same and widths[d + 1] == widths[d] for same in same_in_tree]
+        moved = iter(_follow([x for x, s in zip(new_state, stay, strict=True) if not s], origins))
+        state = tuple(x if s else next(moved) for x, s in zip(new_state, stay, strict=True))
     return pool, frontier
 
 
-def _follow(part: Tensor, origins: Tensor) -> Tensor:
-    """Part of a state, [B, R * W, ...], for the nodes `origins` [B * R, W'] of each tree."""
-    batch, nodes, *rest = part.shape
-    (moved,) = reorder((part.reshape(len(origins), batch * nodes // len(origins), *rest),), origins)
-    return moved.view(batch, origins.numel() // batch, *rest)
+def _follow(parts: list[Tensor], origins: Tensor) -> list[Tensor]:
+    """Parts of a state, [B, R * W, ...], for the nodes `origins` [B * R, W'] of each tree."""
+    trees = len(origins)
+    by_tree = tuple(x.reshape(trees, len(x) * x.shape[1] // trees, *x.shape[2:]) for x in parts)
+    return [
+        moved.view(len(x), origins.numel() // len(x), *x.shape[2:])
+        for x, moved in zip(parts, reorder(by_tree, origins), strict=True)
+    ]
 
 
 def _confidence(

@@ -9,6 +9,7 @@ from torch import Tensor
 from drafthead.errors import require_count, require_number
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Noise
+from drafthead.models.base import Projection
 
 COLDEST = 1e-6  # below this, dividing by the temperature risks overflow and the choice is greedy
 
@@ -46,16 +47,19 @@ def truncate(logits: Tensor, sampling: Sampling) -> Tensor:
     k, p = min(sampling.top_k or vocab, vocab), sampling.top_p or 1
     if k == vocab and p == 1:
         return logits
-    best = logits.topk(k).values if k < vocab else logits.sort(descending=True).values
-    if p < 1:
-        probs = (best.float() / sampling.temperature).softmax(-1)
-        kept = (probs.cumsum(-1) - probs < p).sum(-1, keepdim=True)
-        best = best.gather(-1, (kept - 1).clamp(min=0))
-    return logits.masked_fill(logits < best[..., -1:], -math.inf)
+    return torch.where(logits < ops.cutoff(logits, k, p, sampling.temperature), -math.inf, logits)
 
 
-def choose(logits: Tensor, sampling: Sampling, noise: Noise | None) -> Tensor:
-    """The token [B, N] for penalized logits [B, N, V]. `noise` is None when greedy."""
-    if noise is not None:
+def choose(
+    hidden: Tensor, output: Projection, sampling: Sampling, noise: Noise | None, seen: Tensor | None
+) -> Tensor:
+    """The token [B, N] at each node. `noise` is None when greedy, and `seen` with no penalty."""
+    truncates = noise is not None and (sampling.top_k or (sampling.top_p or 1) < 1)
+    if seen is None and not truncates:
+        return output.best(hidden, noise)
+    logits = output(hidden)
+    if seen is not None:
+        logits = penalize(logits, seen, sampling.repetition_penalty)
+    if truncates:
         logits = truncate(logits, sampling)
     return ops.top_tokens(logits, 1, noise)[1][..., 0]

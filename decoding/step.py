@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from drafthead.decoding.expansion import Roots
-from drafthead.decoding.sampling import Sampling, choose, penalize
+from drafthead.decoding.sampling import Sampling, choose
 from drafthead.decoding.trees import TreeBuilder, root_only
 from drafthead.drafters.base import Drafter, reorder
 from drafthead.kernels import ops
+from drafthead.kernels.mode import CHAINED, INVARIANT
 from drafthead.kernels.structs import History, Noise, Text, Tree
 from drafthead.models.base import BaseModel
 from drafthead.models.cache import KVCache
@@ -30,7 +31,7 @@ class Unread:
 
     features: Tensor  # [B, P, F]
     next_tokens: Tensor  # [B, P]
-    start: Tensor  # [B]: the position of its first node
+    start: Tensor  # [B]: the position of its first node; the same tensor as `cache.lengths`
     last: Tensor  # [B]: the place of its last node
     cache: KVCache | None  # the head's
 
@@ -46,7 +47,7 @@ class Batch:
     unread: Unread | None  # None without a head
 
     def load(self, rows: Tensor, other: "Batch") -> None:
-        """Put the rows of a smaller batch in the places `rows`."""
+        """Put the rows of another batch in the places `rows`."""
         pairs = [*zip(self.text, other.text, strict=True)]
         pairs += [(self.prompt_lengths, other.prompt_lengths), (self.seeds, other.seeds)]
         self.cache.load(rows, other.cache)
@@ -56,16 +57,23 @@ class Batch:
             if mine.cache and theirs.cache:
                 mine.cache.load(rows, theirs.cache)
         for target, source in pairs:
-            (target if source.ndim == 1 else target[:, : source.shape[1]])[rows] = source
+            if source.ndim > 1:
+                target, source = target[:, : source.shape[1]], source[:, : target.shape[1]]
+            target.index_copy_(0, rows, source)
 
 
 class Stepper:
     """A base model with a head and a tree. With nothing to draft, it decodes plainly."""
 
     def __init__(
-        self, model: BaseModel, head: Drafter | None, tree: TreeBuilder, stop_ids: Sequence[int]
+        self,
+        model: BaseModel,
+        head: Drafter | None,
+        tree: TreeBuilder,
+        stop_ids: Sequence[int],
+        invariant: bool = False,
     ) -> None:
-        self.model, self.head, self.tree = model, head, tree
+        self.model, self.head, self.tree, self.invariant = model, head, tree, invariant
         self.stops = torch.tensor(stop_ids or [-1], device=model.device)
         self.depth = tree.reach(head)
         self.layers = head.layers if head else ()
@@ -91,22 +99,34 @@ class Stepper:
 
     def prefill(self, requests: Sequence[Request], sampling: Sampling) -> Batch:
         """Read the prompts and choose the first token of each answer."""
-        longest = max(len(request.prompt) for request in requests)
-        batch = self.new_batch(len(requests), longest + 1)
-        text, device = batch.text, self.model.device
-        padded = np.zeros(text.tokens.shape, np.int64)
-        for row, request in zip(padded, requests, strict=True):
-            row[: len(request.prompt)] = request.prompt
-        text.tokens.copy_(torch.from_numpy(padded))
-        numbers = [(len(r.prompt), r.max_new_tokens, r.seed) for r in requests]
-        lengths, budgets, seeds = torch.tensor(numbers, device=device).unbind(1)
-        batch.prompt_lengths.copy_(lengths)
-        batch.seeds.copy_(seeds)
-        text.limits.copy_(lengths + budgets)
-        text.done.zero_()
+        batch = self.new_batch(len(requests), max(len(r.prompt) for r in requests) + 1)
+        self.fill(batch, requests)
+        self.read(batch, sampling)
+        return batch
 
-        positions = torch.arange(longest, device=device).expand(len(requests), -1)
-        tokens = text.tokens[:, :longest]
+    def fill(self, batch: Batch, requests: Sequence[Request]) -> None:
+        """The host's part of the prefill: a request for each row."""
+        text = batch.text
+        rows = np.zeros((len(requests), 3 + text.tokens.shape[1]), np.int64)
+        for row, request in zip(rows, requests, strict=True):
+            length = len(request.prompt)
+            row[:3] = length, length + request.max_new_tokens, request.seed
+            row[3 : 3 + length] = request.prompt
+        sent = torch.from_numpy(rows).to(self.model.device, non_blocking=True)
+        for target, source in zip(
+            (batch.prompt_lengths, text.limits, batch.seeds), sent.T, strict=False
+        ):
+            target.copy_(source)
+        text.tokens.copy_(sent[:, 3:])
+
+    @CHAINED.on()
+    def read(self, batch: Batch, sampling: Sampling) -> None:
+        """The device's part of the prefill, which may be run again on the same batch."""
+        text, lengths = batch.text, batch.prompt_lengths
+        for earlier in (text.lengths, text.done, text.ends_run):
+            earlier.zero_()
+        tokens = text.tokens[:, :-1]
+        positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
         hidden, features = self.model.forward(tokens, positions, batch.cache, layers=self.layers)
         text.lengths.copy_(lengths - 1)  # as if the prompt's last token were a root
         last = text.lengths[:, None].clone()
@@ -122,17 +142,18 @@ class Stepper:
             unread.features[:, :1] = last_features
             unread.next_tokens[:, :1] = first
             unread.start.copy_(last[:, 0])
-        return batch
 
+    @CHAINED.on()
     def step(self, batch: Batch, sampling: Sampling) -> None:
         """Draft a tree, verify it in one pass of the base model, and keep the accepted path."""
         text = batch.text
         tree = self._draft(batch, sampling)
         positions = text.lengths[:, None] + tree.depths
-        hidden, features = self.model.forward(
-            tree.tokens, positions, batch.cache, tree.mask, self.layers
-        )
-        chosen = self._choose(batch, tree, hidden, positions, sampling)
+        with INVARIANT.on(self.invariant):  # drafts change no output, so they need not be
+            hidden, features = self.model.forward(
+                tree.tokens, positions, batch.cache, tree.mask, self.layers, self.depth
+            )
+            chosen = self._choose(batch, tree, hidden, positions, sampling)
         path, tokens, depth = ops.walk(tree, chosen, self.depth)
         batch.cache.keep(path)
         if unread := batch.unread:
@@ -144,7 +165,7 @@ class Stepper:
 
     def _draft(self, batch: Batch, sampling: Sampling) -> Tree:
         at = batch.text.lengths[:, None]
-        tokens, unread, embed = batch.text.tokens.gather(1, at), batch.unread, self.model.embed
+        (tokens,), unread, embed = reorder((batch.text.tokens,), at), batch.unread, self.model.embed
         if not self.depth:
             return root_only(tokens)
         history = History(batch.text.tokens, torch.zeros_like(at), at) if self.tree.lookup else None
@@ -161,10 +182,8 @@ class Stepper:
     def _choose(
         self, batch: Batch, tree: Tree, hidden: Tensor, positions: Tensor, sampling: Sampling
     ) -> Tensor:
-        logits = self.model.output(hidden)
-        if sampling.repetition_penalty != 1:
-            logits = penalize(logits, _tokens_before(batch.text, tree), sampling.repetition_penalty)
-        return choose(logits, sampling, _noise(batch, positions, sampling))
+        seen = None if sampling.repetition_penalty == 1 else _tokens_before(batch.text, tree)
+        return choose(hidden, self.model.output, sampling, _noise(batch, positions, sampling), seen)
 
 
 def _noise(batch: Batch, positions: Tensor, sampling: Sampling) -> Noise | None:

@@ -10,18 +10,21 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from drafthead.decoding.auto import node_budget
 from drafthead.decoding.expansion import Embed, Roots, expand, new_pool
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Tree
+from drafthead.models.cache import MAX_DEPTH
 
 log = logging.getLogger(__name__)
 
-MAX_NODES, MAX_WIDTH, MAX_DEPTH = 1024, 64, 32
+AUTO = "auto"
+MAX_NODES, MAX_WIDTH = 1024, 64
 # Up to so many nodes: the default width, and the share of the head's usual depth. A small tree has
 # no use for the wide, deep search that a large one repays.
-SEARCHES = ((8, 4, 0.5), (16, 6, 0.7), (32, 10, 1.0), (MAX_NODES, 16, 1.0))
+SEARCHES = ((4, 2, 0.3), (8, 4, 0.38), (16, 6, 0.7), (32, 10, 1.0), (MAX_NODES, 16, 1.0))
 
 
 @dataclass(frozen=True)
@@ -123,24 +126,36 @@ def root_only(tokens: Tensor) -> Tree:
     return Tree(tokens, zeros, zeros, ones, ones[..., None])
 
 
+def is_automatic(settings: Mapping[str, Any] | None) -> bool:
+    given = {key: value for key, value in (settings or {}).items() if value is not None}
+    return given in ({}, {"kind": AUTO})
+
+
 def make_tree(
     settings: Mapping[str, Any] | None,
     device: torch.device,
     head: Drafter | None = None,
     lookup: bool = False,
+    batch: int = 1,
+    length: int = 0,
 ) -> TreeBuilder:
-    """From settings such as `{"kind": "beam", "width": 4}`. What is absent or None is a default."""
+    """From settings such as `{"kind": "beam", "width": 4}`. What is absent or None is a default.
+
+    Only an automatic tree heeds the size of the batch and the length of its texts.
+    """
     require_flag("lookup", lookup)
     if not isinstance(settings, Mapping | None):
         raise InputError(f'tree must be a mapping such as {{"nodes": 64}}, not {settings!r}.')
     given = {key: value for key, value in (settings or {}).items() if value is not None}
-    kind = given.pop("kind", BestFirst.kind)
-    keys = {BestFirst.kind: {"nodes", "width", "depth"}, Beam.kind: {"width", "depth"}}
+    kind, sizes = given.pop("kind", AUTO), {"nodes", "width", "depth"}
+    keys = {AUTO: sizes, BestFirst.kind: sizes, Beam.kind: {"width", "depth"}}
     if not isinstance(kind, str) or kind not in keys:
-        raise InputError(f"The tree kind must be {' or '.join(keys)}, not {kind!r}.")
+        raise InputError(f"The tree kind must be auto, best_first or beam, not {kind!r}.")
+    if kind == AUTO and not given:
+        given["nodes"] = node_budget(device, batch, length)
     if unknown := given.keys() - keys[kind]:
         raise InputError(
-            f"A {kind} tree has no setting {min(unknown)!r}, only {', '.join(sorted(keys[kind]))}."
+            f"The {kind} tree has no setting {min(unknown)!r}, only {', '.join(sorted(keys[kind]))}."
         )
     usual = (
         Drafter.usual_depth if head is None else min(head.usual_depth, head.max_depth or MAX_DEPTH)

@@ -1,5 +1,6 @@
 """The drafter interface. Its methods are the same in training and in decoding."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from drafthead.drafters.calibration import UNCALIBRATED, Confidence
 from drafthead.errors import require_count
+from drafthead.kernels import ops
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.cache import KVCache
 
@@ -33,6 +35,7 @@ class Drafter(nn.Module, ABC):
     max_depth: int | None = None
     usual_depth = 5  # of a default tree: about where one more depth stops paying for itself
     calibration: Sequence[Confidence] = (UNCALIBRATED,)  # by depth; training fits it
+    output_bias: Tensor | None = None  # of the logits; only `freeze` may set one
     token_ids: Tensor | None  # the draft vocabulary: the token that each output row stands for
 
     def __init__(self, base: ModelSpec, *, draft_vocab_size: int | None = None, **options: Any):
@@ -79,15 +82,21 @@ class Drafter(nn.Module, ABC):
     def initialize(self, model: BaseModel, sample: Sample) -> None:
         """Before training, with `token_ids` chosen and gradients off: set the starting weights."""
 
+    def freeze(self) -> None:
+        """On a copy that will only decode, with gradients off: merge weights, to save launches."""
+
+    @torch.no_grad()
+    def for_decoding(self, model: BaseModel) -> "Drafter":
+        """A frozen copy, with the model's device and dtype."""
+        head = copy.deepcopy(self).to(model.device, model.dtype).eval()
+        head.attach(model)
+        head.freeze()
+        return head
+
     def confidence(self, depth: int) -> Confidence:
         return self.calibration[min(depth, len(self.calibration) - 1)]
 
 
 def reorder(state: State, nodes: Tensor) -> State:
     """The states of the nodes [B, M]."""
-    return tuple(
-        part.gather(
-            1, nodes.view(*nodes.shape, *[1] * (part.ndim - 2)).expand(-1, -1, *part.shape[2:])
-        )
-        for part in state
-    )
+    return ops.take(state, nodes) if state else state

@@ -59,7 +59,7 @@ class Eagle3(Drafter):
     def _project(
         self, a: Tensor, embeddings: Tensor, positions: Tensor, depth: int
     ) -> tuple[Tensor, ...]:
-        x = self.qkv(torch.cat([self.embedding_norm(embeddings), self.hidden_norm(a)], dim=-1))
+        x = self.qkv(ops.join(embeddings, a, self.embedding_norm.inline, self.hidden_norm.inline))
         qk, v = x.unflatten(-1, (-1, self.head_size)).split(self.heads + self.kv_heads, dim=2)
         return *ops.rotate(qk, positions, self.theta, depth).split(self.heads, dim=2), v
 
@@ -82,15 +82,17 @@ class Eagle3(Drafter):
             ancestors = torch.cat([ancestors, k, v], dim=2)
             own = ancestors.unflatten(2, (depth, 2, self.kv_heads))
         seen = ops.tree_attention(q, *context, Visible(end, first), own)
-        normed, a = self.mlp_norm.of_sum(self.attention_out(seen.flatten(2)), a)
-        normed, a = self.norm.of_sum(self.mlp(normed), a)
-        return (a, ancestors, positions, end, first), normed
+        a = self.mlp(self.attention_out(seen.flatten(2), residual=a), self.mlp_norm)
+        return (a, ancestors, positions, end, first), self.norm(a)
 
     def output(self, depth: int) -> Tensor:
         return self.lm_head.weight
 
     def new_cache(self, batch: int, slots: int) -> KVCache:
         return KVCache.empty(1, self.kv_heads, self.head_size, batch, slots, self.fc.weight)
+
+    def freeze(self) -> None:
+        self.mlp_norm.fold_into(self.mlp.gate_up)
 
     def initialize(self, model: BaseModel, sample: Sample) -> None:
         self.scale_features.fit(sample.features[:, : self.fc.in_features], centre=False)

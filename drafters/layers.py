@@ -1,16 +1,21 @@
 """Parts that several drafters are made of."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from drafthead.drafters.base import State
 from drafthead.errors import InputError, require_count
 from drafthead.kernels import ops
-from drafthead.kernels.linear import linear
-from drafthead.kernels.structs import Visible
+from drafthead.kernels.structs import Affine, Norm, Visible
+from drafthead.kernels.twins.move import affine
+from drafthead.kernels.twins.norm import fold_gain
 from drafthead.models.base import ModelSpec
 from drafthead.models.cache import KVCache
 
+# A head attends this far back. It seldom trains on longer texts, and would be lost in them.
+REACH = 2048
 Context = tuple[Tensor, Tensor]  # keys and values of the verified text, each [B, KV heads, S, D]
 
 
@@ -18,21 +23,30 @@ class Linear(nn.Linear):
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+    def forward(self, x: Tensor, **around: Any) -> Tensor:  # type: ignore[override]
+        """`norm`, `activation` and `residual`, as in `ops.linear`, cost no launch of their own."""
+        return ops.linear(x, self.weight, self.bias, **around)
 
 
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float = 1e-5) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+        self.weight: Tensor | None = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    @property
+    def inline(self) -> Norm:
+        """For another op to apply."""
+        return Norm(self.weight, self.eps)
+
+    def fold_into(self, reader: nn.Linear) -> None:
+        """For `freeze`: move the gain into the one layer that reads this norm, to save a launch."""
+        if self.weight is not None:
+            reader.weight.copy_(fold_gain(reader.weight, self.weight))
+        self.weight = None
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x, self.weight, self.eps)
-
-    def of_sum(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The norm of `x + residual`, and that sum."""
-        return ops.add_rms_norm(x, residual, self.weight, self.eps)
 
 
 class SwiGLU(nn.Module):
@@ -40,8 +54,9 @@ class SwiGLU(nn.Module):
         super().__init__()
         self.gate_up, self.down = Linear(width, 2 * inner), Linear(inner, width)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(ops.silu_mul(self.gate_up(x)))
+    def forward(self, x: Tensor, norm: RMSNorm) -> Tensor:
+        """`x + swiglu(norm(x))`."""
+        return self.down(self.gate_up(x, norm=norm.inline, activation="swiglu"), residual=x)
 
 
 class Standardize(nn.Module):
@@ -65,8 +80,13 @@ class Standardize(nn.Module):
         self.scale.copy_(1 / spread.clamp(min=max(0.1 * float(spread.median()), 1e-4)))
         self.shift.copy_(-mean * self.scale)
 
+    @property
+    def inline(self) -> Affine:
+        """For another op to apply."""
+        return Affine(self.scale, self.shift)
+
     def forward(self, x: Tensor) -> Tensor:
-        return torch.addcmul(self.shift.to(x.dtype), x, self.scale.to(x.dtype))
+        return affine(x, self.inline)
 
 
 def feature_layers(base: ModelSpec, given: list[int] | None, from_top: int) -> list[int]:
@@ -90,8 +110,8 @@ def remember(
     """
     if cache is None:
         end, first, _ = Visible.causal(positions)
-        return (keys.transpose(1, 2), values.transpose(1, 2)), (end, first)  # type: ignore[return-value]
-    at = positions[:, None, :, None].expand(-1, keys.shape[2], -1, keys.shape[3])
-    for held, new in zip(cache.data[0], (keys, values), strict=True):
-        held.scatter_(2, at, new.transpose(1, 2))
-    return (cache.data[0, 0], cache.data[0, 1]), (positions + 1, torch.zeros_like(positions))
+        context = keys.transpose(1, 2), values.transpose(1, 2)
+        return context, (end, (end - REACH).maximum(first))  # type: ignore[arg-type]
+    ops.put(keys, values, positions, cache.data[0])
+    end = positions + 1
+    return (cache.data[0, 0], cache.data[0, 1]), (end, (end - REACH).clamp(min=0))

@@ -52,7 +52,7 @@ class ReDrafterAttn(Drafter):
         draft_vocab_size: int | None = None,
     ) -> None:
         hidden = base.hidden_size
-        width = min(-(-2 * hidden // HEAD_SIZE) * HEAD_SIZE, 2048) if width is None else width
+        width = min(-(-hidden // HEAD_SIZE) * HEAD_SIZE, 2048) if width is None else width
         require_count("drafter.width", width)
         require_count("drafter.mlp_ratio", mlp_ratio)
         require_flag("drafter.train_output", train_output)
@@ -92,9 +92,9 @@ class ReDrafterAttn(Drafter):
         self, features: Tensor, next_embeddings: Tensor, positions: Tensor, cache: KVCache | None
     ) -> tuple[State, Context]:
         f = self.read_norm(self.read(self.scale_features(self._normed_layers(features))))
-        entries = self.key_value(torch.cat([f, self.scale_embeddings(next_embeddings)], dim=-1))
+        entries = self.key_value(ops.join(f, next_embeddings, None, self.scale_embeddings.inline))
         keys, values = entries.unflatten(-1, (2, self.heads, HEAD_SIZE)).unbind(2)
-        keys = ops.rotate(self.key_norm(keys), positions, ROPE_THETA)
+        keys = ops.rotate(keys, positions, ROPE_THETA, norm=self.key_norm.inline)
         context, span = remember(keys, values, positions, cache)
         return (f, self.anchor(f), positions, *span), context
 
@@ -102,16 +102,14 @@ class ReDrafterAttn(Drafter):
         self, state: State, embeddings: Tensor, depth: int, context: Context
     ) -> tuple[State, Tensor]:
         s, anchor, positions, end, first = state
-        x = self.recur(torch.cat([s, self.scale_embeddings(embeddings)], dim=-1))
-        normed, x = self.first_norm.of_sum(x, anchor)
-        normed, x = self.attention_norm.of_sum(self.first_mlp(normed), x)
-        q = self.query_norm(self.query(normed).unflatten(-1, (self.heads, HEAD_SIZE)))
-        seen = ops.tree_attention(
-            ops.rotate(q, positions, ROPE_THETA), *context, Visible(end, first)
-        )
-        normed, x = self.last_norm.of_sum(self.attention_out(seen.flatten(2)), x)
-        s, _ = self.state_norm.of_sum(self.last_mlp(normed), x)
-        return (s, anchor, positions, end, first), self.to_hidden(s)
+        x = ops.join(s, embeddings, None, self.scale_embeddings.inline)
+        x = self.first_mlp(self.recur(x, residual=anchor), self.first_norm)
+        q = self.query(x, norm=self.attention_norm.inline).unflatten(-1, (self.heads, HEAD_SIZE))
+        q = ops.rotate(q, positions, ROPE_THETA, norm=self.query_norm.inline)
+        seen = ops.tree_attention(q, *context, Visible(end, first))
+        x = self.last_mlp(self.attention_out(seen.flatten(2), residual=x), self.last_norm)
+        s, merged = self.state_norm(x), self.output_bias is not None
+        return (s, anchor, positions, end, first), s if merged else self.to_hidden(s)
 
     def output(self, depth: int) -> Tensor:
         return self.lm_head
@@ -122,6 +120,18 @@ class ReDrafterAttn(Drafter):
     def attach(self, model: BaseModel) -> None:
         if not self.options["train_output"]:
             self.lm_head = model.output.restricted_to(self.token_ids).weight
+
+    def freeze(self) -> None:
+        self.first_norm.fold_into(self.first_mlp.gate_up)
+        self.attention_norm.fold_into(self.query)
+        self.last_norm.fold_into(self.last_mlp.gate_up)
+        if self.options["width"] <= self.base.hidden_size:  # one product then reads less than two
+            rows = self.lm_head.float()
+            rows = rows - rows.mean(0)  # no probability changes, and less is lost to rounding
+            self.output_bias = rows @ self.to_hidden.bias.float()
+            merged = (rows @ self.to_hidden.weight.float()).to(self.lm_head.dtype)
+            del self.lm_head
+            self.lm_head = merged
 
     def initialize(self, model: BaseModel, sample: Sample) -> None:
         self.scale_features.fit(self._normed_layers(sample.features))

@@ -6,15 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from drafthead.data.conversations import read_conversations
     from drafthead.errors import InputError
+    from drafthead.kernels.linear import linear
+    from drafthead.kernels.quantized import quantize
     from drafthead.loading import Decoder, load_head
 
 __version__ = "0.1.0"
-__all__ = ["Decoder", "InputError", "load_head", "read_conversations"]
+__all__ = ["Decoder", "InputError", "linear", "load_head", "quantize", "read_conversations"]
 
 _HOMES = {
     "Decoder": "drafthead.loading",
     "InputError": "drafthead.errors",
+    "linear": "drafthead.kernels.linear",
     "load_head": "drafthead.loading",
+    "quantize": "drafthead.kernels.quantized",
     "read_conversations": "drafthead.data.conversations",
 }
 

@@ -45,12 +45,16 @@ class Decoder(TreeDecoder):
         tree: Mapping[str, Any] | None = None,
         lookup: bool = False,
         allow_other_base: bool = False,
+        invariant: bool = False,
     ) -> Self:
         """Load the base model `name`, a folder or a Hub name. With no head, decoding is plain.
 
         `lookup` also drafts what followed earlier occurrences of the latest tokens.
         `allow_other_base` lets a head run on other weights of the same sizes, such as a fine-tune.
+        With `invariant`, the output is the same for any head, tree and batch in half precision too.
         """
         if isinstance(head, str | os.PathLike):
             head = load_head(head)
-        return cls(load_pretrained(name, dtype, device), head, tree, allow_other_base, lookup)
+        return cls(
+            load_pretrained(name, dtype, device), head, tree, allow_other_base, lookup, invariant
+        )

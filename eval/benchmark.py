@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from tqdm.auto import tqdm
@@ -16,6 +16,7 @@ from drafthead.kernels.twins.top import gumbel
 from drafthead.models.base import BaseModel
 
 WARM_UP_TOKENS = 4
+BATCHES_A_TURN = 8  # in one call, so that finished rows take new prompts, as they do in use
 
 
 @dataclass(frozen=True)
@@ -52,34 +53,37 @@ def run_benchmark(
     """The decoders take turns on each prompt, so that a drift in speed meets them alike."""
     encoded = [decoder.encode(p.messages, f"The prompt at {p.place}") for p in prompts]
     plain = TreeDecoder(decoder.base)
+    # Speed is always set against the fastest plain decoding, which an invariant one is not.
+    exact = TreeDecoder(decoder.base, invariant=True) if decoder.invariant else None
     size = settings.batch_size
+    turn = 1 if size == 1 else size * BATCHES_A_TURN
     peer = Transformers(decoder.base) if settings.transformers_prompts and size == 1 else None
-    by_length = sorted(encoded, key=len)
+    by_length, startup = sorted(encoded, key=len), 0.0
     for batch in (by_length[-size:], by_length[:size]):
-        for warming in (decoder, plain):
-            time_decoder(warming, batch, WARM_UP_TOKENS, sampling, seed)
+        warm = time_decoder(decoder, batch, WARM_UP_TOKENS, sampling, seed, size)
+        startup += sum(answer.setup_seconds for answer in warm)
+        time_decoder(plain, batch, WARM_UP_TOKENS, sampling, seed, size)
     if peer:
         peer.time(encoded[0], WARM_UP_TOKENS, sampling, seed)
 
     trials = []
     seen: Counter[str | None] = Counter()
-    for start in tqdm(range(0, len(prompts), size), "Evaluating"):
-        timed = {
-            side: time_decoder(
-                side, encoded[start : start + size], max_new_tokens, sampling, seed + start
-            )
-            for side in ((decoder, plain) if start // size % 2 else (plain, decoder))
-        }
-        for index, (ours, baseline) in enumerate(
-            zip(timed[decoder], timed[plain], strict=True), start
-        ):
+    for start in tqdm(range(0, len(prompts), turn), "Evaluating"):
+        call = (encoded[start : start + turn], max_new_tokens, sampling, seed + start, size)
+        sides = (decoder, plain) if start // turn % 2 else (plain, decoder)
+        timed = {side: time_decoder(side, *call) for side in sides}
+        wanted = time_decoder(exact, *call) if exact else timed[plain]
+        answers = zip(timed[decoder], timed[plain], wanted, strict=True)
+        for index, (ours, baseline, reference) in enumerate(answers, start):
+            if index == 0:
+                ours = replace(ours, setup_seconds=ours.setup_seconds + startup)
             prompt, ids, theirs = prompts[index], encoded[index], None
             seen[prompt.category] += 1
             if peer and seen[prompt.category] <= settings.transformers_prompts:
                 tokens = min(max_new_tokens, settings.transformers_tokens)
                 theirs = peer.time(ids, tokens, sampling, seed + index)
             difference = first_difference(
-                decoder.base.model, ids, ours.token_ids, baseline.token_ids, sampling, seed + index
+                decoder.base.model, ids, ours.token_ids, reference.token_ids, sampling, seed + index
             )
             text = decoder.base.chat.decode(ours.token_ids)
             trials.append(Trial(prompt, seed + index, text, ours, baseline, theirs, difference))

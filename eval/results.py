@@ -74,10 +74,12 @@ def collect(trials: Sequence[Trial], decoder: TreeDecoder, batch_size: int = 1) 
         "dtype": str(model.dtype).removeprefix("torch."),
         "hardware": describe(model.device),
         "versions": {name: version(name) for name in ("torch", "transformers")},
-        "head_parameters": sum(p.numel() for p in head.parameters()) if head else 0,
+        "head_parameters": decoder.head_parameters if head else 0,
+        "startup_seconds": sum(trial.speculative.setup_seconds for trial in trials),
         "tree": _tree(decoder) if depth else None,
         "batch_size": batch_size,
         "lookup": decoder.tree.lookup is not None,
+        "invariant": decoder.invariant,
         "answers": [
             {
                 "place": trial.prompt.place,

@@ -40,7 +40,7 @@ def print_results(results: Mapping[str, Any]) -> None:
     shape = "{kind} tree of {nodes} nodes".format(**tree) if tree else "no tree"
     if tree and tree["depth"]:
         shape += ", width {width}, depth {depth}".format(**tree)
-    shape += ", with lookup" * results["lookup"]
+    shape += ", with lookup" * results["lookup"] + "; invariant" * results["invariant"]
     shape += f"; batches of {results['batch_size']}" * (results["batch_size"] > 1)
     heading = f"{results['model']}, {results['dtype']}, {results['hardware']}; {shape}"
     console.print(heading, soft_wrap=True)
@@ -56,8 +56,9 @@ def _remarks(results: Mapping[str, Any]) -> Iterator[str]:
         rest = _shown(results["tokens_per_step_without_loops"], "{:.2f}")
         yield f"Answers that loop: {looping}. Tokens per step without them: {rest}."
     yield (
-        f"First token after {results['time_to_first_token'] * 1000:.0f} ms. Speedup with the "
-        f"prefill counted: {_shown(results['end_to_end_speedup'], '{:.2f}x')}."
+        f"Start-up took {results['startup_seconds']:.1f} s. First token after "
+        f"{results['time_to_first_token'] * 1000:.1f} ms. Speedup with the prefill counted: "
+        f"{_shown(results['end_to_end_speedup'], '{:.2f}x')}."
     )
     if margins := [a["difference"]["logit_margin"] for a in results["answers"] if a["difference"]]:
         yield (

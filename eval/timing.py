@@ -18,20 +18,25 @@ class Timed:
     runs: list[int]  # how many tokens each step gave
     prefill_seconds: float
     decode_seconds: float
+    setup_seconds: float = 0.0  # compiling and capturing
 
 
 def time_decoder(
-    decoder: TreeDecoder, prompts: list[list[int]], tokens: int, sampling: Sampling, seed: int
+    decoder: TreeDecoder,
+    prompts: list[list[int]],
+    tokens: int,
+    sampling: Sampling,
+    seed: int,
+    batch_size: int = 1,
 ) -> list[Timed]:
-    """One batch. Each answer is charged the batch's time in proportion to its tokens."""
+    """One call. Each answer is charged the call's time in proportion to its tokens."""
     results = decoder.generate(
-        prompts, max_new_tokens=tokens, seed=seed, batch_size=len(prompts), **vars(sampling)
+        prompts, max_new_tokens=tokens, seed=seed, batch_size=batch_size, **vars(sampling)
     )
     timing, total = decoder.engine.timing, max(sum(sum(r.runs) for r in results), 1)
+    prefill, setup = timing.prefill / len(results), timing.setup / len(results)
     return [
-        Timed(
-            r.token_ids, r.runs, timing.prefill / len(results), timing.decode * sum(r.runs) / total
-        )
+        Timed(r.token_ids, r.runs, prefill, timing.decode * sum(r.runs) / total, setup)
         for r in results
     ]
 

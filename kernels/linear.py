@@ -1,20 +1,95 @@
-"""A matrix product for decoding, in the form that the device's BLAS runs fastest."""
-
-import math
+"""The linear kernels as one public op, which checks its arguments."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from drafthead.errors import InputError, require_count
+from drafthead.kernels import ops
+from drafthead.kernels.quantized import Quantized, Weight
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    width, rows = x.shape[-1], x.numel() // x.shape[-1]
-    if not x.is_cpu or x.dtype != torch.float32 or not 0 < rows <= 64:
-        return F.linear(x, weight, bias)
-    # For a few rows, MKL may repack the weight or leave threads idle. With the weight on the left,
-    # in one slice for each thread, it does neither.
-    slices = math.gcd(len(weight), torch.get_num_threads())
-    columns = x.reshape(rows, width).T.expand(slices, width, rows)
-    out = torch.bmm(weight.reshape(slices, -1, width), columns).view(-1, rows)
-    out = out.T.contiguous().view(*x.shape[:-1], -1)
-    return out if bias is None else out + bias
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def linear(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    max_blocks: int | None = None,
+) -> Tensor:
+    """`activation(x @ weight.T + bias) + residual`, for x [..., inputs].
+
+    The weight [outputs, inputs] has x's dtype, or is the result of `quantize`, or is fp32, and so
+    then is the result. The activation is None, "gelu", "relu" or "silu". With `max_blocks`, the
+    kernel is persistent, and keeps to that many thread blocks.
+    """
+    if activation not in (None, "gelu", "relu", "silu"):
+        raise InputError(f"The activation must be None, gelu, relu or silu, not {activation!r}.")
+    if max_blocks is not None:
+        require_count("max_blocks", max_blocks)
+    dtype = _result_dtype(x, weight)
+    shape = (*x.shape[:-1], weight.shape[0])
+    _check("bias", bias, shape[-1:], x.device, {dtype, x.dtype})
+    _check("residual", residual, shape, x.device, {dtype, x.dtype})
+    _check("out", out, shape, x.device, {dtype})
+    inputs = [t for t in (x, weight, bias, residual) if isinstance(t, Tensor)]
+    if out is not None and torch.is_grad_enabled() and any(t.requires_grad for t in [*inputs, out]):
+        raise InputError("out= cannot be used where a gradient is needed.")
+
+    # One block would overwrite what another has yet to read.
+    shared = out is not None and any(
+        _memory(t) == _memory(out) and not (t is residual and t.is_set_to(out)) for t in inputs
+    )
+    with torch.autocast(x.device.type, enabled=False):
+        result = ops.linear(
+            x,
+            weight,
+            None if bias is None else bias.to(dtype),
+            activation=activation,
+            residual=residual,
+            out=None if shared else out,
+            max_blocks=max_blocks,
+        )
+    return out.copy_(result) if out is not None and shared else result
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _result_dtype(x: Tensor, weight: Weight) -> torch.dtype:
+    if not isinstance(x, Tensor) or x.ndim == 0 or x.dtype not in FLOATS:
+        raise InputError("x must be a float32, float16 or bfloat16 tensor with at least one axis.")
+    if not isinstance(weight, Tensor | Quantized) or len(weight.shape) != 2 or 0 in weight.shape:
+        raise InputError("The weight must be a matrix that is not empty, or a result of quantize.")
+    if weight.shape[1] != x.shape[-1]:
+        raise InputError(f"The weight takes {weight.shape[1]} inputs, but x has {x.shape[-1]}.")
+    if weight.device != x.device:
+        raise InputError(f"The weight is on {weight.device}, but x is on {x.device}.")
+    if isinstance(weight, Quantized):
+        return x.dtype
+    if weight.dtype not in (x.dtype, torch.float32):
+        raise InputError(f"The weight must have x's dtype or float32, not {weight.dtype}.")
+    return weight.dtype
+
+
+def _check(
+    name: str,
+    given: Tensor | None,
+    shape: tuple[int, ...],
+    device: torch.device,
+    dtypes: set[torch.dtype],
+) -> None:
+    if given is None:
+        return
+    if not isinstance(given, Tensor) or given.shape != shape:
+        found = list(given.shape) if isinstance(given, Tensor) else type(given).__name__
+        raise InputError(f"{name} must be a tensor of the shape {list(shape)}, not {found}.")
+    if given.device != device or given.dtype not in dtypes:
+        wanted = " or ".join(sorted(map(str, dtypes)))
+        raise InputError(
+            f"{name} must be {wanted} on {device}, not {given.dtype} on {given.device}."
+        )

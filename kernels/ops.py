@@ -19,14 +19,16 @@ from drafthead.kernels.twins import (
     accept,
     attention,
     dense,
-    gate,
     lookup,
     loss,
+    move,
     norm,
     rope,
     top,
     tree,
 )
+from drafthead.kernels.twins import cutoff as cutting
+from drafthead.kernels.twins import linear as layer
 
 Backend = Literal["auto", "triton", "twins"]
 Args = ParamSpec("Args")
@@ -79,20 +81,25 @@ def _op(twin: Callable[Args, Out]) -> Callable[Args, Out]:
     return op
 
 
-# A transformer layer. All but rope_and_cache have gradients.
+# A transformer layer. Its linear, norm, rotation and attention have gradients.
+linear = _op(layer.linear)
 rms_norm = _op(norm.rms_norm)
-add_rms_norm = _op(norm.add_rms_norm)
-silu_mul = _op(gate.silu_mul)
 rotate = _op(rope.rotate)
+angles = _op(rope.angles)
 rope_and_cache = _op(rope.rope_and_cache)
+ancestry = _op(tree.ancestry)
 tree_attention = _op(attention.tree_attention)
 
 # A head and its loss, forward and backward
+take = _op(move.take)
+join = _op(move.join)
+put = _op(move.put)
 res_block = _op(dense.res_block)
 rnn_cell = _op(dense.rnn_cell)
 vocab_loss = _op(loss.vocab_loss)
 
 # Drafting and acceptance
+cutoff = _op(cutting.cutoff)
 top_tokens = _op(top.top_tokens)
 grow = _op(tree.grow)
 find_chains = _op(lookup.find_chains)

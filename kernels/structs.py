@@ -1,4 +1,4 @@
-"""The bundles of tensors that ops take and return. Integer tensors are int64."""
+"""The bundles of tensors that ops take and return. Integers are int64 unless stated."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -26,17 +26,31 @@ class Candidates(NamedTuple):
 
 
 class Visible(NamedTuple):
-    """A query sees the cache slots `first <= s < end`, and slot `end + j` where `mask[j]`."""
+    """A query sees the cache slots `first <= s < end`, and those that `recent` lists."""
 
     end: Tensor  # [B, N]
     first: Tensor | None = None  # [B, N]; 0 if absent
-    mask: Tensor | None = None  # [B, N, M] bool
+    recent: Tensor | None = None  # [B, N, M] int32, M is 8, 16 or 32; negative is none
 
     @classmethod
     def causal(cls, positions: Tensor) -> "Visible":
         """Slot t sees its own sequence up to itself; `positions` [B, T] restart with each one."""
         slots = torch.arange(positions.shape[1], device=positions.device).expand_as(positions)
         return cls(slots + 1, slots - positions)
+
+
+class Norm(NamedTuple):
+    """An RMSNorm, for an op that applies it on the way."""
+
+    weight: Tensor | None  # None where the gain has been folded into the matrix that follows
+    eps: float
+
+
+class Affine(NamedTuple):
+    """`x * scale + shift`, channel by channel."""
+
+    scale: Tensor
+    shift: Tensor
 
 
 class History(NamedTuple):

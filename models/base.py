@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from drafthead.errors import InputError
-from drafthead.kernels.linear import linear
-from drafthead.models.cache import KVCache
+from drafthead.kernels import ops
+from drafthead.kernels.structs import Noise
+from drafthead.models.cache import MAX_DEPTH, KVCache
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,11 @@ class Projection:
     weight: Tensor  # [V, H]
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return linear(hidden, self.weight)
+        return ops.linear(hidden, self.weight)
+
+    def best(self, hidden: Tensor, noise: Noise | None) -> Tensor:
+        """The token [B, N] with the highest logit, or with `noise` the sampled one."""
+        return ops.top_tokens(hidden, 1, noise, weight=self.weight)[1][..., 0]
 
     def restricted_to(self, token_ids: Tensor | None) -> "Projection":
         return self if token_ids is None else Projection(self.weight[token_ids])
@@ -71,11 +76,13 @@ class BaseModel(ABC):
         cache: KVCache | None = None,
         tree_mask: Tensor | None = None,
         layers: Sequence[int] = (),
+        max_depth: int = MAX_DEPTH,
     ) -> tuple[Tensor, Tensor]:
         """The hidden states after the final norm [B, N, H], and the features for a drafter.
 
-        With `tree_mask` [B, N, N], a node sees the cache and its ancestors. Without one, the cache
-        is empty or absent and each row is a sequence, or several whose `positions` restart at 0.
+        With `tree_mask` [B, N, N], a node sees the cache and its ancestors, of which it has at most
+        `max_depth`. Without one, the cache is empty or absent and each row is a sequence, or
+        several whose `positions` restart at 0.
         The features are the inputs of `layers`, then the final states: [B, N, (layers + 1) * H].
         """
 

@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 
 from drafthead.kernels import ops
+from drafthead.kernels.mode import INVARIANT
+from drafthead.kernels.structs import Visible
+
+MAX_DEPTH = 32  # of a tree
 
 
 @dataclass(frozen=True)
@@ -23,14 +27,22 @@ class KVCache:
         data = like.new_zeros(layers, 2, batch, heads, slots, size)
         return cls(data, like.new_zeros(batch, dtype=torch.int64))
 
+    def visible(self, tree_mask: Tensor, max_depth: int) -> Visible:
+        """The slots that each node of a tree [B, N, N] sees, once the pass has written them."""
+        if INVARIANT:  # every tree, even plain decoding's, lists as many recent positions
+            return ops.ancestry(tree_mask, self.lengths, MAX_DEPTH)
+        if tree_mask.shape[1] == 1:
+            return Visible(self.lengths[:, None] + 1)
+        return ops.ancestry(tree_mask, self.lengths, max(1 << (max_depth - 1).bit_length(), 8))
+
     def keep(self, path: Tensor) -> None:
         """Move the nodes `path` [B, P] of the last pass to the slots after the verified ones."""
         if path.shape[1] > 1:
             ops.keep_path(self.data, self.lengths, path)
 
     def load(self, rows: Tensor, other: "KVCache") -> None:
-        """Put the rows of a smaller cache in the places `rows`."""
-        slots = other.data.shape[4]
-        self.data[:, :, rows, :, :slots] = other.data
-        self.data[:, :, rows, :, slots:] = 0  # the last prompt's, which may have overflowed
-        self.lengths[rows] = other.lengths
+        """Put the rows of another cache in the places `rows`, as far as they fit."""
+        slots = min(other.data.shape[4], self.data.shape[4])
+        self.data[..., :slots, :].index_copy_(2, rows, other.data[..., :slots, :])
+        self.data[..., slots:, :].index_fill_(2, rows, 0)  # the last prompt may have overflowed
+        self.lengths.index_copy_(0, rows, other.lengths)

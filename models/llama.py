@@ -9,10 +9,10 @@ from torch import Tensor
 
 from drafthead.errors import InputError
 from drafthead.kernels import ops
-from drafthead.kernels.linear import linear
-from drafthead.kernels.structs import Visible
+from drafthead.kernels.structs import Norm, Visible
+from drafthead.kernels.twins.norm import fold_gain
 from drafthead.models.base import BaseModel, ModelSpec, Projection
-from drafthead.models.cache import KVCache
+from drafthead.models.cache import MAX_DEPTH, KVCache
 from drafthead.models.rope import rope_of
 from drafthead.models.weights import check_shapes, fingerprint
 
@@ -22,10 +22,10 @@ EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Tensor
+    """The gains of its two norms are folded into the matrices that follow them."""
+
     qkv: Linear
     attention_out: Linear
-    mlp_norm: Tensor
     gate_up: Linear
     down: Linear
 
@@ -49,26 +49,26 @@ class Llama(BaseModel):
         def load(*keys: str) -> Tensor:
             return torch.cat([tensors[key].to(device, dtype) for key in keys])
 
-        def merged(prefix: str, *names: str) -> Linear:
+        def merged(prefix: str, *names: str, after: str = "") -> Linear:
             weights, biases = ([f"{prefix}.{n}_proj.{end}" for n in names] for end in _ENDS)
-            return load(*weights), load(*biases) if biases[0] in tensors else None
+            weight = load(*weights)
+            weight = fold_gain(weight, load(f"{after}.weight")) if after else weight
+            return weight, load(*biases) if biases[0] in tensors else None
 
         self.layers = [
             Layer(
-                load(f"{at}.input_layernorm.weight"),
-                merged(f"{at}.self_attn", "q", "k", "v"),
+                merged(f"{at}.self_attn", "q", "k", "v", after=f"{at}.input_layernorm"),
                 merged(f"{at}.self_attn", "o"),
-                load(f"{at}.post_attention_layernorm.weight"),
-                merged(f"{at}.mlp", "gate", "up"),
+                merged(f"{at}.mlp", "gate", "up", after=f"{at}.post_attention_layernorm"),
                 merged(f"{at}.mlp", "down"),
             )
             for at in (f"model.layers.{i}" for i in range(config.num_hidden_layers))
         ]
-        self.embedding, self.final_norm = load(EMBEDDING), load("model.norm.weight")
+        self.norm = Norm(None, config.rms_norm_eps)
+        self.embedding, self.final_gain = load(EMBEDDING), load("model.norm.weight")
         self.output = Projection(self.embedding if tied else load(OUTPUT))
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self.head_size, self.eps = config.head_dim, config.rms_norm_eps
-        self.context_length = config.max_position_embeddings
+        self.head_size, self.context_length = config.head_dim, config.max_position_embeddings
         self.spec = ModelSpec(
             name,
             fingerprint(tensors),
@@ -83,7 +83,8 @@ class Llama(BaseModel):
         )
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.embedding[tokens]
+        (rows,) = ops.take((self.embedding[None],), tokens.reshape(1, -1))
+        return rows.view(*tokens.shape, self.spec.hidden_size)
 
     def new_cache(self, batch: int, slots: int) -> KVCache:
         return self._cache(len(self.layers), batch, slots)
@@ -98,31 +99,25 @@ class Llama(BaseModel):
         cache: KVCache | None = None,
         tree_mask: Tensor | None = None,
         layers: Sequence[int] = (),
+        max_depth: int = MAX_DEPTH,
     ) -> tuple[Tensor, Tensor]:
         batch, nodes = tokens.shape
         cache = cache or self._cache(1, batch, nodes)  # one layer's worth, used by each in turn
         if tree_mask is None:
             visible = Visible.causal(positions)
         else:
-            visible = Visible(cache.lengths[:, None].expand(batch, nodes), mask=tree_mask)
-        cos, sin = self.rope(positions)
-
-        residual = self.embed(tokens)
-        x = ops.rms_norm(residual, self.layers[0].attention_norm, self.eps)
-        next_norms = [*(layer.attention_norm for layer in self.layers[1:]), self.final_norm]
-        inputs = {}
-        for index, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True)):
+            visible = cache.visible(tree_mask, max_depth)
+        angles, x, inputs = self.rope(positions), self.embed(tokens), {}
+        for index, layer in enumerate(self.layers):  # five launches, for a few rows
             if index in layers:
-                inputs[index] = residual
+                inputs[index] = x
             kv = cache.data[index % len(cache.data)]
-            qkv = linear(x, *layer.qkv).view(batch, nodes, -1, self.head_size)
-            q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], dim=2)
-            q = ops.rope_and_cache(q, k, v, cos, sin, kv, cache.lengths)
-            x = ops.tree_attention(q, kv[0], kv[1], visible)
-            x = linear(x.flatten(2), *layer.attention_out)
-            x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm, self.eps)
-            x = linear(ops.silu_mul(linear(x, *layer.gate_up)), *layer.down)
-            x, residual = ops.add_rms_norm(x, residual, next_norm, self.eps)
+            q = ops.rope_and_cache(x, *layer.qkv, self.norm, angles, kv, cache.lengths)
+            seen = ops.tree_attention(q, kv[0], kv[1], visible)
+            x = ops.linear(seen.flatten(2), *layer.attention_out, residual=x)
+            gated = ops.linear(x, *layer.gate_up, norm=self.norm, activation="swiglu")
+            x = ops.linear(gated, *layer.down, residual=x)
+        x = ops.rms_norm(x, self.final_gain, self.norm.eps)
         return x, torch.cat([*(inputs[index] for index in layers), x], dim=-1) if layers else x
 
 

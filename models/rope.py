@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from drafthead.errors import InputError
+from drafthead.kernels import ops
 from drafthead.kernels.twins import rope
 
 # "dynamic" departs from "default" only past the context length, where decoding stops.
@@ -21,9 +22,7 @@ class Rope:
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """cos and sin, [B, N, D/2]."""
-        angles = positions[..., None] * self.frequencies
-        cos, sin = angles.cos(), angles.sin()
-        return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)
+        return ops.angles(positions, self.frequencies, self.gain)
 
 
 def rope_of(config: Any, device: torch.device) -> Rope:

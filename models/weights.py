@@ -72,6 +72,6 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(tensors):
         flat = tensors[name].flatten()
-        sample = flat[len(flat) // 2 :][:256].to(torch.bfloat16)
+        sample = flat[len(flat) // 2 :][:256].to("cpu", torch.bfloat16)
         digest.update(name.encode() + sample.view(torch.int16).numpy().astype("<i2").tobytes())
     return digest.hexdigest()[:16]

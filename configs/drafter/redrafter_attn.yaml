@@ -1,5 +1,5 @@
 _target_: drafthead.drafters.redrafter_attn.ReDrafterAttn
-width: null # a multiple of 64; null is twice the base model's hidden size, up to 2048
+width: null # a multiple of 64; null is the base model's hidden size, up to 2048
 mlp_ratio: 2 # the SwiGLU blocks' inner width over that
 layers: null # base layers whose inputs it reads; null is 2, N/2 and N-3
 train_output: false # false uses the base model's output rows, which then need no storing

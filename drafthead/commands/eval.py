@@ -37,6 +37,7 @@ KEYS = (
     "max_new_tokens",
     "head",
     "lookup",
+    "invariant",
     "bench",
     "allow_code",
     "allow_other_base",
@@ -55,7 +56,7 @@ def check(config: Config) -> tuple["BenchSettings", list["Conversation"], "Sampl
     from drafthead.models.hardware import pick_device
 
     check_keys(config, KEYS)
-    for flag in ("allow_code", "allow_other_base"):
+    for flag in ("allow_code", "allow_other_base", "invariant"):
         require_flag(flag, config[flag])
     require_count("max_new_tokens", config["max_new_tokens"], least=2)
     require_count("seed", config["seed"], least=0)
@@ -84,6 +85,7 @@ def job(config: Config, folder: Path | None = None) -> Figures:
         device=config["device"],
         tree=config["tree"],
         lookup=config["lookup"],
+        invariant=config["invariant"],
         allow_other_base=config["allow_other_base"],
     )
     if config["repetition_penalty"] is None:

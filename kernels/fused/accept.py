@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from drafthead.kernels.fused.common import Int, padded
+from drafthead.kernels.fused.launch import follow, launch
 from drafthead.kernels.structs import Text, Tree
 
 
@@ -13,8 +14,9 @@ def _walk(
     tokens: tl.tensor, parents: tl.tensor, depths: tl.tensor, valid: tl.tensor, mask: tl.tensor,
     chosen: tl.tensor, path: tl.tensor, path_tokens: tl.tensor, path_depth: tl.tensor,
     NODES: tl.constexpr, PATH: tl.constexpr,
-    BLOCK: tl.constexpr, BLOCK_PATH: tl.constexpr, SLAB: tl.constexpr,
+    BLOCK: tl.constexpr, BLOCK_PATH: tl.constexpr, SLAB: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     at, node = row * NODES, tl.arange(0, BLOCK)
     real = node < NODES
@@ -47,7 +49,8 @@ def walk(tree: Tree, chosen: Tensor, max_depth: int) -> tuple[Tensor, Tensor, Te
     batch, nodes = chosen.shape
     path, tokens = (chosen.new_empty(batch, max_depth + 1) for _ in range(2))
     depth, block = chosen.new_empty(batch), padded(nodes)
-    _walk[(batch,)](
+    launch(
+        _walk, (batch,),
         *(field.contiguous() for field in tree), chosen.contiguous(), path, tokens, depth,
         nodes, max_depth + 1, block, padded(max_depth + 1), min(block, max(4096 // block, 1)),
     )  # fmt: skip
@@ -59,7 +62,9 @@ def _keep_path(
     cache: tl.tensor, lengths: tl.tensor, path: tl.tensor, layer_stride: Int, kind_stride: Int,
     row_stride: Int, head_stride: Int, slot_stride: Int, dim_stride: Int,
     PATH: tl.constexpr, SIZE: tl.constexpr, BLOCK_PATH: tl.constexpr, BLOCK_D: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow(CHAINED)
     row, plane = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     cache += plane // 2 * layer_stride + plane % 2 * kind_stride + row * row_stride
     cache += tl.program_id(2).to(tl.int64) * head_stride + tl.load(lengths + row) * slot_stride
@@ -73,7 +78,8 @@ def _keep_path(
 
 def keep_path(cache: Tensor, lengths: Tensor, path: Tensor) -> None:
     (layers, _, batch, heads, _, size), length = cache.shape, path.shape[1]
-    _keep_path[(batch, 2 * layers, heads)](
+    launch(
+        _keep_path, (batch, 2 * layers, heads),
         cache, lengths.contiguous(), path.contiguous(), *cache.stride(),
         length, size, padded(length), padded(size),
     )  # fmt: skip
@@ -83,8 +89,9 @@ def keep_path(cache: Tensor, lengths: Tensor, path: Tensor) -> None:
 def _append(
     text: tl.tensor, lengths: tl.tensor, limits: tl.tensor, done: tl.tensor, ends_run: tl.tensor,
     tokens: tl.tensor, depths: tl.tensor, stops: tl.tensor, slots: Int,
-    PATH: tl.constexpr, STOPS: tl.constexpr, BLOCK_PATH: tl.constexpr,
+    PATH: tl.constexpr, STOPS: tl.constexpr, BLOCK_PATH: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow(CHAINED)
     row, places = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_PATH)
     length, limit, finished = tl.load(lengths + row), tl.load(limits + row), tl.load(done + row)
     new = tl.load(tokens + row * PATH + places, places < PATH, -1)
@@ -106,7 +113,8 @@ def append(text: Text, tokens: Tensor, depth: Tensor, stops: Tensor) -> None:
         raise ValueError("append writes to the text, which must be contiguous")
     batch, length = tokens.shape
     # One warp, so that every thread has read the row's length before one of them writes it.
-    _append[(batch,)](
+    launch(
+        _append, (batch,),
         *text, tokens.contiguous(), depth.contiguous(), stops.contiguous(), text.tokens.shape[1],
         length, len(stops), padded(length), num_warps=1,
     )  # fmt: skip

@@ -10,6 +10,8 @@ from torch import Tensor
 # A kernel's integer argument. Annotated as `int`, Triton would cut it to 32 bits, and would no
 # longer notice a stride of 1, which is what lets it vectorise loads.
 Int: TypeAlias = tl.tensor
+# A tuple of arguments or of values. Triton evaluates annotations, and allows only its own names.
+Bundle: TypeAlias = tl.tuple
 
 
 def padded(size: int, least: int = 1) -> int:
@@ -41,3 +43,15 @@ def dot_precision(x: Tensor) -> str:
 def needs_grad(*inputs: Tensor | None) -> bool:
     """When it is false, a launcher skips autograd, which costs more host time than a kernel."""
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+
+
+@triton.jit
+def sum_of_lanes(x: tl.tensor) -> tl.tensor:
+    """[4 or 8, M, N] to [M, N], in one trip through shared memory, where `tl.sum` makes two."""
+    x = x.permute(1, 2, 0)
+    if x.shape[2] == 8:
+        low, high = x.reshape(x.shape[0], x.shape[1], 4, 2).split()
+        x = low + high
+    low, high = x.reshape(x.shape[0], x.shape[1], 2, 2).split()
+    low, high = (low + high).split()
+    return low + high

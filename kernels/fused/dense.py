@@ -12,6 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from drafthead.kernels.fused.common import Int, as_rows, compute_dtype, dot_precision, needs_grad
+from drafthead.kernels.fused.launch import follow, launch
+from drafthead.kernels.fused.linear import linear
 
 
 @triton.jit
@@ -34,8 +36,9 @@ def _dense(
     residual: tl.tensor, out: tl.tensor, before_silu: tl.tensor,
     rows: Int, x_stride: Int, x2_stride: Int, residual_stride: Int, w_out: Int, w_in: Int,
     WIDTH: tl.constexpr, INNER: tl.constexpr, INNER2: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow(CHAINED)
     tiles = tl.cdiv(WIDTH, BLOCK_N)  # neighbouring programs share their rows of x in the cache
     row = (tl.program_id(0) // tiles * BLOCK_M + tl.arange(0, BLOCK_M))[:, None].to(tl.int64)
     col = (tl.program_id(0) % tiles * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
@@ -83,7 +86,8 @@ def _product(
     x2, w2 = second or (None, None)
     out, tiles = x.new_empty(len(x), len(w)), _tiles(len(x), x.dtype)
     grid = (triton.cdiv(len(x), tiles["BLOCK_M"]) * triton.cdiv(len(w), tiles["BLOCK_N"]),)
-    _dense[grid](
+    launch(
+        _dense, grid,
         x, w, x2, None if w2 is None else w2.contiguous(),
         None if bias is None else bias.contiguous(), residual, out, before_silu,
         len(x), x.stride(0), 0 if x2 is None else x2.stride(0),
@@ -154,7 +158,7 @@ def res_block(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     rows, weight = as_rows(x.to(dtype)), weight.to(dtype)
     if needs_grad(rows, weight, bias):
         return _ResBlock.apply(rows, weight, bias).view(x.shape)
-    return _product(rows, weight, bias=bias, residual=rows).view(x.shape)
+    return linear(rows, weight, bias.to(dtype), activation="silu", residual=rows).view(x.shape)
 
 
 def rnn_cell(embeddings: Tensor, state: Tensor, w: Tensor, u: Tensor, bias: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from drafthead.kernels.fused.common import Int, padded
+from drafthead.kernels.fused.launch import follow, launch
 from drafthead.kernels.structs import Candidates, History
 from drafthead.kernels.twins.lookup import LONGEST_MATCH
 
@@ -16,8 +17,9 @@ def _find_chains(
     text: tl.tensor, firsts: tl.tensor, root_slots: tl.tensor, found: tl.tensor,
     lengths: tl.tensor, slots: Int, roots: Int, CHAINS: tl.constexpr, LENGTH: tl.constexpr,
     LONGEST: tl.constexpr, BLOCK: tl.constexpr, BLOCK_LENGTH: tl.constexpr,
-    BLOCK_CHAINS: tl.constexpr,
+    BLOCK_CHAINS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow(CHAINED)
     tree = tl.program_id(0).to(tl.int64)
     text += tree // roots * slots
     first, root = tl.load(firsts + tree).to(tl.int32), tl.load(root_slots + tree).to(tl.int32)
@@ -54,7 +56,8 @@ def find_chains(history: History, chains: int, length: int) -> tuple[Tensor, Ten
     tokens, first, root = (field.contiguous() for field in history)
     found = tokens.new_empty(root.numel(), chains, length)
     matched = tokens.new_empty(root.numel(), chains)
-    _find_chains[(root.numel(),)](
+    launch(
+        _find_chains, (root.numel(),),
         tokens, first, root, found, matched, tokens.shape[1], root.shape[1],
         chains, length, LONGEST_MATCH, BLOCK, padded(length), padded(chains),
     )  # fmt: skip
@@ -65,8 +68,9 @@ def find_chains(history: History, chains: int, length: int) -> tuple[Tensor, Ten
 def _offer_chains(
     pool_tokens: tl.tensor, pool_parents: tl.tensor, pool_scores: tl.tensor, chains: tl.tensor,
     matched: tl.tensor, doubt: float, SIZE: tl.constexpr, CHAINS: tl.constexpr,
-    LENGTH: tl.constexpr, BLOCK: tl.constexpr,
+    LENGTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow(CHAINED)
     tree, index = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     at, reserved = tree * SIZE + index, SIZE - CHAINS * LENGTH
     tokens = tl.load(pool_tokens + at, index < reserved, -1).to(tl.int32)
@@ -94,7 +98,8 @@ def offer_chains(pool: Candidates, chains: Tensor, matched: Tensor, doubt: float
     if not all(field.is_contiguous() for field in pool):
         raise ValueError("offer_chains writes to the pool, which must be contiguous")
     (trees, count, length), size = chains.shape, pool.tokens.shape[1]
-    _offer_chains[(trees,)](
+    launch(
+        _offer_chains, (trees,),
         *pool, chains.contiguous(), matched.contiguous(), float(doubt),
         size, count, length, padded(size), num_warps=min(max(padded(size) // 256, 1), 32),
     )  # fmt: skip

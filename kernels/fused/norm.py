@@ -1,4 +1,4 @@
-"""RMSNorm, alone and after a residual sum.
+"""RMSNorm.
 
 With r = rsqrt(mean(x²) + eps), n = x r, and g the gradient of the output:
     dx = r (g w - n mean(g w n)),  dw = sum over rows of g n
@@ -12,35 +12,30 @@ import triton.language as tl
 from torch import Tensor
 
 from drafthead.kernels.fused.common import Int, as_rows, needs_grad, padded
+from drafthead.kernels.fused.launch import follow, launch
 
 BACKWARD_PROGRAMS = 512  # each sums its rows' part of dw
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _forward(
-    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor,
-    rows: Int, x_stride: Int, residual_stride: Int, eps: float,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, rows: Int, x_stride: Int, eps: float,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
     cols = tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (cols < WIDTH)
-    scale = tl.load(weight + cols, cols < WIDTH).to(tl.float32)
+    scale = 1.0 if weight is None else tl.load(weight + cols, cols < WIDTH).to(tl.float32)
+    follow(CHAINED)
     value = tl.load(x + row * x_stride + cols, inside, 0.0).to(tl.float32)
-    if residual is not None:
-        value += tl.load(residual + row * residual_stride + cols, inside, 0.0).to(tl.float32)
-        rounded = value.to(total.dtype.element_ty)
-        tl.store(total + row * WIDTH + cols, rounded, inside)
-        value = rounded.to(tl.float32)
     value *= tl.rsqrt(tl.sum(value * value, 1) / WIDTH + eps)[:, None]
     tl.store(out + row * WIDTH + cols, value * scale, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _backward(
-    x: tl.tensor, weight: tl.tensor, grad: tl.tensor, total_grad: tl.tensor,
-    dx: tl.tensor, dw: tl.tensor, rows: Int, x_stride: Int, eps: float,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, grad: tl.tensor, dx: tl.tensor, dw: tl.tensor, rows: Int,
+    x_stride: Int, eps: float, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     cols = tl.arange(0, BLOCK)
     scale = tl.load(weight + cols, cols < WIDTH, 0.0).to(tl.float32)[None, :]
@@ -54,8 +49,6 @@ def _backward(
         normed = value * r
         weight_sum += g * normed
         result = r * (g * scale - normed * (tl.sum(g * scale * normed, 1) / WIDTH)[:, None])
-        if total_grad is not None:
-            result += tl.load(total_grad + at, inside, 0.0).to(tl.float32)
         tl.store(dx + at, result, inside)
     tl.store(dw + tl.program_id(0) * WIDTH + cols, tl.sum(weight_sum, 0), cols < WIDTH)
 
@@ -72,44 +65,35 @@ def _tiles(width: int) -> dict[str, int]:
     }
 
 
-def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    rows, added = as_rows(x), None if residual is None else as_rows(residual)
-    out = x.new_empty(x.shape, dtype=x.dtype if added is None else torch.result_type(x, added))
-    total, tiles = x if added is None else torch.empty_like(out), _tiles(x.shape[-1])
-    _forward[(triton.cdiv(len(rows), tiles["ROWS"]),)](
-        rows, added, weight.contiguous(), out, total,
-        len(rows), rows.stride(0), 0 if added is None else added.stride(0), eps, **tiles,
-    )  # fmt: skip
-    return out, total
+def _norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    rows, out, tiles = as_rows(x), x.new_empty(x.shape), _tiles(x.shape[-1])
+    grid = (triton.cdiv(len(rows), tiles["ROWS"]),)
+    gain = None if weight is None else weight.contiguous()
+    launch(_forward, grid, rows, gain, out, len(rows), rows.stride(0), eps, **tiles)
+    return out
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Any:
-        out, total = _norm(x, residual, weight, eps)
-        ctx.save_for_backward(total, weight)
-        ctx.eps, ctx.added = eps, residual is not None
-        return (out, total) if ctx.added else out
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return _norm(x, weight, eps)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, total_grad: Tensor | None = None) -> Any:
-        total, weight = ctx.saved_tensors
-        rows, dx, tiles = as_rows(total), total.new_empty(total.shape), _tiles(len(weight))
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows, dx, tiles = as_rows(x), x.new_empty(x.shape), _tiles(len(weight))
         programs = min(triton.cdiv(len(rows), tiles["ROWS"]), BACKWARD_PROGRAMS)
-        dw = total.new_empty(programs, len(weight), dtype=torch.float32)
+        dw = x.new_empty(programs, len(weight), dtype=torch.float32)
         _backward[(programs,)](
-            rows, weight.contiguous(), grad.contiguous(),
-            None if total_grad is None else total_grad.contiguous(),
-            dx, dw, len(rows), rows.stride(0), ctx.eps, **tiles,
+            rows, weight.contiguous(), grad.contiguous(), dx, dw, len(rows), rows.stride(0),
+            ctx.eps, **tiles,
         )  # fmt: skip
-        return dx, dx if ctx.added else None, dw.sum(0), None
+        return dx, dw.sum(0), None
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     if needs_grad(x, weight):
-        return _Norm.apply(x, None, weight, eps)
-    return _norm(x, None, weight, eps)[0]
-
-
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    return (_Norm.apply if needs_grad(x, residual, weight) else _norm)(x, residual, weight, eps)
+        return _Norm.apply(x, x.new_ones(x.shape[-1]) if weight is None else weight, eps)
+    return _norm(x, weight, eps)

@@ -8,21 +8,35 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Int, as_rows, needs_grad, padded, unit_stride
+from drafthead.kernels.fused.common import Bundle, Int, as_rows, needs_grad, padded, unit_stride
+from drafthead.kernels.fused.launch import follow, launch
+from drafthead.kernels.fused.norm import rms_norm
+from drafthead.kernels.fused.product import begin, pairs, place, prepare
+from drafthead.kernels.quantized import Weight
+from drafthead.kernels.structs import Norm
 
 
 @triton.jit(do_not_specialize=["offset"])
 def _rotate(
-    x: tl.tensor, positions: tl.tensor, out: tl.tensor, stride: Int, offset: Int,
-    log_theta: float, sign: float, HEADS: tl.constexpr, HALF: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
+    x: tl.tensor, positions: tl.tensor, gain: tl.tensor, out: tl.tensor, stride: Int, offset: Int,
+    log_theta: float, sign: float, eps: float, HEADS: tl.constexpr, HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     heads, cols = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
     at, inside = heads * 2 * HALF + cols, (heads < HEADS) & (cols < HALF)
-    low = tl.load(x + token * stride + at, inside).to(tl.float32)
-    high = tl.load(x + token * stride + at + HALF, inside).to(tl.float32)
+    low = tl.load(x + token * stride + at, inside, 0.0).to(tl.float32)
+    high = tl.load(x + token * stride + at + HALF, inside, 0.0).to(tl.float32)
     position = (tl.load(positions + token) + offset).to(tl.float32)
+    if gain is not None:
+        low_gain = tl.load(gain + cols, cols < HALF, 0.0)
+        high_gain = tl.load(gain + HALF + cols, cols < HALF, 0.0)
+    if eps is not None:
+        factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
+        low, high = low * factor, high * factor
+    if gain is not None:
+        low, high = low * low_gain, high * high_gain
     angles = position * tl.exp2(cols.to(tl.float32) * (-log_theta / HALF))
     c, s = tl.cos(angles), tl.sin(angles) * sign
     out += token * HEADS * 2 * HALF + at
@@ -30,11 +44,15 @@ def _rotate(
     tl.store(out + HALF, high * c + low * s, inside)
 
 
-def _turn(x: Tensor, positions: Tensor, theta: float, offset: int, sign: float = 1.0) -> Tensor:
+def _turn(
+    x: Tensor, positions: Tensor, theta: float, offset: int, norm: Norm | None = None, sign: int = 1
+) -> Tensor:
     rows, out, (heads, size) = as_rows(x.flatten(2)), x.new_empty(x.shape), x.shape[2:]
-    _rotate[(len(rows),)](
-        rows, positions.contiguous(), out, rows.stride(0), offset, math.log2(theta), sign,
-        heads, size // 2, padded(heads), padded(size // 2),
+    gain, eps = norm or (None, None)
+    gain = None if gain is None else gain.contiguous()
+    launch(
+        _rotate, (len(rows),), rows, positions.contiguous(), gain, out, rows.stride(0), offset,
+        math.log2(theta), float(sign), eps, heads, size // 2, padded(heads), padded(size // 2),
     )  # fmt: skip
     return out
 
@@ -48,59 +66,86 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         positions, theta, offset = ctx.turn
-        return _turn(grad, positions, theta, offset, sign=-1.0), None, None, None
+        return _turn(grad, positions, theta, offset, sign=-1), None, None, None
 
 
-def rotate(x: Tensor, positions: Tensor, theta: float, offset: int = 0) -> Tensor:
-    return (_Rotate.apply if needs_grad(x) else _turn)(x, positions, theta, offset)
+def rotate(
+    x: Tensor, positions: Tensor, theta: float, offset: int = 0, norm: Norm | None = None
+) -> Tensor:
+    if not needs_grad(x, norm.weight if norm else None):
+        return _turn(x, positions, theta, offset, norm)
+    return _Rotate.apply(x if norm is None else rms_norm(x, *norm), positions, theta, offset)
 
 
-@triton.jit(do_not_specialize=["nodes"])
-def _rope_and_cache(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, cos: tl.tensor, sin: tl.tensor,
-    keys: tl.tensor, values: tl.tensor, lengths: tl.tensor, out: tl.tensor,
-    q_stride: Int, k_stride: Int, v_stride: Int,
-    row_stride: Int, head_stride: Int, slot_stride: Int, nodes: Int,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_KV: tl.constexpr, BLOCK_HALF: tl.constexpr,
+@triton.jit
+def _angles(
+    positions: tl.tensor, frequencies: tl.tensor, cos: tl.tensor, sin: tl.tensor, gain: float,
+    HALF: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    row = token // nodes
-    slot = tl.load(lengths + row) + token % nodes
-    cols = tl.arange(0, BLOCK_HALF)[None, :]
-    c = tl.load(cos + token * HALF + cols, cols < HALF).to(tl.float32)
-    s = tl.load(sin + token * HALF + cols, cols < HALF).to(tl.float32)
+    token, cols = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    rates = tl.load(frequencies + cols, cols < HALF)
+    follow(CHAINED)
+    turned = tl.load(positions + token).to(tl.float32) * rates
+    tl.store(cos + token * HALF + cols, tl.cos(turned) * gain, cols < HALF)
+    tl.store(sin + token * HALF + cols, tl.sin(turned) * gain, cols < HALF)
 
-    heads, kv_heads = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_KV)[:, None]
-    at, inside = heads * 2 * HALF + cols, (heads < HEADS) & (cols < HALF)
-    kv_at, kv_inside = kv_heads * 2 * HALF + cols, (kv_heads < KV_HEADS) & (cols < HALF)
-    q_low = tl.load(q + token * q_stride + at, inside).to(tl.float32)
-    q_high = tl.load(q + token * q_stride + at + HALF, inside).to(tl.float32)
-    k_low = tl.load(k + token * k_stride + kv_at, kv_inside).to(tl.float32)
-    k_high = tl.load(k + token * k_stride + kv_at + HALF, kv_inside).to(tl.float32)
-    v_low = tl.load(v + token * v_stride + kv_at, kv_inside)
-    v_high = tl.load(v + token * v_stride + kv_at + HALF, kv_inside)
 
-    out += token * HEADS * 2 * HALF + at
-    tl.store(out, q_low * c - q_high * s, inside)
-    tl.store(out + HALF, q_high * c + q_low * s, inside)
-    cached = row * row_stride + kv_heads.to(tl.int64) * head_stride + slot * slot_stride + cols
-    tl.store(keys + cached, k_low * c - k_high * s, kv_inside)
-    tl.store(keys + cached + HALF, k_high * c + k_low * s, kv_inside)
-    tl.store(values + cached, v_low, kv_inside)
-    tl.store(values + cached + HALF, v_high, kv_inside)
+def angles(positions: Tensor, frequencies: Tensor, gain: float = 1.0) -> tuple[Tensor, Tensor]:
+    half = len(frequencies)
+    cos, sin = (frequencies.new_empty(*positions.shape, half) for _ in range(2))
+    launch(
+        _angles, (positions.numel(),), positions.contiguous(), frequencies.contiguous(), cos, sin,
+        float(gain), half, padded(half), num_warps=1,
+    )  # fmt: skip
+    return cos, sin
+
+
+@triton.jit(do_not_specialize=["rows", "nodes"])
+def _rope_and_cache(
+    o: Bundle, cos: tl.tensor, sin: tl.tensor, cache: tl.tensor, lengths: tl.tensor, out: tl.tensor,
+    rows: Int, nodes: Int, kind_stride: Int, row_stride: Int, head_stride: Int, slot_stride: Int,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, L: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    tile = tl.program_id(0)
+    token, pair = place(tile, L)
+    row, node = (token.to(tl.int32) // nodes).to(tl.int64), token.to(tl.int32) % nodes
+    head, dim = (pair // L.half)[None, :], (pair % L.half)[None, :]
+    held = begin(o, tile, L, CHAINED)
+    turns = (token < rows) & (head < HEADS + KV_HEADS)  # a value is turned by no angle
+    c = tl.load(cos + token * L.half + dim, turns, 1.0).to(tl.float32)
+    s = tl.load(sin + token * L.half + dim, turns, 0.0).to(tl.float32)
+    slot = tl.load(lengths + row, token < rows, 0) + node
+    low, high = pairs(o, held, tile, rows, L)
+    low, high = low * c - high * s, high * c + low * s
+
+    at, is_query = (token * HEADS + head) * (2 * L.half) + dim, (token < rows) & (head < HEADS)
+    tl.store(out + at, low, is_query)
+    tl.store(out + at + L.half, high, is_query)
+    kv = tl.maximum(head - HEADS, 0).to(tl.int64)
+    at = kv // KV_HEADS * kind_stride + kv % KV_HEADS * head_stride + dim
+    at += row * row_stride + slot * slot_stride
+    is_cached = (token < rows) & (head >= HEADS) & (head < HEADS + 2 * KV_HEADS)
+    tl.store(cache + at, low, is_cached)
+    tl.store(cache + at + L.half, high, is_cached)
 
 
 def rope_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, lengths: Tensor
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    norm: Norm | None,
+    angles: tuple[Tensor, Tensor],
+    cache: Tensor,
+    lengths: Tensor,
 ) -> Tensor:
-    (batch, nodes, heads, size), kv_heads = q.shape, k.shape[2]
-    out, target = q.new_empty(q.shape), unit_stride(cache)
-    q, k, v = (as_rows(x.flatten(2)) for x in (q, k, v))
-    _rope_and_cache[(batch * nodes,)](
-        q, k, v, cos.contiguous(), sin.contiguous(), target[0], target[1], lengths.contiguous(),
-        out, q.stride(0), k.stride(0), v.stride(0), *target.stride()[1:4], nodes,
-        heads, kv_heads, size // 2, padded(heads), padded(kv_heads), padded(size // 2),
+    (batch, nodes, _), (_, _, kv_heads, _, size) = x.shape, cache.shape
+    operands, rows, layout = prepare(x, weight, bias, norm, half=size // 2)
+    heads = layout.width // size - 2 * kv_heads
+    out, target = x.new_empty(batch, nodes, heads, size), unit_stride(cache)
+    launch(
+        _rope_and_cache, (layout.tiles(rows),), operands, *(a.contiguous() for a in angles), target,
+        lengths.contiguous(), out, rows, nodes, *target.stride()[:4], heads, kv_heads, layout,
+        **layout.options,
     )  # fmt: skip
     if target is not cache:
         cache.copy_(target)

@@ -1,16 +1,26 @@
-"""Noise, log-softmax and top-k in two launches: the best of each chunk, then the best of those."""
+"""Projection, noise, log-softmax and top-k in two launches.
+
+The product's epilogue keeps the best score and the log-sum-exp of each group of columns. The k best
+of a row lie in its k best groups, so the second launch reads only those.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Int, as_rows, padded
+from drafthead.kernels.fused.common import Bundle, Int, padded
+from drafthead.kernels.fused.launch import follow, launch
+from drafthead.kernels.fused.product import begin, place, prepare, product
+from drafthead.kernels.quantized import Weight
 from drafthead.kernels.structs import Noise
 from drafthead.kernels.twins import top as twin
 
 GOLDEN, MIX_1, MIX_2 = (tl.constexpr(c % 2**64) for c in (twin.GOLDEN, twin.MIX_1, twin.MIX_2))
-LOWEST = tl.constexpr(-1e30)  # stands for -inf and NaN, so that -inf can mark a column as taken
+LOWEST = tl.constexpr(-1e30)  # stands for -inf and NaN, which leaves -inf for what is not there
+NAMES = tl.constexpr(2**31 - 1)
+GROUP = 32
+PICK = (0, 4)
 
 
 @triton.jit
@@ -31,92 +41,135 @@ def _gumbel(seed: tl.tensor, position: tl.tensor, token_ids: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _take_best(x: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The K largest of x and their places, the first place winning a tie."""
-    places, ranks = tl.arange(0, x.shape[0]), tl.arange(0, BLOCK_K)
-    values, found = tl.full([BLOCK_K], -float("inf"), tl.float32), tl.zeros([BLOCK_K], tl.int32)
-    for rank in range(K):
-        best = tl.max(x)
-        place = tl.min(tl.where(x == best, places, x.shape[0] - 1))
-        values, found = tl.where(ranks == rank, best, values), tl.where(ranks == rank, place, found)
-        x = tl.where(places == place, -float("inf"), x)
-    return values, found
+def _scores(
+    logits: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    nodes: Int,
+    scoring: Bundle,
+    VOCAB: tl.constexpr,
+) -> tl.tensor:
+    x = logits.to(tl.float32)
+    if scoring[0] is not None:
+        ids = col if scoring[2] is None else tl.load(scoring[2] + col, col < VOCAB, 0)
+        seed, position = tl.load(scoring[0] + row // nodes), tl.load(scoring[1] + row)
+        x = x / scoring[3] + _gumbel(seed, position, ids)
+    x *= scoring[4]
+    return tl.where(col < VOCAB, tl.where(x > LOWEST, x, LOWEST), -float("inf"))
 
 
-@triton.jit(do_not_specialize=["nodes"])
-def _best_of_chunks(
-    logits: tl.tensor, token_ids: tl.tensor, seeds: tl.tensor, positions: tl.tensor,
-    best: tl.tensor, columns: tl.tensor, log_sums: tl.tensor,
-    stride: Int, nodes: Int, temperature: float, sharpness: float,
-    VOCAB: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
+@triton.jit(do_not_specialize=["rows", "nodes"])
+def _best_of_groups(
+    o: Bundle, scoring: Bundle, logits: tl.tensor, best: tl.tensor, log_sums: tl.tensor, rows: Int,
+    nodes: Int, GROUP: tl.constexpr, L: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    cols = chunk * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(logits + row * stride + cols, cols < VOCAB, 0.0).to(tl.float32)
-    if seeds is not None:
-        ids = cols if token_ids is None else tl.load(token_ids + cols, cols < VOCAB, 0)
-        x = x / temperature + _gumbel(tl.load(seeds + row // nodes), tl.load(positions + row), ids)
-    x *= sharpness
-    x = tl.where(cols < VOCAB, tl.where(x > LOWEST, x, LOWEST), -float("inf"))
-    at, ranks = row * tl.num_programs(1) + chunk, tl.arange(0, BLOCK_K)
-    top = tl.max(x)
-    tl.store(log_sums + at, top + tl.log(tl.sum(tl.exp(x - top))))
-    values, places = _take_best(x, K, BLOCK_K)
-    tl.store(best + at * K + ranks, values, ranks < K)
-    tl.store(columns + at * K + ranks, chunk * BLOCK + places, ranks < K)
+    tile = tl.program_id(0)
+    row, col = place(tile, L)
+    x = product(o, begin(o, tile, L, CHAINED), tile, rows, L)
+    if logits is not None:
+        x = x.to(logits.dtype.element_ty)
+        tl.store(logits + row * L.width + col[None, :], x, (row < rows) & (col < L.width)[None, :])
+    x = _scores(x, tl.minimum(row, rows - 1), col[None, :], nodes, scoring, L.width)
+    x = x.reshape(L.rows, L.cols // GROUP, GROUP)
+    top = tl.maximum(tl.max(x, 2), LOWEST)
+    total = tl.maximum(tl.sum(tl.exp(x - top[:, :, None]), 2), 1.0)
+    groups: tl.constexpr = (L.width + GROUP - 1) // GROUP
+    across: tl.constexpr = (L.width + L.cols - 1) // L.cols
+    group = (tile % across * (L.cols // GROUP) + tl.arange(0, L.cols // GROUP))[None, :]
+    inside = (row < rows) & (group < groups)
+    tl.store(best + row * groups + group, top, inside)
+    tl.store(log_sums + row * groups + group, top + tl.log(total), inside)
 
 
 @triton.jit
+def _flip(bits: tl.tensor) -> tl.tensor:
+    """Between a float's bits and an integer of the same order."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _narrow(keys: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """Deal distinct keys into piles, and keep the K piles with the greatest keys, in that order."""
+    piles: tl.constexpr = min(keys.shape[0], max(4 * K, 64))
+    each: tl.constexpr = keys.shape[0] // piles
+    keys = keys.reshape(piles, each)
+    tops = tl.max(keys, 1)
+    ranks = tl.sum((tops[:, None] > tops[None, :]).to(tl.int32), 0)
+    here = ranks[None, :] == tl.arange(0, K)[:, None]
+    kept = tl.sum(tl.where(here, tl.arange(0, piles)[None, :], 0), 1)
+    return tl.gather(keys, kept[:, None].broadcast_to(K, each), 0).reshape(K * each)
+
+
+@triton.jit
+def _take_best(
+    x: tl.tensor, names: tl.tensor, K: tl.constexpr, HOW: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The K largest of x and their names, the lowest name winning a tie."""
+    keys = (_flip((x + 0.0).to(tl.int32, bitcast=True)).to(tl.int64) << 32) + (names ^ NAMES)
+    if K == 1:
+        keys = tl.max(keys, 0, keep_dims=True)
+    elif HOW == 1:
+        keys = tl.topk(keys, K)
+    else:
+        keys = _narrow(keys, K)
+        for _ in tl.static_range(8):
+            if keys.shape[0] > K:
+                keys = _narrow(keys, K)
+    return _flip((keys >> 32).to(tl.int32)).to(tl.float32, bitcast=True), keys.to(tl.int32) ^ NAMES
+
+
+@triton.jit(do_not_specialize=["nodes"])
 def _best_of_rows(
-    best: tl.tensor, columns: tl.tensor, log_sums: tl.tensor, token_ids: tl.tensor,
-    log_probs: tl.tensor, tokens: tl.tensor, CHUNKS: tl.constexpr, K: tl.constexpr,
-    BLOCK_CHUNKS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
+    logits: tl.tensor, scoring: Bundle, best: tl.tensor, log_sums: tl.tensor, log_probs: tl.tensor,
+    tokens: tl.tensor, stride: Int, nodes: Int, VOCAB: tl.constexpr, K: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK: tl.constexpr, BLOCK_K: tl.constexpr, HOW: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    chunks, at, ranks = tl.arange(0, BLOCK_CHUNKS), tl.arange(0, BLOCK), tl.arange(0, BLOCK_K)
-    logs = tl.load(log_sums + row * CHUNKS + chunks, chunks < CHUNKS, -float("inf"))
-    x = tl.load(best + row * CHUNKS * K + at, at < CHUNKS * K, -float("inf"))
+    follow(CHAINED)
+    groups: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
+    row, group, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, BLOCK_K)
+    logs = tl.load(log_sums + row * groups + group, group < groups, -float("inf"))
+    tops = tl.load(best + row * groups + group, group < groups, -float("inf"))
+    _, chosen = _take_best(tops, group, BLOCK_K, HOW)
+    col = (chosen[:, None] * GROUP + tl.arange(0, GROUP)[None, :]).reshape(BLOCK_K * GROUP)
+    x = tl.load(logits + row * stride + col, col < VOCAB, 0.0)
     top = tl.max(logs)
     normalizer = top + tl.log(tl.sum(tl.exp(logs - top)))
-    values, places = _take_best(x, K, BLOCK_K)
-    ids = tl.load(columns + row * CHUNKS * K + places, ranks < K, 0)
-    if token_ids is not None:
-        ids = tl.load(token_ids + ids)
+    values, ids = _take_best(_scores(x, row, col, nodes, scoring, VOCAB), col, BLOCK_K, HOW)
+    if scoring[2] is not None:
+        ids = tl.load(scoring[2] + ids, ranks < K)
     tl.store(log_probs + row * K + ranks, tl.minimum(values - normalizer, 0.0), ranks < K)
     tl.store(tokens + row * K + ranks, ids, ranks < K)
 
 
 def top_tokens(
-    logits: Tensor,
+    x: Tensor,
     k: int,
     noise: Noise | None = None,
     token_ids: Tensor | None = None,
     sharpness: float = 1.0,
+    weight: Weight | None = None,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    (batch, nodes, vocab), rows = logits.shape, as_rows(logits)
-    # A warp's own maximum needs no barrier, and there are k of them in a row.
-    block = min(padded(vocab, 32), 2048) if k == 1 else padded(int((vocab * k) ** 0.5), 32)
-    chunks = triton.cdiv(vocab, block)
-    best = rows.new_empty(len(rows), chunks, k, dtype=torch.float32)
-    columns, log_sums = torch.empty_like(best, dtype=torch.int32), best.new_empty(best.shape[:2])
+    batch, nodes, _ = x.shape
+    operands, rows, layout = prepare(x, weight, bias, least_cols=GROUP)
+    vocab, finished = layout.width, layout.path == "parts" and layout.splits == 1 and bias is None
+    logits = operands.x[0] if finished else x.new_empty(rows, vocab)
+    groups = triton.cdiv(vocab, GROUP)
+    best, log_sums = x.new_empty(2, rows, groups, dtype=torch.float32)
     log_probs = best.new_empty(batch, nodes, k)
     tokens = torch.empty_like(log_probs, dtype=torch.int64)
-    token_ids = None if token_ids is None else token_ids.contiguous()
     seeds, positions, temperature = None, None, 1.0
     if noise is not None:
         seeds, positions = noise.seeds.contiguous(), noise.positions.contiguous()
         temperature = float(noise.temperature)
-    _best_of_chunks[(len(rows), chunks)](
-        rows, token_ids, seeds, positions, best, columns, log_sums, rows.stride(0), nodes,
-        temperature, float(sharpness), vocab, k, padded(k), block, num_warps=_warps(block),
+    token_ids = None if token_ids is None else token_ids.contiguous()
+    scoring = (seeds, positions, token_ids, temperature, float(sharpness))
+    launch(
+        _best_of_groups, (layout.tiles(rows),), operands, scoring, None if finished else logits,
+        best, log_sums, rows, nodes, GROUP, layout, **layout.options,
     )  # fmt: skip
-    block = padded(chunks * k)
-    _best_of_rows[(len(rows),)](
-        best, columns, log_sums, token_ids, log_probs, tokens,
-        chunks, k, padded(chunks), padded(k), block, num_warps=_warps(block),
+    launch(
+        _best_of_rows, (rows,), logits, scoring, best, log_sums, log_probs, tokens,
+        logits.stride(0), nodes, vocab, k, GROUP, padded(max(groups, k)), padded(k), PICK[0], num_warps=PICK[1],
     )  # fmt: skip
     return log_probs, tokens
-
-
-def _warps(block: int) -> int:
-    return min(max(block // 512, 1), 16)

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from drafthead.kernels.fused.common import Int, padded
-from drafthead.kernels.structs import Candidates, Tree
+from drafthead.kernels.fused.launch import follow, launch
+from drafthead.kernels.structs import Candidates, Tree, Visible
 
 MINE, RIVALS = 16, 256  # candidates that one program ranks, and rivals that it reads at a time
 
@@ -37,8 +38,9 @@ def _grow(
     pool_tokens: tl.tensor, pool_parents: tl.tensor, pool_scores: tl.tensor, frontier: tl.tensor,
     log_probs: tl.tensor, tokens: tl.tensor, best: tl.tensor, origins: tl.tensor,
     best_tokens: tl.tensor, size: Int, start: Int, CHILDREN: tl.constexpr, K: tl.constexpr,
-    WIDTH: tl.constexpr, MINE: tl.constexpr, RIVALS: tl.constexpr,
+    WIDTH: tl.constexpr, MINE: tl.constexpr, RIVALS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     pool_scores += row * size
     frontier += row * (CHILDREN // K)
@@ -70,7 +72,8 @@ def grow(
     children = parents * k
     width = min(width, children)
     best, origins, best_tokens = (tokens.new_empty(batch, width) for _ in range(3))
-    _grow[(batch, triton.cdiv(children, MINE))](
+    launch(
+        _grow, (batch, triton.cdiv(children, MINE)),
         *pool, frontier.contiguous(), log_probs.contiguous(), tokens.contiguous(),
         best, origins, best_tokens, pool.scores.shape[1], start,
         children, k, width, MINE, min(padded(children), RIVALS),
@@ -81,8 +84,9 @@ def grow(
 @triton.jit
 def _rank(
     scores: tl.tensor, ranks: tl.tensor, order: tl.tensor,
-    SIZE: tl.constexpr, MINE: tl.constexpr, RIVALS: tl.constexpr,
+    SIZE: tl.constexpr, MINE: tl.constexpr, RIVALS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow(CHAINED)
     at = tl.program_id(0).to(tl.int64) * SIZE
     index = tl.program_id(1) * MINE + tl.arange(0, MINE)
     score = tl.load(scores + at + index, index < SIZE)
@@ -100,8 +104,9 @@ def _assemble(
     pool_tokens: tl.tensor, pool_parents: tl.tensor, pool_scores: tl.tensor, ranks: tl.tensor,
     order: tl.tensor, tokens: tl.tensor, parents: tl.tensor, depths: tl.tensor, valid: tl.tensor,
     mask: tl.tensor, SIZE: tl.constexpr, NODES: tl.constexpr, MAX_DEPTH: tl.constexpr,
-    MINE: tl.constexpr, BLOCK: tl.constexpr,
+    MINE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     at, node = row * SIZE, tl.program_id(1) * MINE + tl.arange(0, MINE)
     real, others = node < NODES, tl.arange(0, BLOCK)[None, :]
@@ -127,9 +132,48 @@ def select_tree(pool: Candidates, nodes: int, max_depth: int) -> Tree:
     tokens, parents, depths = (pool.tokens.new_empty(batch, nodes) for _ in range(3))
     valid = torch.empty_like(tokens, dtype=torch.bool)
     tree = Tree(tokens, parents, depths, valid, valid.new_empty(batch, nodes, nodes))
-    rivals = min(padded(size), RIVALS)
-    _rank[(batch, triton.cdiv(size, MINE))](pool.scores, ranks, order, size, MINE, rivals)
-    _assemble[(batch, triton.cdiv(nodes, MINE))](
-        *pool, ranks, order, *tree, size, nodes, max_depth, MINE, padded(nodes)
+    rivals, mine = min(padded(size), 8 * RIVALS), MINE // 2  # as a rule, all in one read
+    launch(_rank, (batch, triton.cdiv(size, mine)), pool.scores, ranks, order, size, mine, rivals)
+    launch(
+        _assemble,
+        (batch, triton.cdiv(nodes, MINE)),
+        *pool,
+        ranks,
+        order,
+        *tree,
+        size,
+        nodes,
+        max_depth,
+        MINE,
+        padded(nodes),
     )
     return tree
+
+
+@triton.jit
+def _ancestry(
+    mask: tl.tensor, lengths: tl.tensor, ends: tl.tensor, recent: tl.tensor, NODES: tl.constexpr,
+    WINDOW: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(CHAINED)
+    at, others = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    length = tl.load(lengths + at // NODES)
+    above = tl.load(mask + at * NODES + others, others < NODES, 0).to(tl.int32)
+    order, first = tl.cumsum(above, 0) * above, tl.sum(above) - WINDOW
+    depths = first + tl.arange(0, WINDOW)
+    nodes = tl.max(tl.where(order[None, :] == depths[:, None] + 1, others[None, :], 0), 1)
+    tl.store(
+        recent + at * WINDOW + tl.arange(0, WINDOW), length + tl.where(depths > 0, nodes, depths)
+    )
+    tl.store(ends + at, tl.maximum(length + first, 0))
+
+
+def ancestry(mask: Tensor, lengths: Tensor, window: int) -> Visible:
+    batch, nodes, _ = mask.shape
+    ends = lengths.new_empty(batch, nodes)
+    recent = lengths.new_empty(batch, nodes, window, dtype=torch.int32)
+    launch(
+        _ancestry, (batch * nodes,), mask.contiguous(), lengths.contiguous(), ends, recent,
+        nodes, window, padded(nodes), num_warps=min(max(padded(nodes) // 64, 1), 8),
+    )  # fmt: skip
+    return Visible(ends, recent=recent)

@@ -1,11 +1,13 @@
 """Attention over a KV cache, for a tree, a prompt or packed sequences."""
 
+import itertools
 import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from drafthead.kernels.mode import INVARIANT
 from drafthead.kernels.structs import Visible
 
 
@@ -16,17 +18,18 @@ def tree_attention(
 
     `own` [B, N, M, 2, KV heads, D] gives each query M more keys and values that only it sees.
     """
-    end, first, mask = visible
-    nodes = 0 if mask is None else mask.shape[-1]
-    # Reading a length costs a CPU nothing, while on a GPU it would break a graph.
-    used = min(int(end.max()) + nodes, keys.shape[2]) if q.is_cpu else keys.shape[2]
+    if INVARIANT:
+        return _one_by_one(q, keys, values, visible)
+    end, first, recent = visible
+    used = keys.shape[2]
+    if q.is_cpu:  # reading a length costs a CPU nothing, while on a GPU it would break a graph
+        used = int(end.max()) if recent is None else max(int(end.max()), int(recent.max()) + 1)
     slots = torch.arange(used, device=q.device)
     sees = slots < end[..., None]  # [B, N, S]
     if first is not None:
         sees &= slots >= first[..., None]
-    if mask is not None:
-        node = slots - end[..., None]
-        sees |= (node >= 0) & (node < nodes) & mask.gather(-1, node.clamp(0, nodes - 1))
+    if recent is not None:
+        sees.scatter_(2, torch.where(recent < 0, recent[..., -1:], recent).long(), True)
     # Dense, because PyTorch's own GPU kernels fail on a query that is not aligned.
     q, keys, values = q.contiguous().transpose(1, 2), keys[:, :, :used], values[:, :, :used]
     if own is None:
@@ -39,3 +42,15 @@ def tree_attention(
     out = torch.einsum("bhgns,bhsd->bnhgd", weights[..., :used], values)
     out = out + torch.einsum("bhgnm,bnmhd->bnhgd", weights[..., used:], own[:, :, :, 1])
     return out.flatten(2, 3)
+
+
+def _one_by_one(q: Tensor, keys: Tensor, values: Tensor, visible: Visible) -> Tensor:
+    """Each query alone, over its own text in order: the very call that plain decoding makes."""
+    (end, first, recent), out = visible, q.new_empty(q.shape)
+    for b, n in itertools.product(*map(range, end.shape)):
+        slots = torch.arange(0 if first is None else int(first[b, n]), int(end[b, n]))
+        if recent is not None:
+            slots = torch.cat([slots, recent[b, n][recent[b, n] >= 0].cpu()])
+        own = q[b, n, None, :, None].clone(), keys[b, None, :, slots], values[b, None, :, slots]
+        out[b, n] = F.scaled_dot_product_attention(*own, enable_gqa=True)[0, :, 0]
+    return out

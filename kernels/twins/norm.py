@@ -1,16 +1,14 @@
-"""RMSNorm, alone and after a residual sum. It is computed in fp32."""
+"""RMSNorm, computed in fp32."""
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-    return (normed * weight).to(x.dtype)
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    gain = None if weight is None else weight.float()
+    return F.rms_norm(x.float(), x.shape[-1:], gain, eps).to(x.dtype)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The norm of `x + residual`, and that sum."""
-    total = x + residual
-    return rms_norm(total, weight, eps), total
+def fold_gain(matrix: Tensor, gain: Tensor) -> Tensor:
+    """The matrix that, after a norm without a gain, does what `matrix` does after one with it."""
+    return (matrix.float() * gain.float()).to(matrix.dtype)

@@ -3,32 +3,56 @@
 import torch
 from torch import Tensor
 
+from drafthead.kernels.quantized import Weight
+from drafthead.kernels.structs import Norm
+from drafthead.kernels.twins.linear import linear
+from drafthead.kernels.twins.norm import rms_norm
+
 
 def frequencies(theta: float, size: int, device: torch.device) -> Tensor:
     return 1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32, device=device) / size)
 
 
+def angles(positions: Tensor, frequencies: Tensor, gain: float = 1.0) -> tuple[Tensor, Tensor]:
+    """The cosines and sines [B, N, D/2] of positions [B, N], times `gain`."""
+    turned = positions[..., None] * frequencies
+    return turned.cos() * gain, turned.sin() * gain
+
+
 def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    cos, sin = cos[:, :, None], sin[:, :, None]
+    cos, sin = cos.unsqueeze(2), sin.unsqueeze(2)
     low, high = x.float().chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+    turned = (low * cos).addcmul(high, sin, value=-1), (high * cos).addcmul(low, sin)
+    return torch.cat(turned, dim=-1).to(x.dtype)
 
 
-def rotate(x: Tensor, positions: Tensor, theta: float, offset: int = 0) -> Tensor:
-    """x [B, N, heads, D], turned to `positions + offset` [B, N]."""
-    angles = (positions + offset)[..., None] * frequencies(theta, x.shape[-1], x.device)
-    return _turn(x, angles.cos(), angles.sin())
+def rotate(
+    x: Tensor, positions: Tensor, theta: float, offset: int = 0, norm: Norm | None = None
+) -> Tensor:
+    """x [B, N, heads, D], with each head normed, and turned to `positions + offset` [B, N]."""
+    turned = angles(positions + offset, frequencies(theta, x.shape[-1], x.device))
+    return _turn(x if norm is None else rms_norm(x, *norm), *turned)
 
 
 def rope_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, lengths: Tensor
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    norm: Norm | None,
+    angles: tuple[Tensor, Tensor],
+    cache: Tensor,
+    lengths: Tensor,
 ) -> Tensor:
-    """Return the rotated q, and write node n's rotated k and its v to slot `lengths + n`.
+    """Project x [B, N, H] to q, k and v, and return the rotated q [B, N, heads, D].
 
-    q, k and v are [B, N, heads, D], cos and sin [B, N, D/2], and `cache` [2, B, KV heads, S, D].
+    Node n's rotated k and its v go to slot `lengths + n` of `cache` [2, B, KV heads, S, D].
+    `angles` are the cosines and sines, [B, N, D/2].
     """
-    rows = torch.arange(q.shape[0], device=q.device)[:, None]
-    slots = lengths[:, None] + torch.arange(q.shape[1], device=q.device)
-    cache[0][rows, :, slots] = _turn(k, cos, sin)
-    cache[1][rows, :, slots] = v
-    return _turn(q, cos, sin)
+    kv_heads, size = cache.shape[2], cache.shape[4]
+    qkv = linear(x, weight, bias, norm=norm).unflatten(-1, (-1, size))
+    qk = qkv[:, :, :-kv_heads]
+    qk.copy_(_turn(qk, *angles))
+    rows = torch.arange(x.shape[0], device=x.device)[:, None]
+    slots = lengths[:, None] + torch.arange(x.shape[1], device=x.device)
+    cache[:, rows, :, slots] = qkv[:, :, -2 * kv_heads :].unflatten(2, (2, kv_heads))
+    return qk[:, :, :-kv_heads]

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from drafthead.kernels.quantized import Weight
 from drafthead.kernels.structs import Noise
+from drafthead.kernels.twins.linear import linear
 
 # SplitMix64's increment and multipliers (Steele, Lea and Flood, 2014), as signed integers.
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
@@ -33,18 +35,22 @@ def gumbel(seeds: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
 
 
 def top_tokens(
-    logits: Tensor,
+    x: Tensor,
     k: int,
     noise: Noise | None = None,
     token_ids: Tensor | None = None,
     sharpness: float = 1.0,
+    weight: Weight | None = None,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The log-probabilities and ids [B, N, k] of the k best of logits [B, N, V], best first.
+    """The log-probabilities and ids [B, N, k] of the k best logits, best first.
 
-    `token_ids` [V] names the token of each column, for a draft vocabulary. `sharpness` scales the
-    logits after the noise. With k = 1, a tie goes to the first column, as in transformers.
+    The logits [B, N, V] are `x @ weight.T`, or x itself, plus any bias. `token_ids` [V] names the
+    token of each column, for a draft vocabulary. `sharpness` scales the logits after the noise.
+    With k = 1, a tie goes to the first column, as in transformers.
     """
-    logits = logits.float()
+    logits = (x if weight is None else linear(x, weight)).float()
+    logits = logits if bias is None else logits + bias
     if token_ids is None:
         token_ids = torch.arange(logits.shape[-1], device=logits.device)
     if noise is not None:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from drafthead.kernels.structs import Candidates, Tree
+from drafthead.kernels.structs import Candidates, Tree, Visible
 
 
 def _best_first(scores: Tensor) -> Tensor:
@@ -41,3 +41,16 @@ def select_tree(pool: Candidates, nodes: int, max_depth: int) -> Tree:
     for _ in range(max_depth):  # a fixed count, so that a CUDA graph can capture it
         mask = mask | mask.take_along_dim(parents[..., None], dim=1)
     return Tree(pool.tokens.gather(1, kept), parents, mask.sum(-1) - 1, valid, mask)
+
+
+def ancestry(mask: Tensor, lengths: Tensor, window: int) -> Visible:
+    """What the nodes of a tree see, which lies in the cache from slot `lengths` on.
+
+    The last `window` positions of each node's text are listed, in their order. No node is deeper
+    than that, so all earlier positions are in their own slots.
+    """
+    order = mask.cumsum(-1) * mask  # [B, N, N]: an ancestor's depth + 1
+    depths = order.amax(-1, keepdim=True) - window + torch.arange(window, device=mask.device)
+    nodes = (order[:, :, None] == depths[..., None] + 1).byte().argmax(-1)
+    recent = lengths[:, None, None] + torch.where(depths > 0, nodes, depths)
+    return Visible((lengths[:, None] + depths[..., 0]).clamp(min=0), recent=recent.int())

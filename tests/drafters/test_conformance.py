@@ -56,10 +56,16 @@ def training_logits(model, head, corpus):
 @torch.no_grad()
 def test_logits_are_the_same_in_training_and_in_decoding(tiny, head, text, monkeypatch):
     """Every node of a live tree that lies on the true text, at every step."""
-    all_starts = training_logits(tiny.model, head, text)
+    all_starts = training_logits(tiny.model, head, text).log_softmax(-1)
     stepper = TreeDecoder(tiny, head, TREE).engine.stepper
     logits, grown, top_tokens, grow = [], [], ops.top_tokens, ops.grow
-    monkeypatch.setattr(ops, "top_tokens", lambda x, *a: logits.append(x[0]) or top_tokens(x, *a))
+
+    def watched(x, *args, **named):
+        if not named:  # the head's call; the base model names its weight
+            logits.append(torch.nn.functional.linear(x[0], *args[-2:]).log_softmax(-1))
+        return top_tokens(x, *args, **named)
+
+    monkeypatch.setattr(ops, "top_tokens", watched)
     monkeypatch.setattr(ops, "grow", lambda *a: grown.append(grow(*a)) or grown[-1])
     depths_seen, batch = set(), stepper.new_batch(1, 64)
     for index, want in enumerate(all_starts.split((text.answer_lengths - 1).tolist(), dim=1)):
@@ -93,7 +99,8 @@ def test_a_later_token_or_another_example_changes_no_earlier_logit(tiny, head):
 def test_a_saved_head_loads_as_it_was(tiny, head, text, tmp_path, monkeypatch):
     monkeypatch.setattr(head, "calibration", [Confidence(1.5, 0.75, 0.5)])
     save_head(head, tmp_path / "head")
-    loaded = TreeDecoder(tiny, load_head(tmp_path / "head")).head
+    loaded = load_head(tmp_path / "head").to(DEVICE)
+    loaded.attach(tiny.model)
     assert (type(loaded), loaded.calibration) == (type(head), head.calibration)
     assert torch.equal(*(training_logits(tiny.model, h, text) for h in (head, loaded)))
 

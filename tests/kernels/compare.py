@@ -1,9 +1,12 @@
 """Running an op as its kernel and as its twin."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 
 from drafthead.kernels import ops
+from drafthead.kernels.mode import CHAINED
 from tests.helpers import DEVICE
 
 pytest.importorskip("triton")
@@ -15,6 +18,26 @@ every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 # The norm of the error over the norm of the twin's fp32 result: about three roundings of the dtype
 # (2^-11 for fp16, 2^-8 for bf16), and for fp32 the rounding of a long sum.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
+
+PLANS = {
+    "matvec": ("matvec", 1, 32, 64),
+    "skinny": ("skinny", 16, 32),
+    "tiled": ("tiled", 16, 32, 64),
+    "split": ("tiled", 16, 32, 64, 4, 2, 3),
+    "blas": ("blas",),
+}
+every_path = pytest.mark.parametrize("path", PLANS)
+
+
+@contextmanager
+def forced(path):
+    """Every product takes this path, as part of a step, where the kernels overlap."""
+    from drafthead.kernels.fused import plans
+
+    plan = plans.Plan(*PLANS[path], ahead=128, folds=2 * (path in ("matvec", "skinny", "tiled")))
+    with pytest.MonkeyPatch.context() as patch, CHAINED.on():
+        patch.setattr(plans, "choose", lambda job: plan)
+        yield
 
 
 def randn(*shape, dtype=torch.float32, layout="dense", scale=1.0):

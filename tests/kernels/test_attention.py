@@ -1,7 +1,9 @@
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from drafthead.kernels import ops
+from drafthead.kernels.mode import INVARIANT
 from drafthead.kernels.structs import Visible
 from tests.helpers import DEVICE
 from tests.kernels.compare import (
@@ -12,6 +14,16 @@ from tests.kernels.compare import (
     randn,
     twin,
 )
+
+
+def random_tree(batch, nodes):
+    """The mask of trees no deeper than 8."""
+    mask = torch.eye(nodes, dtype=torch.bool).repeat(batch, 1, 1)
+    for tree in mask:
+        for node in range(1, nodes):
+            shallow = (tree[:node].sum(1) <= 8).nonzero()[-3:, 0]
+            tree[node] |= tree[shallow[torch.randint(len(shallow), ())]]
+    return mask.to(DEVICE)
 
 
 @every_dtype
@@ -31,11 +43,36 @@ def test_tree_attention_agrees_with_its_twin(
     batch = len(lengths)
     q = randn(batch, nodes, heads, size, dtype=dtype, layout=layout)
     keys, values = randn(2, batch, kv_heads, slots, size, dtype=dtype, layout=layout)
-    mask = (randn(batch, nodes, nodes) > 0).tril() | torch.eye(nodes, device=DEVICE).bool()
-    end = torch.tensor(lengths, device=DEVICE)[:, None].expand(-1, nodes)
-    window = end - torch.arange(nodes, device=DEVICE) - 20 if layout == "sliced" else None
-    args = (q, keys, values, Visible(end, None if window is None else window.clamp(min=0), mask))
-    assert_near(fused(ops.tree_attention, *args), twin(ops.tree_attention, *args), dtype)
+    mask, verified = random_tree(batch, nodes), torch.tensor(lengths, device=DEVICE)
+    visible = fused(ops.ancestry, mask, verified, 8)
+    assert all(map(torch.equal, visible[::2], twin(ops.ancestry, mask, verified, 8)[::2]))
+    sees = (torch.arange(slots, device=DEVICE) < verified[:, None, None]).repeat(1, nodes, 1)
+    for row, length in enumerate(lengths):
+        sees[row, :, length : length + nodes] = mask[row]
+    wide = (x.float().contiguous() for x in (q.transpose(1, 2), keys, values))
+    want = scaled_dot_product_attention(*wide, sees[:, None], enable_gqa=True).transpose(1, 2)
+    for run in (fused, twin):
+        assert_near(run(ops.tree_attention, q, keys, values, visible), want, dtype)
+
+
+@every_dtype
+@pytest.mark.usefixtures("ordered_sums")
+@pytest.mark.parametrize("backend", ["triton", *["twins"] * (DEVICE.type == "cpu")])
+@pytest.mark.parametrize("length", [0, 30, 155, 1050])
+def test_an_invariant_node_gets_the_bits_of_plain_decoding(dtype, backend, length):
+    """Also in a cache of another size, which is split otherwise."""
+    nodes, verified = 11, torch.tensor([length], device=DEVICE)
+    q, cache = randn(1, nodes, 3, 64, dtype=dtype), randn(2, 1, 1, 2100, 64, dtype=dtype)
+    mask = random_tree(1, nodes)
+    with ops.using(backend), INVARIANT.on():
+        together = ops.tree_attention(q, *cache, ops.ancestry(mask, verified, 32))
+        for node in (0, 5, 6, 7, 10):
+            path = mask[0, node].nonzero()[:, 0]
+            own = cache[..., : length + 40, :].clone()
+            own[..., length : length + len(path), :] = cache[..., length + path, :]
+            visible = ops.ancestry(mask[:, :1, :1], verified + len(path) - 1, 32)
+            alone = ops.tree_attention(q[:, node, None], *own, visible)
+            assert torch.equal(alone[0, 0], together[0, node])
 
 
 @every_dtype
@@ -46,7 +83,7 @@ def test_packed_sequences_attend_as_they_would_alone(dtype, copies):
     q = randn(copies, 90, 4, 16, dtype=dtype)
     keys, values = randn(2, copies, 2, 90, 16, dtype=dtype)
     pieces = (x.float().split(lengths, dim=2) for x in (q.transpose(1, 2), keys, values))
-    attend = torch.nn.functional.scaled_dot_product_attention
+    attend = scaled_dot_product_attention
     alone = [attend(*qkv, is_causal=True, enable_gqa=True) for qkv in zip(*pieces, strict=True)]
     for run in (fused, twin):
         got = run(ops.tree_attention, q, keys, values, Visible.causal(positions))

@@ -1,12 +1,17 @@
+from functools import partial
+
 import pytest
 import torch
 
 from drafthead.kernels import ops
+from drafthead.kernels.structs import Affine, Norm
 from tests.helpers import DEVICE
 from tests.kernels.compare import (
     assert_near,
     assert_same_gradients,
     every_dtype,
+    every_path,
+    forced,
     fused,
     randint,
     randn,
@@ -19,36 +24,16 @@ every_shape = pytest.mark.parametrize(("width", "layout"), SHAPES)
 
 @every_dtype
 @every_shape
-def test_rms_norm_and_its_gradients_agree_with_the_twin(dtype, width, layout):
+def test_rms_norm_and_its_gradients_agree_with_the_twin(dtype, width, layout, monkeypatch):
+    monkeypatch.setattr("drafthead.kernels.fused.norm.BACKWARD_PROGRAMS", 2)
     args = randn(2, 3, width, dtype=dtype, layout=layout), randn(width, dtype=dtype, layout=layout)
     assert_near(fused(ops.rms_norm, *args, 1e-5), twin(ops.rms_norm, *args, 1e-5), dtype)
     assert_same_gradients(ops.rms_norm, args, (1e-5,), dtype)
 
 
-@every_dtype
-@every_shape
-def test_add_rms_norm_and_its_gradients_agree_with_the_twin(dtype, width, layout, monkeypatch):
-    monkeypatch.setattr("drafthead.kernels.fused.norm.BACKWARD_PROGRAMS", 2)
-    x, residual = randn(5, width, dtype=dtype, layout=layout), randn(5, width, dtype=dtype)
-    args = (x, residual, randn(width, dtype=dtype))
-
-    def both_outputs(*inputs):
-        return torch.cat(ops.add_rms_norm(*inputs, 1e-5))
-
-    assert fused(both_outputs, *args).dtype == dtype
-    assert_same_gradients(both_outputs, args, (), dtype)
-
-
 def test_rms_norm_does_not_overflow_on_large_fp16_values():
     x = torch.full((1, 64), 60_000, dtype=torch.float16, device=DEVICE)
     assert torch.equal(fused(ops.rms_norm, x, torch.ones_like(x[0]), 1e-5), torch.ones_like(x))
-
-
-@every_dtype
-@every_shape
-def test_silu_mul_and_its_gradient_agree_with_the_twin(dtype, width, layout):
-    gate_up = randn(2, 3, 2 * width, dtype=dtype, layout=layout)
-    assert_same_gradients(ops.silu_mul, [gate_up], (), dtype)
 
 
 @every_dtype
@@ -59,18 +44,83 @@ def test_rotate_and_its_gradient_agree_with_the_twin(dtype, size, layout):
 
 
 @every_dtype
+def test_rotate_norms_each_head_first(dtype):
+    args = randn(2, 3, 5, 10, dtype=dtype, layout="sliced"), randn(10, dtype=dtype)
+    positions = randint(40, 2, 3)
+
+    def rotate(x, gain):
+        return ops.rotate(x, positions, 1e4, norm=Norm(gain, 1e-5))
+
+    assert_near(fused(rotate, *args), twin(rotate, *args), dtype)
+    assert_same_gradients(rotate, args, (), dtype)
+
+
+def test_angles_agree_with_the_twin_far_into_a_context():
+    args = randint(130_000, 2, 3), torch.rand(5, device=DEVICE), 1.2
+    torch.testing.assert_close(fused(ops.angles, *args), twin(ops.angles, *args))
+
+
+@every_dtype
+@every_path
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "layout"),
-    [(9, 3, 64, "dense"), (2, 2, 10, "sliced"), (4, 1, 96, "gapped")],
+    ("heads", "kv_heads", "size", "layout"), [(3, 1, 64, "dense"), (2, 2, 10, "gapped")]
 )
-def test_rope_writes_only_the_slots_after_each_rows_length(dtype, heads, kv_heads, size, layout):
-    qkv = randn(2, 3, heads + 2 * kv_heads, size, dtype=dtype, layout=layout)
-    angles, lengths = randn(2, 3, size // 2), torch.tensor([0, 6], device=DEVICE)
-    args = (*qkv.split([heads, kv_heads, kv_heads], dim=2), angles.cos(), angles.sin())
+def test_rope_writes_only_the_slots_after_each_rows_length(
+    dtype, path, heads, kv_heads, size, layout
+):
+    width, lengths = (heads + 2 * kv_heads) * size, torch.tensor([0, 6], device=DEVICE)
+    args = [
+        randn(*shape, dtype=dtype, layout=layout) for shape in ((2, 3, 40), (width, 40), (width,))
+    ]
+    turned = randn(2, 3, size // 2)
     cache = randn(2, 2, kv_heads, 9, size, dtype=dtype, layout=layout)
     before, wanted_cache = cache.clone(), cache.float().clone()
-    got = fused(lambda *a: ops.rope_and_cache(*a, cache, lengths), *args)
-    assert_near(got, twin(ops.rope_and_cache, *args, wanted_cache, lengths), dtype)
+
+    def project(into, x, weight, bias):
+        angles = turned.cos(), turned.sin()
+        return ops.rope_and_cache(x, weight, bias, Norm(None, 1e-5), angles, into, lengths)
+
+    with forced(path):
+        got = fused(partial(project, cache), *args)
+    assert_near(got, twin(partial(project, wanted_cache), *args), dtype)
     assert_near(cache, wanted_cache, dtype)
     assert torch.equal(cache[:, 0, :, 3:], before[:, 0, :, 3:])
     assert torch.equal(cache[:, 1, :, :6], before[:, 1, :, :6])
+
+
+def test_take_moves_every_part_of_a_state():
+    parts = (
+        randn(2, 5, 1030),
+        randint(9, 2, 5),
+        randn(2, 5, 3, 4, layout="gapped"),
+        randn(2, 5, 0),
+    )
+    parts += (randn(1, 5, 7, dtype=torch.float16).expand(2, -1, -1),)
+    nodes = randint(5, 2, 7)
+    torch.testing.assert_close(
+        fused(ops.take, parts, nodes), twin(ops.take, parts, nodes), atol=0, rtol=0
+    )
+
+
+@every_dtype
+@pytest.mark.parametrize("first_normed", [False, True])
+def test_join_and_its_gradients_agree_with_the_twin(dtype, first_normed):
+    args = [randn(*shape, dtype=dtype, layout="sliced") for shape in ((2, 3, 70), (2, 3, 9), (70,))]
+    by = Affine(*randn(2, 9, dtype=dtype))
+
+    def join(a, b, gain):
+        return ops.join(
+            a if first_normed else a * gain, b, Norm(gain, 1e-5) if first_normed else None, by
+        )
+
+    assert_near(fused(join, *args), twin(join, *args), dtype)
+    assert_same_gradients(join, args, (), dtype)
+
+
+def test_put_writes_only_the_given_slots():
+    keys, values = randn(2, 3, 2, 3, 10).unbind(2)
+    slots, cache = torch.tensor([[0, 1, 2], [5, 6, 7]], device=DEVICE), randn(2, 2, 3, 9, 10)
+    want = cache.clone()
+    fused(lambda *a: ops.put(*a, cache), keys, values, slots)
+    twin(ops.put, keys, values, slots, want)
+    assert torch.equal(cache, want)

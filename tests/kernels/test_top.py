@@ -7,7 +7,7 @@ from drafthead.kernels import ops
 from drafthead.kernels.structs import Noise
 from drafthead.kernels.twins import top
 from tests.helpers import DEVICE
-from tests.kernels.compare import every_dtype, fused, randint, randn, twin
+from tests.kernels.compare import every_dtype, every_path, forced, fused, randint, randn, twin
 
 
 @every_dtype
@@ -21,6 +21,34 @@ def test_top_tokens_agree_with_the_twin(dtype, vocab, k, layout):
     # Equal logits may come in either order, so the tokens are checked by their values.
     assert torch.equal(logits.gather(-1, tokens), logits.topk(k).values)
     assert (tokens.sort().values.diff() > 0).all()
+
+
+@every_path
+@pytest.mark.parametrize("sampled", [False, True])
+def test_the_projection_is_part_of_top_tokens_on_every_path(path, sampled):
+    noise = Noise(0.7, randint(99, 2), randint(9000, 2, 3)) if sampled else None
+    args = (randn(2, 3, 72), 4, noise, None, 1.3, randn(300, 72, scale=0.2), randn(300))
+    with forced(path):
+        got = fused(ops.top_tokens, *args)
+    torch.testing.assert_close(got, twin(ops.top_tokens, *args), atol=1e-4, rtol=0)
+
+
+@every_dtype
+@pytest.mark.parametrize(("k", "p"), [(1, 1), (50, 1), (9000, 0.9), (50, 0.5), (9000, 1e-6)])
+def test_the_cutoff_is_that_of_a_sort(dtype, k, p):
+    logits = randn(2, 2, 9000, dtype=dtype, layout="sliced", scale=3)
+    logits[0, 0, 10:] = -math.inf
+    logits[0, 1] = logits[0, 1].round()  # ties
+    args = (logits, k, p, 0.8)
+    assert torch.equal(fused(ops.cutoff, *args).float(), twin(ops.cutoff, *args))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 0])
+def test_the_search_for_a_cutoff_ends_on_broken_logits(value):
+    logits = torch.full((1, 1, 40), float(value), device=DEVICE)
+    with ops.using("triton"):
+        assert not (logits < ops.cutoff(logits, 5, 0.9, 1.0)).any()
 
 
 @pytest.mark.parametrize("subset", [False, True])

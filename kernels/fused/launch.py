@@ -1,0 +1,98 @@
+"""Launching kernels so that they overlap, and compiling many of them at once.
+
+On Hopper, a kernel may start while the one ahead still runs (programmatic dependent launch). Until
+it calls `wait`, it reads nothing but weights, and writes nothing.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch.overrides import TorchFunctionMode
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from drafthead.kernels.mode import CHAINED
+
+LINE = tl.constexpr(128)  # bytes in a cache line
+_rehearsed: ContextVar[list[Any] | None] = ContextVar("rehearsed", default=None)
+
+
+@triton.jit
+def let_next_start(CHAINED: tl.constexpr) -> None:
+    if CHAINED:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def wait(CHAINED: tl.constexpr) -> None:
+    """Wait for the results of the kernel ahead. The next one may start now, if it has not."""
+    if CHAINED:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def follow(CHAINED: tl.constexpr) -> None:
+    """The first line of a kernel that has nothing to fetch beforehand."""
+    let_next_start(CHAINED)
+    wait(CHAINED)
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, CHAINED: tl.constexpr) -> None:
+    """Ask the L2 cache for these lines. This is only a hint, so it may come before `wait`."""
+    if CHAINED:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+        )
+
+
+@cache
+def _can_chain(device: int) -> bool:
+    return torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def launch(kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None:
+    """Run a kernel that takes `CHAINED` and calls `wait`."""
+    on_gpu = isinstance(kernel, triton.JITFunction)
+    chained = on_gpu and bool(CHAINED) and _can_chain(torch.cuda.current_device())
+    options |= {"CHAINED": chained, "launch_pdl": chained}
+    if on_gpu and (rehearsed := _rehearsed.get()) is not None:
+        rehearsed.append(kernel.run(*args, grid=grid, warmup=True, **options))
+    else:
+        kernel[grid](*args, **options)
+
+
+class _ZeroedMemory(TorchFunctionMode):
+    """What a skipped kernel leaves unwritten may be used as an index, so it must be a valid one."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        out = func(*args, **kwargs or {})
+        return out.zero_() if "empty" in getattr(func, "__name__", "") else out
+
+
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """Inside, kernels are not run but compiled, on all cores. Every result is meaningless."""
+    kernels: list[Any] = []
+    device, token = torch.cuda.current_device(), _rehearsed.set(kernels)
+    threads = min(os.cpu_count() or 1, 16)
+    try:
+        with ThreadPoolExecutor(
+            threads, initializer=torch.cuda.set_device, initargs=(device,)
+        ) as pool:
+            with triton.AsyncCompileMode(pool, ignore_errors=True), _ZeroedMemory():
+                yield
+            compiled = {k.result() if hasattr(k, "result") else k for k in kernels}
+            list(pool.map(lambda kernel: kernel.run, compiled))  # which builds their launchers
+    finally:
+        _rehearsed.reset(token)

@@ -1,0 +1,64 @@
+"""Weight-only quantization: symmetric, and rounded to the nearest value."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from drafthead.errors import InputError
+
+GROUP = 64  # int4 weights that share a scale; int8 and fp8 have one scale for each row
+LARGEST = {"int8": 127, "int4": 7, "fp8": 448}
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A matrix [outputs, inputs]. In int4, two groups share their bytes, the first one low."""
+
+    kind: str
+    values: Tensor
+    scales: Tensor  # fp32 [outputs, groups]
+    shape: tuple[int, int]
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.scales.nbytes
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        values = self.values
+        if self.kind == "int4":
+            values = values.view(len(values), -1, GROUP)
+            values = torch.stack([values << 4 >> 4, values >> 4], dim=2)
+        groups = values.float().view(*self.scales.shape, -1) * self.scales[..., None]
+        return groups.flatten(1)[:, : self.shape[1]].to(dtype)
+
+
+Weight: TypeAlias = Tensor | Quantized
+
+
+def quantize(weight: Tensor, kind: str) -> Quantized:
+    """A matrix [outputs, inputs] as `int8`, `int4` or `fp8`, for `linear`."""
+    if not isinstance(kind, str) or kind not in LARGEST:
+        raise InputError(f"The quantization must be int8, int4 or fp8, not {kind!r}.")
+    is_matrix = isinstance(weight, Tensor) and weight.ndim == 2 and weight.numel() > 0
+    if not (is_matrix and weight.is_floating_point()):
+        raise InputError("quantize takes a floating-point matrix that is not empty.")
+    (outputs, inputs), wide = weight.shape, weight.detach().float().contiguous()
+    groups = wide[:, None]
+    if kind == "int4":
+        groups = F.pad(wide, (0, -inputs % (2 * GROUP))).view(outputs, -1, GROUP)
+    scales = groups.abs().amax(-1).clamp(min=1e-30) / LARGEST[kind]
+    if not scales.isfinite().all():
+        raise InputError("A matrix with NaN or infinite values cannot be quantized.")
+    values = (groups / scales[..., None]).flatten(1).clamp(-LARGEST[kind], LARGEST[kind])
+    values = values.to(torch.float8_e4m3fn) if kind == "fp8" else values.round().to(torch.int8)
+    if kind == "int4":
+        low, high = values.view(outputs, -1, 2, GROUP).unbind(2)
+        values = (low & 15 | high << 4).flatten(1)
+    return Quantized(kind, values, scales, (outputs, inputs))

@@ -1,0 +1,58 @@
+"""A linear layer with the norm before it, and the activation and residual after it."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from drafthead.kernels.cpu import packed_product
+from drafthead.kernels.mode import CHAINED, INVARIANT
+from drafthead.kernels.quantized import Quantized, Weight
+from drafthead.kernels.structs import Norm
+from drafthead.kernels.twins.gate import silu_mul
+from drafthead.kernels.twins.norm import rms_norm
+
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "gelu": F.gelu,
+    "relu": F.relu,
+    "silu": F.silu,
+    "swiglu": silu_mul,  # which halves the width
+}
+
+
+def linear(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None = None,
+    *,
+    norm: Norm | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    max_blocks: int | None = None,
+) -> Tensor:
+    """`activation(norm(x) @ weight.T + bias) + residual`; `max_blocks` concerns only a kernel."""
+    if isinstance(weight, Quantized):
+        weight = weight.dequantize(x.dtype)
+
+    def layer(rows: Tensor) -> Tensor:
+        rows = rows if norm is None else rms_norm(rows, *norm)
+        return ACTIVATIONS[activation](product(rows, weight, bias))
+
+    if INVARIANT:
+        rows = [layer(row.clone()) for row in x.reshape(-1, 1, x.shape[-1])]
+        y = torch.cat(rows).view(*x.shape[:-1], -1)
+    else:
+        y = layer(x)
+    y = y if residual is None else y + residual
+    return y if out is None else out.copy_(y)
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, which also takes half inputs with fp32 weights, and gives fp32 for them."""
+    if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
+        x = x.to(weight.dtype)
+    packed = packed_product(x, weight, bias) if CHAINED and not torch.is_grad_enabled() else None
+    return F.linear(x, weight, bias) if packed is None else packed

@@ -1,0 +1,39 @@
+"""Moving a head's vectors: choosing nodes, joining two vectors, and filling its cache."""
+
+import torch
+from torch import Tensor
+
+from drafthead.kernels.structs import Affine, Norm
+from drafthead.kernels.twins.norm import rms_norm
+
+
+def take(parts: tuple[Tensor, ...], nodes: Tensor) -> tuple[Tensor, ...]:
+    """Of each part [B, N, ...], the nodes [B, M]."""
+    return tuple(
+        part.gather(
+            1, nodes.view(*nodes.shape, *[1] * (part.ndim - 2)).expand(-1, -1, *part.shape[2:])
+        )
+        for part in parts
+    )
+
+
+def affine(x: Tensor, by: Affine) -> Tensor:
+    return torch.addcmul(by.shift.to(x.dtype), x, by.scale.to(x.dtype))
+
+
+def join(
+    a: Tensor, b: Tensor, a_by: Norm | Affine | None = None, b_by: Norm | Affine | None = None
+) -> Tensor:
+    """a and b [B, N, ...] side by side along their last axis, each normed or scaled first."""
+
+    def scaled(x: Tensor, by: Norm | Affine | None) -> Tensor:
+        return x if by is None else affine(x, by) if isinstance(by, Affine) else rms_norm(x, *by)
+
+    return torch.cat([scaled(a, a_by), scaled(b, b_by)], dim=-1)
+
+
+def put(keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor) -> None:
+    """Write keys and values [B, T, heads, D] to `slots` [B, T] of a cache [2, B, heads, S, D]."""
+    at = slots[:, None, :, None].expand(-1, keys.shape[2], -1, keys.shape[3])
+    for held, new in zip(cache, (keys, values), strict=True):
+        held.scatter_(2, at, new.transpose(1, 2))

@@ -1,0 +1,198 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from drafthead import InputError, linear, quantize
+from drafthead.kernels import ops
+from drafthead.kernels.mode import INVARIANT
+from drafthead.kernels.structs import Norm
+from tests.helpers import DEVICE
+from tests.kernels.compare import (
+    PLANS,
+    assert_near,
+    assert_same_gradients,
+    every_dtype,
+    every_path,
+    forced,
+    fused,
+    randn,
+    twin,
+)
+
+ACTIVATIONS = {None: lambda y: y, "gelu": F.gelu, "relu": F.relu, "silu": F.silu}
+every_backend = pytest.mark.parametrize("backend", ["triton", "twins"])
+
+
+def operands(dtype, rows=(2, 3), outputs=38, inputs=150, layout="dense"):
+    """x, a weight, a bias and a residual."""
+    weight = randn(outputs, inputs, dtype=dtype, layout=layout, scale=inputs**-0.5)
+    x, bias, residual = (
+        randn(*shape, dtype=dtype, layout=layout)
+        for shape in ((*rows, inputs), (outputs,), (*rows, outputs))
+    )
+    return x, weight, bias, residual
+
+
+def reference(x, weight, bias, residual, activation="silu"):
+    return ACTIVATIONS[activation](F.linear(x.float(), weight.float(), bias.float())) + residual
+
+
+@every_path
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_every_path_applies_the_bias_the_activation_and_the_residual(path, activation):
+    x, weight, bias, residual = operands(torch.float16, layout="sliced")
+    with ops.using("triton"), forced(path):
+        got = linear(x, weight, bias, activation=activation, residual=residual)
+    assert_near(got, reference(x, weight, bias, residual, activation), torch.float16)
+
+
+@every_dtype
+@every_path
+def test_every_path_takes_the_norm_and_the_gate(dtype, path):
+    x, weight, bias, residual = operands(dtype, layout="gapped")
+
+    def block(x, weight, bias, residual, gain=None):
+        norm = Norm(gain, 1e-5)
+        return ops.linear(x, weight, bias, norm=norm, activation="swiglu", residual=residual)
+
+    args = (x, weight, bias, residual[..., :19])
+    with forced(path):
+        assert_near(fused(block, *args), twin(block, *args), dtype)
+        assert_same_gradients(block, (*args, randn(150, dtype=dtype)), (), dtype)
+
+
+@every_path
+def test_a_folded_norm_does_not_overflow_in_fp16(path):
+    x, weight, _, _ = operands(torch.float16)
+    x[..., 3], norm = 60_000, Norm(None, 1e-5)
+
+    def normed(x, weight):
+        return ops.linear(x, weight, norm=norm)
+
+    with forced(path):
+        assert_near(fused(normed, x, weight), twin(normed, x, weight), torch.float16)
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"),
+    [((), 1, 1), ((1,), 70, 4100), ((2,), 5, 576), ((33,), 65, 130), ((300,), 8, 17), ((0,), 3, 4)],
+)
+def test_the_chosen_path_agrees_with_pytorch_on_awkward_shapes(dtype, rows, outputs, inputs):
+    x, weight, bias, residual = operands(dtype, rows, outputs, inputs)
+    with ops.using("triton"):
+        got = linear(x, weight, bias, activation="silu", residual=residual)
+    assert got.dtype == dtype
+    assert_near(got, reference(x, weight, bias, residual), dtype)
+
+
+@every_path
+def test_half_inputs_with_fp32_weights_give_fp32(path):
+    x, weight, bias, residual = operands(torch.float32)
+    x = x.half()
+    for backend in ("triton", "twins"):
+        with ops.using(backend), forced(path):
+            got = linear(x, weight, bias, activation="silu", residual=residual)
+        assert got.dtype == torch.float32
+        assert_near(got, reference(x, weight, bias, residual), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [
+        (k, p)
+        for k in ("int8", "fp8", "int4")
+        for p in PLANS
+        if k != "int4" or p not in ("matvec", "skinny")
+    ],
+)
+def test_every_path_reads_quantized_weights(kind, path):
+    x, weight, bias, residual = operands(torch.float16)
+    quantized = quantize(weight, kind)
+    for backend in ("triton", "twins"):
+        with ops.using(backend), forced(path):
+            got = linear(x, quantized, bias, activation="silu", residual=residual)
+        assert_near(got, reference(x, quantized.dequantize(), bias, residual), torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("kind", "error", "bits"), [("int8", 0.01, 8.1), ("fp8", 0.03, 8.1), ("int4", 0.13, 4.5)]
+)
+def test_quantizing_costs_the_error_and_the_bits_of_its_grid(kind, error, bits):
+    weight = randn(9, 512) * torch.logspace(-4, 4, 9, device=DEVICE)[:, None]
+    quantized = quantize(weight, kind)
+    assert ((quantized.dequantize() - weight).norm(dim=1) < error * weight.norm(dim=1)).all()
+    assert 8 * quantized.nbytes <= bits * weight.numel()
+    assert not quantize(0 * weight, kind).dequantize().any()
+
+
+@pytest.mark.parametrize("rows", [1, 40, 300])
+def test_the_persistent_kernel_keeps_to_its_blocks(rows, monkeypatch):
+    from drafthead.kernels.fused import linear as kernel
+    from drafthead.kernels.fused import product
+
+    grids, launch = [], kernel.launch
+    for module in (kernel, product):
+        monkeypatch.setattr(
+            module, "launch", lambda f, g, *a, **k: grids.append(g) or launch(f, g, *a, **k)
+        )
+    x, weight, bias, residual = operands(torch.float16, (rows,), 300, 40)
+    with ops.using("triton"):
+        got = linear(x, weight, bias, activation="silu", residual=residual, max_blocks=2)
+    assert grids == [(2,)]
+    assert_near(got, reference(x, weight, bias, residual), torch.float16)
+
+
+@every_backend
+@pytest.mark.parametrize("target", ["dense", "gapped", "residual", "x"])
+def test_out_receives_the_result_even_where_it_is_an_input(backend, target):
+    x, weight, bias, residual = operands(torch.float32, outputs=70, inputs=70)
+    want = reference(x, weight, bias, residual)
+    out = {"residual": residual, "x": x}.get(target, randn(2, 3, 70, layout=target))
+    with ops.using(backend):
+        assert linear(x, weight, bias, activation="silu", residual=residual, out=out) is out
+    assert_near(out, want, torch.float32)
+
+
+@every_dtype
+@pytest.mark.usefixtures("ordered_sums")
+@pytest.mark.parametrize("backend", ["triton", *["twins"] * (DEVICE.type == "cpu")])
+def test_an_invariant_row_does_not_depend_on_the_others(dtype, backend):
+    x, weight, _, _ = operands(dtype, (70,), 64, 576)
+    around = {"norm": Norm(None, 1e-5), "activation": "swiglu"}
+    with ops.using(backend), INVARIANT.on():
+        together = ops.linear(x, weight, **around)
+        for rows in (slice(0, 1), slice(37, 38), slice(50, 70)):
+            assert torch.equal(ops.linear(x[rows], weight, **around), together[rows])
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"activation": "tanh"}, "activation"),
+        ({"weight": torch.zeros(3, 5)}, "takes 5 inputs"),
+        ({"weight": torch.zeros(3, 4).half()}, "dtype"),
+        ({"x": torch.zeros(2, 4).long()}, "x must be"),
+        ({"bias": torch.zeros(4)}, "bias"),
+        ({"residual": torch.zeros(3)}, "residual"),
+        ({"out": torch.zeros(2, 3).half()}, "out must be"),
+        ({"out": torch.zeros(2, 3), "bias": torch.zeros(3, requires_grad=True)}, "gradient"),
+        ({"max_blocks": 0}, "max_blocks"),
+    ],
+)
+def test_a_bad_argument_is_named(change, named):
+    with pytest.raises(InputError, match=named):
+        linear(**{"x": torch.zeros(2, 4), "weight": torch.zeros(3, 4)} | change)
+
+
+@pytest.mark.parametrize(
+    ("weight", "kind", "named"),
+    [
+        (torch.ones(2, 2), "int3", "int3"),
+        (torch.ones(2), "int8", "matrix"),
+        (torch.ones(2, 2) / 0, "fp8", "NaN"),
+    ],
+)
+def test_what_cannot_be_quantized_is_refused(weight, kind, named):
+    with pytest.raises(InputError, match=named):
+        quantize(weight, kind)
