@@ -12,11 +12,13 @@ from pathlib import Path
 from drafthead.data.answers import answer_all, as_message, kept_answers, regenerated_answers
 from drafthead.data.conversations import Conversation, read_conversations, source_fingerprint
 from drafthead.data.corpus import Corpus
+from drafthead.data.journal import Journal
 from drafthead.data.questions import OPENERS, Asker, check_mix
 from drafthead.data.writer import Writer
 from drafthead.errors import InputError, require_count, require_flag, require_number
 from drafthead.files import make_folder
 from drafthead.models.pretrained import Pretrained
+from drafthead.models.processes import ALONE, Processes
 
 log = logging.getLogger(__name__)
 
@@ -76,19 +78,22 @@ class DataSettings:
         return itertools.islice(conversations, self.limit)
 
 
-def prepare_corpus(base: Pretrained, settings: DataSettings) -> Corpus:
+def prepare_corpus(
+    base: Pretrained, settings: DataSettings, processes: Processes = ALONE
+) -> Corpus:
+    """The same in every process. Only the main one reads and writes the cache."""
     folder = Path(settings.cache_dir).expanduser()
-    path = folder / f"{_cache_key(base, settings)}.safetensors"
-    if path.exists():
-        try:
-            corpus = Corpus.load(path)
-            log.info("Using the tokens cached in %s.", path)
-            return corpus
-        except InputError as error:
-            log.warning("%s It is made again.", error)
+    path = folder / f"{processes.on_main(lambda: _cache_key(base, settings))}.safetensors"
+    if (cached := processes.on_main(lambda: _cached(path))) is not None:
+        return cached
     make_folder(folder)  # before the work, which it would be a pity to lose
+    journal = Journal(path.with_suffix(".unfinished"))
     skipped: Counter[str] = Counter()
-    corpus = _make(base, settings, skipped)
+    writer = Writer(base, settings.seed, settings.batch_size, journal, processes)
+    corpus = _make(writer, settings, skipped)
+    if corpus:
+        processes.on_main(lambda: corpus.save(path))
+    journal.remove()
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in skipped.items())
     if not corpus:
         cause = "it has no answers, so set data.regenerate=true"
@@ -98,8 +103,18 @@ def prepare_corpus(base: Pretrained, settings: DataSettings) -> Corpus:
         )
     if skipped:
         log.warning("Answers skipped: %s.", reasons)
-    corpus.save(path)
     return corpus
+
+
+def _cached(path: Path) -> Corpus | None:
+    if path.exists():
+        try:
+            corpus = Corpus.load(path)
+            log.info("Using the tokens cached in %s.", path)
+            return corpus
+        except InputError as error:
+            log.warning("%s It is made again.", error)
+    return None
 
 
 def _cache_key(base: Pretrained, settings: DataSettings) -> str:
@@ -123,8 +138,8 @@ def _cache_key(base: Pretrained, settings: DataSettings) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
-def _make(base: Pretrained, settings: DataSettings, skipped: Counter[str]) -> Corpus:
-    writer = Writer(base, settings.seed, settings.batch_size)
+def _make(writer: Writer, settings: DataSettings, skipped: Counter[str]) -> Corpus:
+    base = writer.base
     max_length = min(settings.max_length, base.model.context_length)
     limits = (settings.answer_tokens, max_length, skipped)
     if settings.path is not None:

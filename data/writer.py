@@ -2,16 +2,18 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from drafthead.data.journal import Journal
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.step import Request
 from drafthead.models.pretrained import Pretrained
+from drafthead.models.processes import ALONE, Processes
 
 MOST_ROWS = {"cpu": 256, "cuda": 4096}
 CPU_CACHE_BYTES = 3 << 30
@@ -19,9 +21,19 @@ SHORT = 512  # texts up to this length share a batch; longer ones go by powers o
 
 
 class Writer:
-    def __init__(self, base: Pretrained, seed: int, batch_size: int | None = None) -> None:
+    """Several processes each write a share of the texts, and all of them get every text."""
+
+    def __init__(
+        self,
+        base: Pretrained,
+        seed: int,
+        batch_size: int | None = None,
+        journal: Journal | None = None,
+        processes: Processes = ALONE,
+    ) -> None:
         self.base, self.chat, self.batch_size = base, base.chat, batch_size
         self.random = np.random.default_rng(seed)
+        self.journal, self.processes = journal, processes
 
     def complete(
         self,
@@ -33,30 +45,56 @@ class Writer:
         """Up to `budgets[i]` tokens after each prompt; none where the context is already full."""
         if not prompts:
             return []
-        context = self.base.model.context_length
+        context, journal = self.base.model.context_length, self.journal
         seeds = self.random.integers(2**62, size=len(prompts)).tolist()
-        groups: dict[int, dict[int, Request]] = defaultdict(dict)
-        for index, (prompt, budget) in enumerate(zip(prompts, budgets, strict=True)):
-            if (total := min(len(prompt) + budget, context)) > len(prompt):
-                request = Request(prompt, total - len(prompt), seeds[index])
-                groups[(max(total, SHORT) - 1).bit_length()][index] = request
+        texts: dict[int, list[int]] = {}
+        requests: dict[int, Request] = {}
+        for index in range(self.processes.rank, len(prompts), self.processes.count):
+            prompt = prompts[index]
+            if (room := min(budgets[index], context - len(prompt))) <= 0:
+                continue
+            request = Request(prompt, room, seeds[index])
+            if journal and (text := journal.find(request, temperature)) is not None:
+                texts[index] = text
+            else:
+                requests[index] = request
+        if requests:
+            texts |= self._write(requests, temperature, task)
+        for share in self.processes.gather(texts):
+            texts |= share
+        return [texts.get(index, []) for index in range(len(prompts))]
+
+    def _write(
+        self, requests: Mapping[int, Request], temperature: float, task: str
+    ) -> dict[int, list[int]]:
+        groups: dict[int, list[int]] = defaultdict(list)
+        for index, request in requests.items():
+            total = len(request.prompt) + request.max_new_tokens
+            groups[(max(total, SHORT) - 1).bit_length()].append(index)
         sampling = Sampling(temperature, repetition_penalty=self.base.repetition_penalty)
-        texts: list[list[int]] = [[] for _ in prompts]
-        steps, count = itertools.count(1), sum(map(len, groups.values()))
-        form = "{l_bar}{bar}| {n}/{total}, {elapsed}{postfix}"
-        with tqdm(desc=task, total=count, miniters=0, bar_format=form) as bar:
+        texts, steps, journal = {}, itertools.count(1), self.journal
+        form, quiet = "{l_bar}{bar}| {n}/{total}, {elapsed}{postfix}", not self.processes.is_main
+        with tqdm(
+            desc=task, total=len(requests), miniters=0, bar_format=form, disable=quiet
+        ) as bar:
 
             def on_step() -> None:  # texts finish in bursts, and the bar must move in between
                 bar.set_postfix_str(f"step {next(steps)}", refresh=False)
                 bar.update(0)
+                if journal:
+                    journal.save()
 
-            for requests in groups.values():
-                indices, listed = list(requests), list(requests.values())
+            for indices in groups.values():
+                listed = [requests[index] for index in indices]
                 engine = TreeDecoder(self.base).engine  # its cache is freed with it
                 for place, answer in engine.run(listed, sampling, self._rows(listed), on_step):
                     texts[indices[place]] = answer.token_ids
+                    if journal:
+                        journal.add(listed[place], temperature, answer.token_ids)
                     bar.update()
                 del engine
+        if journal:
+            journal.save()
         return texts
 
     def _rows(self, requests: Sequence[Request]) -> int:

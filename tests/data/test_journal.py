@@ -1,0 +1,48 @@
+import pytest
+
+from drafthead.data.prepare import DataSettings, prepare_corpus
+from drafthead.decoding.engine import Engine
+from tests.helpers import chat_of, composed, cut_short, write_jsonl
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """Counts the texts that are written, and presses Ctrl-C at `written["limit"]` of them."""
+    run, counts = Engine.run, {"texts": 0, "limit": None}
+
+    def counted(*args):
+        for finished in run(*args):
+            if counts["texts"] == counts["limit"]:
+                raise KeyboardInterrupt
+            counts["texts"] += 1
+            yield finished
+
+    monkeypatch.setattr(Engine, "run", counted)
+    return counts
+
+
+@pytest.mark.parametrize("cut", [False, True])
+@pytest.mark.parametrize("own_prompts", [False, True])
+def test_interrupted_writing_goes_on_to_the_same_corpus(tiny, tmp_path, written, own_prompts, cut):
+    chats = [{"messages": chat_of(f"question {i}", "so", f"and {i}?", "yes")} for i in range(12)]
+    changes = {"conversations": 12, "prompt_tokens": 5, "answer_tokens": 8, "batch_size": 4}
+    changes |= {"sampled": 0.3, "follow_ups": 0.5}
+    changes["path"] = str(write_jsonl(tmp_path / "chats.jsonl", chats)) if own_prompts else None
+    usual = composed("train")["data"] | changes
+
+    def prepare(name):
+        written["texts"] = 0
+        return prepare_corpus(tiny, DataSettings(**usual | {"cache_dir": str(tmp_path / name)}))
+
+    whole, total = prepare("whole"), written["texts"]
+    written["limit"] = 18
+    with pytest.raises(KeyboardInterrupt):
+        prepare("parts")
+    if cut:
+        cut_short(*tmp_path.glob("parts/*/*.jsonl"))
+    written["limit"] = None
+    parts = prepare("parts")
+    assert written["texts"] <= total - (5 if cut else 14)  # a batch under way is lost
+    assert parts.tokens.tolist() == whole.tokens.tolist()
+    assert (parts.spans.tolist(), parts.sampled) == (whole.spans.tolist(), whole.sampled)
+    assert [path.suffix for path in (tmp_path / "parts").iterdir()] == [".safetensors"]
