@@ -1,59 +1,41 @@
 """The training loop: steps, held-out checks, and saving the best head."""
 
 import copy
-import json
 import logging
 import math
+import shlex
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from tqdm.auto import tqdm
 
 from drafthead.data.corpus import Corpus
-from drafthead.data.packing import group, pack, row_shape, rows_in_order
+from drafthead.data.packing import row_shape, rows_in_order
 from drafthead.decoding.trees import TreeBuilder
 from drafthead.drafters.base import Drafter, Sample
-from drafthead.drafters.storage import save_head
-from drafthead.errors import InputError, require_count, require_flag, require_number
+from drafthead.drafters.storage import kind_of
+from drafthead.errors import InputError
 from drafthead.eval.metrics import acceptance_by_depth, tokens_per_step
 from drafthead.eval.replay import replay
-from drafthead.files import append_line, set_aside
 from drafthead.models.base import BaseModel
 from drafthead.models.hardware import describe, named_dtype
+from drafthead.models.processes import ALONE, Processes
+from drafthead.training import resuming
+from drafthead.training.batches import shuffled_batches
 from drafthead.training.calibrate import calibrate
-from drafthead.training.objective import LossSettings, Objective
+from drafthead.training.checkpoints import Checkpoint
+from drafthead.training.learner import Learner, TrainSettings
+from drafthead.training.objective import LossSettings
 from drafthead.training.optimizers import OptimizerSettings
-from drafthead.training.stepper import TrainStep
+from drafthead.training.output import Output
+from drafthead.training.signals import deferred_stop
 
 log = logging.getLogger(__name__)
 
 LOG_EVERY = 10  # steps between looks at the loss, each of which waits for the device
-
-
-@dataclass(frozen=True)
-class TrainSettings:
-    """See `train` in configs/train.yaml."""
-
-    max_steps: int
-    max_seconds: float | None
-    batch_tokens: int
-    held_out: int
-    checks: int
-    capture: bool
-    save_dtype: str
-
-    def __post_init__(self) -> None:
-        for name in ("max_steps", "batch_tokens", "held_out", "checks"):
-            require_count(f"train.{name}", getattr(self, name))
-        if self.max_seconds is not None:
-            require_number("train.max_seconds", self.max_seconds)
-        require_flag("train.capture", self.capture)
-        named_dtype(self.save_dtype)
 
 
 def train(
@@ -65,58 +47,94 @@ def train(
     loss: LossSettings,
     optimizer: OptimizerSettings,
     seed: int,
-    output_dir: Path,
-    config: Mapping[str, Any] | None = None,
+    output: Output,
+    *,
+    fine_tune: bool = False,
+    processes: Processes = ALONE,
 ) -> dict[str, Any]:
-    """Train `head`, save the best in `output_dir/head` with `config`, and return its figures."""
-    corpus, held_out = _split(corpus, settings.held_out)
-    start_head(model, head, corpus)
-    captured = settings.capture and model.device.type == "cuda"
-    objective = Objective(model, head.train(), loss)
-    step = TrainStep(objective, optimizer, captured)
-    shape = row_shape(corpus, settings.batch_tokens)
-    rows, metrics = _shuffled_rows(corpus, shape, seed), output_dir / "metrics.jsonl"
-    set_aside(metrics)
+    """Train `head`, save the best in `output`, and return that one's figures.
 
-    best: dict[str, Any] = {}
-    steps = tokens = checks = 0
-    progress, started = 0.0, time.perf_counter()
-    form = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
-    with tqdm(total=1.0, desc="Training", bar_format=form) as bar:
-        while progress < 1:
-            row = pack(corpus, next(rows), shape if captured else None)
-            step(row, max(progress, (steps + 0.5) / settings.max_steps))
-            steps, tokens = steps + 1, tokens + int((row.remaining > 0).sum())
-            if steps == 1:  # compiling and capturing do not count against the time limit
-                started = time.perf_counter()
-            seconds = time.perf_counter() - started
-            timed = seconds / settings.max_seconds if settings.max_seconds else 0
-            progress = min(max(steps / settings.max_steps, timed), 1)
-            check = int(progress * settings.checks) > checks
-            if steps % LOG_EVERY and not check:
+    With `fine_tune`, the head keeps the weights and the draft vocabulary that it comes with.
+    """
+    step_tokens = settings.batch_tokens * settings.accumulate * processes.count
+    decisive = {"model": model.spec.fingerprint, "drafter": kind_of(head), "seed": seed}
+    decisive |= {"data": resuming.fingerprint(corpus), resuming.STEP_TOKENS: step_tokens}
+    decisive |= resuming.dotted(
+        drafter=head.options,
+        loss=asdict(loss),
+        optimizer=asdict(optimizer),
+        tree=tree.describe(),
+        train={key: getattr(settings, key) for key in ("max_steps", "max_seconds", "held_out")},
+    )
+    at, checkpoint = processes.on_main(lambda: output.start(decisive))
+    corpus, held_out = _split(corpus, settings.held_out)
+    if checkpoint is None and not fine_tune:
+        start_head(model, head, corpus)
+    learner = Learner(model, head, corpus, settings, loss, optimizer, processes, checkpoint)
+    del checkpoint
+    batches = shuffled_batches(corpus, row_shape(corpus, step_tokens), seed, done=at.step)
+
+    def record(check: bool, logged: bool = True) -> dict[str, Any]:
+        figures = at.figures()
+        if check:
+            figures |= _check(model, head, tree, held_out, learner.step.objective.depth)
+            about = {"tree": tree.describe(), "hardware": describe(model.device), "run": at.run}
+            output.offer(head, named_dtype(settings.save_dtype), figures | about)
+        if logged:
+            output.logger.log(figures)
+        return output.best
+
+    def save() -> None:
+        state = head.state_dict(), learner.step.optimizer_state()
+        made = Checkpoint(at, decisive, *state, resuming.random_states(model.device, processes))
+        processes.on_main(lambda: output.checkpoints.save(made, last=progress == 1))
+
+    best = processes.on_main(lambda: output.best)
+    progress, saved_at, started = settings.progress(at.step, at.seconds), at.seconds, None
+    form, quiet = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}", not processes.is_main
+    bar = tqdm(desc="Training", total=1.0, initial=progress, bar_format=form, disable=quiet)
+    with deferred_stop() as stop, bar:
+        stopping = 0  # the signal that all have heard of
+        while progress < 1 and not stopping:
+            midway = max(progress, (at.step + 0.5) / settings.max_steps)
+            at.step, at.tokens = at.step + 1, at.tokens + learner.learn(next(batches), midway)
+            if started is None:  # compiling and capturing do not count against the time limit
+                started = time.perf_counter() - at.seconds
+            # All processes go by one clock, and stop if any of them was told to.
+            news = processes.gather((time.perf_counter() - started, stop.signal))
+            at.seconds, stopping = news[0][0], max(signal for _, signal in news)
+            before, progress = progress, settings.progress(at.step, at.seconds)
+            check = int(progress * settings.checks) > int(before * settings.checks)
+            logs, every = check or at.step % LOG_EVERY == 0, settings.checkpoint_seconds
+            due = every is not None and at.seconds - saved_at >= every
+            saves = due or stopping or progress == 1
+            if not (logs or saves):
                 continue
 
-            value, *by_depth = step.losses.tolist()
-            if not math.isfinite(value):
-                kept = f"; {output_dir / 'head'} is the best head before that" if best else ""
+            at.losses = learner.step.losses.tolist()
+            if not math.isfinite(value := at.losses[0]):
+                kept = f"; {output.head} is the best head before that" if best else ""
                 raise InputError(
-                    f"The loss is {value} at step {steps}, so lower optimizer.lr{kept}."
+                    f"The loss is {value} at step {at.step}, so lower optimizer.lr{kept}."
                 )
-            record = {"step": steps, "tokens": tokens, "seconds": round(seconds, 1), "loss": value}
-            record["loss_by_depth"] = by_depth
-            if check:
-                checks = int(progress * settings.checks)
-                record |= _check(model, head, tree, held_out, objective.depth)
-                if record["tokens_per_step"] >= best.get("tokens_per_step", 0):
-                    first = not best  # an earlier run's head is set aside, and this run's replaced
-                    best = record | {"tree": tree.describe(), "hardware": describe(model.device)}
-                    dtype = named_dtype(settings.save_dtype)
-                    save_head(head, output_dir / "head", dtype, best | {"config": config}, first)
-            append_line(metrics, json.dumps(record))
+            if logs:
+                best = processes.on_main(partial(record, check))
+            if saves:  # after the check, which a resumed run would otherwise miss
+                save()
+                saved_at = at.seconds
             held = f", {best['tokens_per_step']:.2f} tokens per step held out" if best else ""
-            bar.set_postfix_str(f"step {steps}, loss {value:.3f}{held}", refresh=False)
+            bar.set_postfix_str(f"step {at.step}, loss {value:.3f}{held}", refresh=False)
             bar.update(progress - bar.n)
-    return best
+        if stopping:
+            stop.signal = stopping
+            bar.close()
+            log.warning(
+                "Saved after step %d. To go on, repeat the command with resume=true output_dir=%s",
+                at.step,
+                shlex.quote(str(output.folder)),
+            )
+    # A run that was already at its limit has had no check, and may have lost its head.
+    return best or processes.on_main(partial(record, check=True, logged=False))
 
 
 @torch.no_grad()
@@ -137,12 +155,6 @@ def _split(corpus: Corpus, held_out: int) -> tuple[Corpus, Corpus]:
         log.warning("There is one answer, so the checks use the text that is trained on.")
         return corpus, corpus
     return corpus.split(min(held_out, max(len(corpus) // 10, 1)))
-
-
-def _shuffled_rows(corpus: Corpus, shape: tuple[int, int], seed: int) -> Iterator[list[int]]:
-    random = np.random.default_rng(seed)
-    while True:
-        yield from group(corpus, random.permutation(len(corpus)).tolist(), shape)
 
 
 def _check(

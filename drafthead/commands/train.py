@@ -2,13 +2,17 @@
 
 import inspect
 import logging
+import os
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydra import compose
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
 
 from drafthead.commands import eval as eval_command
 from drafthead.commands.common import (
@@ -22,35 +26,67 @@ from drafthead.commands.common import (
     run,
     settings_of,
 )
-from drafthead.errors import InputError, first_line, require_count
+from drafthead.errors import InputError, first_line, require_count, require_flag
 from drafthead.files import write_text
 
 if TYPE_CHECKING:
     from drafthead.drafters.base import Drafter
+    from drafthead.eval.loggers import Logger
     from drafthead.models.base import ModelSpec
+    from drafthead.models.processes import Processes
+    from drafthead.training.output import Output
 
 log = logging.getLogger(__name__)
 
-KEYS = (*COMMON_KEYS, "drafter", "data", "train", "loss", "optimizer", "evals", "questions")
+GROUPS = ("drafter", "data", "train", "loss", "optimizer", "logger")
+FLAGS = ("resume", "allow_code", "allow_other_base")
+KEYS = (*COMMON_KEYS, *GROUPS, *FLAGS, "init_head", "evals", "questions")
 
 
 def main() -> None:
+    if int(os.environ.get("WORLD_SIZE") or 1) > 1 and {"-m", "--multirun"} & set(sys.argv):
+        sys.exit("Error: A sweep runs in one process, so launch each of its points by itself.")
     run("train", job)
 
 
 def job(config: Config) -> Figures:
+    from drafthead.eval.loggers import LoggerSettings, check_installed, make_logger
+    from drafthead.models.processes import launched
+
+    check_keys(config, KEYS)
+    for flag in FLAGS:
+        require_flag(flag, config[flag])
+    if config["resume"] and config["output_dir"] is None:
+        raise InputError("resume=true needs output_dir=, the folder of the run to go on with.")
+    evals = _eval_configs(config)
+    check_installed(logger_settings := settings_of(LoggerSettings, config, "logger"))
+    with ExitStack() as stack:
+
+        def open_logger(folder: Path) -> "Logger":
+            return stack.enter_context(make_logger(logger_settings, folder))
+
+        with launched(config["device"]) as processes:
+            if not processes.is_main:
+                logging.getLogger("drafthead").setLevel(logging.ERROR)
+            output = _train(config, processes, open_logger)
+        return _finish(output, evals) if processes.is_main else {}
+
+
+def _train(
+    config: Config, processes: "Processes", open_logger: Callable[[Path], "Logger"]
+) -> "Output":
     import torch  # here, like the rest, so that --help need not wait for it
 
     from drafthead.data.prepare import DataSettings, prepare_corpus
     from drafthead.decoding.trees import make_tree
+    from drafthead.loading import load_head
     from drafthead.models.hardware import pick_device
     from drafthead.models.pretrained import load_pretrained
     from drafthead.training.loop import TrainSettings, train
     from drafthead.training.objective import LossSettings
     from drafthead.training.optimizers import OptimizerSettings
+    from drafthead.training.output import Output
 
-    check_keys(config, KEYS)
-    evals = _eval_configs(config)
     data = settings_of(DataSettings, config, "data")
     settings = settings_of(TrainSettings, config, "train")
     loss = settings_of(LossSettings, config, "loss")
@@ -59,15 +95,22 @@ def job(config: Config) -> Figures:
     device = pick_device(config["device"])
     if data.path is not None:
         next(data.read())  # a missing or unreadable file fails before the model is fetched
-    name = config["model"]["name"]
+    name, earlier = config["model"]["name"], None
+    if config["init_head"] is not None:
+        earlier = load_head(str(config["init_head"]), allow_code=config["allow_code"])
+        config["drafter"] = _drafter_config(earlier, config["drafter"])
+        name = name or earlier.base.name
     base = load_pretrained(name and str(name), config["model"]["dtype"], device)
     torch.manual_seed(seed)
     head = make_head(config["drafter"], base.model.spec)
+    if earlier is not None:
+        _take_weights(head, earlier, config)
     tree = make_tree(config["tree"], device, head)
-    folder = output_dir(config, "train")
+    folder = processes.on_main(lambda: output_dir(config, "train"))
+    output = Output(folder, config, open_logger(folder), config["resume"])
 
     started = time.perf_counter()
-    corpus = prepare_corpus(base, data)
+    corpus = prepare_corpus(base, data, processes)
     prepared = time.perf_counter()
     log.info(
         "Data: %s answers, %s answer tokens, in %.0f s. Head: %.1fM parameters.",
@@ -76,24 +119,33 @@ def job(config: Config) -> Figures:
         prepared - started,
         sum(p.numel() for p in head.parameters()) / 1e6,
     )
-    write_text(folder / "config.yaml", OmegaConf.to_yaml(config), keep_earlier=True)
     if data.path is not None and not data.regenerate:
         log.info("The checks draft your answers, not the model's; eval.py gives decoding's figure.")
-    best = train(base.model, head, corpus, tree, settings, loss, optimizer, seed, folder, config)
+    parts = (base.model, head, corpus, tree, settings, loss, optimizer, seed, output)
+    best = train(*parts, fine_tune=earlier is not None, processes=processes)
+    if processes.is_main:
+        print(
+            f"Trained in {time.perf_counter() - prepared:.0f} s. The best head, with "
+            f"{best['tokens_per_step']:.2f} tokens per step on held-out text, is in {output.head}"
+        )
+    return output
+
+
+def _finish(output: "Output", evals: Mapping[str, Config]) -> Figures:
     try:
-        write_text(LATEST, str((folder / "head").resolve()))
+        write_text(LATEST, str(output.head.resolve()))
     except InputError as error:  # the head is safe, so this is no failure
         log.warning("%s Pass head= to eval.", error)
-    print(
-        f"Trained in {time.perf_counter() - prepared:.0f} s. The best head, with "
-        f"{best['tokens_per_step']:.2f} tokens per step on held-out text, is in {folder / 'head'}"
-    )
-    del base, head, corpus  # an evaluation loads its own
+    output.logger.share_head(output.head)
+    best, rows = output.best, []
     figures = {"held_out_tokens_per_step": best["tokens_per_step"], "loss": best["loss"]}
     for name, evaluation in evals.items():
         print(f"\nEvaluation: {name}")
-        measured = eval_command.job(evaluation | {"head": str(folder / "head")}, folder / name)
+        measured = eval_command.job(evaluation | {"head": str(output.head)}, output.folder / name)
         figures |= {f"{name}_{key}": measured[key] for key in ("tokens_per_step", "speedup")}
+        rows.append({"evaluation": name, **measured})
+    if rows:
+        output.logger.share_table("evals", rows)
     return figures
 
 
@@ -129,3 +181,23 @@ def make_head(config: Mapping[str, Any], base: "ModelSpec") -> "Drafter":
     except TypeError as error:
         raise InputError(f"The drafter's settings do not suit {cls.__name__}: {error}.") from error
     return cls(base, **options)
+
+
+def _drafter_config(head: "Drafter", configured: Mapping[str, Any]) -> Config:
+    """The settings that built the head. The command line must not ask for others."""
+    own = {"_target_": f"{type(head).__module__}.{type(head).__qualname__}", **head.options}
+    for override in HydraConfig.get().overrides.task if HydraConfig.initialized() else ():
+        group, _, key = override.lstrip("+~").partition("=")[0].partition(".")
+        if group == "drafter" and configured.get(key or "_target_") != own.get(key or "_target_"):
+            raise InputError(f"init_head decides the drafter, so leave out {override}.")
+    return own
+
+
+def _take_weights(head: "Drafter", earlier: "Drafter", config: Config) -> None:
+    from drafthead.models.base import check_fits
+    from drafthead.models.weights import check_shapes
+
+    check_fits(earlier.base, head.base, config["allow_other_base"])
+    shapes = {name: tensor.shape for name, tensor in head.state_dict().items()}
+    check_shapes(earlier.state_dict(), shapes, config["init_head"])
+    head.load_state_dict(earlier.state_dict())

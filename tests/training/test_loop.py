@@ -5,20 +5,12 @@ import pytest
 import torch
 
 from drafthead import InputError, load_head
-from drafthead.data.corpus import Corpus
-from drafthead.decoding.trees import make_tree
-from drafthead.training import loop
-from drafthead.training.objective import LossSettings
-from drafthead.training.optimizers import OptimizerSettings
-from tests.helpers import DEVICE, greedy_examples, random_head, random_prompts, without_stops
-
-
-def train(base, head, folder, steps, checks, seconds=None):
-    corpus = Corpus.of(greedy_examples(without_stops(base), random_prompts(*[4] * 10), 12))
-    settings = loop.TrainSettings(steps, seconds, 64, 1, checks, False, "float32")
-    loss, optimizer = LossSettings("kl", 3, 0.85), OptimizerSettings("adamw", 0.01, 0, 0, 1)
-    tree = make_tree({"nodes": 12, "width": 3, "depth": 3}, DEVICE)
-    return loop.train(base.model, head, corpus, tree, settings, loss, optimizer, 0, folder)
+from drafthead.data.packing import pack
+from drafthead.drafters.storage import built_in_kinds
+from drafthead.models.pretrained import load_pretrained
+from drafthead.training import loop, output
+from tests.helpers import DEVICE, editing_tensors, random_head, save_tiny_model
+from tests.training.runs import CORPUS, last_weights, run
 
 
 def test_the_best_head_is_kept_and_not_the_last(tiny, tmp_path, monkeypatch):
@@ -29,7 +21,7 @@ def test_the_best_head_is_kept_and_not_the_last(tiny, tmp_path, monkeypatch):
         return {"tokens_per_step": next(scores)}
 
     monkeypatch.setattr(loop, "_check", check)
-    best = train(tiny, random_head(tiny), tmp_path, steps=6, checks=3)
+    best = run(tiny, tmp_path, checks=3)
     assert (best["step"], best["tokens_per_step"]) == (4, 1.9)
     assert torch.equal(load_head(tmp_path / "head").lm_head.weight, weights[1])
 
@@ -37,20 +29,54 @@ def test_the_best_head_is_kept_and_not_the_last(tiny, tmp_path, monkeypatch):
 def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_saved_head(
     tiny, tmp_path, monkeypatch
 ):
-    head, save = random_head(tiny), loop.save_head
+    head, save = random_head(tiny), output.save_head
 
     def save_then_break(*args):
         save(*args)
         head.lm_head.weight.data.fill_(math.nan)
 
-    monkeypatch.setattr(loop, "save_head", save_then_break)
+    monkeypatch.setattr(output, "save_head", save_then_break)
     with pytest.raises(InputError, match="nan at step 4"):
-        train(tiny, head, tmp_path, steps=4, checks=2)
+        run(tiny, tmp_path, head, max_steps=4, checks=2, checkpoint_seconds=None)
     assert load_head(tmp_path / "head").lm_head.weight.isfinite().all()
 
 
 def test_a_time_limit_ends_the_run_with_a_calibrated_head(tiny, tmp_path):
-    best = train(tiny, random_head(tiny), tmp_path, steps=10**9, checks=1, seconds=0.2)
+    best = run(tiny, tmp_path, max_steps=10**9, max_seconds=0.2)
     last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["step"] == best["step"] > 1
     assert len(load_head(tmp_path / "head").calibration) == 3
+
+
+@pytest.fixture(scope="module")
+def loud_folder(tmp_path_factory):
+    """A model whose residual stream peaks at 60,000; fp16 ends at 65,504."""
+    folder = save_tiny_model(tmp_path_factory.mktemp("loud"))
+    model = load_pretrained(folder, "float32", DEVICE).model
+    row = pack(CORPUS, range(len(CORPUS))).to(DEVICE)
+    with torch.no_grad():
+        peak = model.forward(row.tokens, row.positions, layers=[0, 1, 2])[1].abs().max().item()
+    with editing_tensors(folder) as tensors:
+        for name in tensors:  # the last layer's output is not among the features, so it is spared
+            if name.endswith(("embed_tokens.weight", "o_proj.weight", "down_proj.weight")):
+                tensors[name] = tensors[name] * (1 if ".2." in name else 60_000 / peak)
+    return folder
+
+
+@pytest.mark.parametrize("kind", built_in_kinds())
+def test_fp16_activations_near_60_000_give_a_finite_loss_and_a_head(loud_folder, tmp_path, kind):
+    base = load_pretrained(loud_folder, "float16", DEVICE)
+    best = run(base, tmp_path, kind, max_steps=2)
+    assert math.isfinite(best["loss"])
+    assert best["tokens_per_step"] >= 1
+    assert load_head(tmp_path / "head").calibration
+
+
+def test_a_rate_too_small_for_bf16_still_moves_the_weights(tiny_folder, tmp_path):
+    base = load_pretrained(tiny_folder, "bfloat16", DEVICE)
+    head = random_head(base)
+    before = head.blocks[0].weight.detach().cpu().clone()
+    run(base, tmp_path, head, lr=1e-5, max_steps=2)
+    moved = last_weights(tmp_path)["blocks.0.weight"] - before
+    assert (moved != 0).float().mean() > 0.99
+    assert moved.abs().max() < 1e-4  # less than bf16 resolves in most of these weights

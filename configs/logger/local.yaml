@@ -1,0 +1,1 @@
+kind: local # files in output_dir, and nothing else

@@ -1,0 +1,149 @@
+"""A checkpoint on disk: one safetensors file with all that a run needs to go on."""
+
+import json
+import logging
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from drafthead.errors import InputError, first_line
+from drafthead.models.weights import read_file, write_file
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+GROUPS = ("head", "optimizer", "random")
+SCRATCH = ".writing"  # holds whatever a kill leaves half written
+
+
+class NewerFormatError(InputError):
+    """Not damage, so an older checkpoint must not be used in its place."""
+
+
+@dataclass
+class Position:
+    """How far a run has come. The steps also give its place in the data and in the schedule."""
+
+    run: str  # an id, which its head and its logger carry too
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    losses: list[float] = field(default_factory=list)  # the latest seen: all, then each depth
+
+    def figures(self) -> dict[str, Any]:
+        figures = {"step": self.step, "tokens": self.tokens, "seconds": round(self.seconds, 1)}
+        return figures | {"loss": self.losses[0], "loss_by_depth": self.losses[1:]}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    position: Position
+    settings: Mapping[str, Any]  # those that decide the weights
+    head: Mapping[str, Tensor]
+    optimizer: Mapping[str, Tensor]
+    random: Mapping[str, Tensor]  # generator states, named as in `0/cpu` for process 0
+
+    def save(self, path: Path) -> None:
+        record = json.dumps({"position": asdict(self.position), "settings": self.settings})
+        tensors = {"record": torch.tensor(list(record.encode()), dtype=torch.uint8)}
+        for group in GROUPS:
+            for name, tensor in getattr(self, group).items():
+                # A copy, since safetensors refuses tensors that share memory.
+                tensors[f"{group}/{name}"] = tensor.detach().to("cpu", copy=True)
+        if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+            raise InputError(
+                f"{broken[0]} has NaN or infinite values at step {self.position.step}, so no "
+                "checkpoint was written; lower optimizer.lr."
+            )
+        tensors["checksum"] = torch.tensor(_checksum(tensors))
+        tensors["format_version"] = torch.tensor(FORMAT_VERSION)
+        write_file(path, tensors)
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())  # on the disk before an older one is deleted
+
+    @classmethod
+    def load(cls, path: Path) -> "Checkpoint":
+        tensors = read_file(path)
+        version, checksum = (_number(tensors.pop(n, None)) for n in ("format_version", "checksum"))
+        if version is not None and version > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"{path} is a checkpoint of format version {version}, and this drafthead reads up "
+                f"to {FORMAT_VERSION}; upgrade drafthead."
+            )
+        if version is None or checksum != _checksum(tensors):
+            raise InputError(f"{path} is damaged, or is not a checkpoint.")
+        record = json.loads(tensors.pop("record").numpy().tobytes())
+        groups: dict[str, dict[str, Tensor]] = {group: {} for group in GROUPS}
+        for name, tensor in tensors.items():
+            group, _, rest = name.partition("/")
+            groups[group][rest] = tensor.clone()  # the file is mapped, and will be deleted
+        return cls(Position(**record["position"]), record["settings"], **groups)
+
+
+def _number(tensor: Tensor | None) -> int | None:
+    return None if tensor is None or tensor.ndim or tensor.dtype != torch.int64 else int(tensor)
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    crc = 0
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name}{list(tensor.shape)}".encode(), crc)
+        crc = zlib.crc32(tensor.contiguous().view(-1).view(torch.uint8).numpy().data, crc)
+    return crc
+
+
+class Checkpoints:
+    """A folder with a run's latest checkpoint and, in case that is damaged, the one before."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.latest: Path | None = None  # known to be whole
+
+    def _paths(self) -> list[Path]:
+        """The newest first."""
+        found = {
+            int(match[1]): path
+            for path in self.folder.glob("step-*")
+            if (match := re.fullmatch(r"step-([0-9]+)\.safetensors", path.name))
+        }
+        return [found[step] for step in sorted(found, reverse=True)]
+
+    def load(self) -> Checkpoint | None:
+        """The newest whole one, or None where the run never wrote any."""
+        paths = self._paths()
+        for path in paths:
+            try:
+                checkpoint, self.latest = Checkpoint.load(path), path
+                return checkpoint
+            except InputError as error:
+                if isinstance(error, NewerFormatError) or path == paths[-1]:
+                    raise
+                log.warning("%s The one before it is used.", error)
+        return None
+
+    def save(self, checkpoint: Checkpoint, last: bool = False) -> None:
+        path = self.folder / f"step-{checkpoint.position.step}.safetensors"
+        # A kill leaves half a file behind, under a name of safetensors' choosing.
+        scratch = self.folder / SCRATCH
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            scratch.mkdir(parents=True, exist_ok=True)
+            checkpoint.save(scratch / path.name)
+            (scratch / path.name).replace(path)
+            for older in set(self._paths()) - {path, None if last else self.latest}:
+                older.unlink()
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {path}: {error.strerror or first_line(error)}."
+            ) from error
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        self.latest = path

@@ -1,0 +1,66 @@
+"""Going on from a checkpoint: the settings that must be the same, and the random state."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drafthead.data.corpus import Corpus
+from drafthead.errors import InputError
+from drafthead.models.processes import Processes
+
+log = logging.getLogger(__name__)
+
+MAY_CHANGE = ("train.max_steps", "train.max_seconds", "optimizer.lr", "optimizer.adamw_lr")
+HASHED = {"model": "another base model", "data": "other data"}
+STEP_TOKENS = "train.batch_tokens * train.accumulate * processes"
+
+
+def fingerprint(corpus: Corpus) -> str:
+    digest = hashlib.sha256(np.ascontiguousarray(corpus.tokens).data)
+    digest.update(corpus.spans.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def dotted(**groups: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{name}.{key}": group[key] for name, group in groups.items() for key in group}
+
+
+def check_same(then: Mapping[str, Any], now: Mapping[str, Any], folder: Path) -> None:
+    """Refuse settings under which this would be another run."""
+    now = json.loads(json.dumps(now))  # as a checkpoint holds them
+    changed = [key for key in now if key in then and then[key] != now[key]]
+    for key in changed:
+        if key not in MAY_CHANGE:
+            cause = HASHED.get(key) or f"{key}={_shown(then[key])}, not {_shown(now[key])}"
+            raise InputError(
+                f"The run in {folder} was started with {cause}; resume it with the settings in "
+                "its config.yaml, or start a new run from its head with init_head=."
+            )
+    for key in changed:
+        log.warning("%s was %s, and is now %s.", key, _shown(then[key]), _shown(now[key]))
+
+
+def _shown(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def random_states(device: torch.device, processes: Processes) -> dict[str, Tensor]:
+    """Those of every process. No built-in drafter draws on them, but dropout would."""
+    own = {f"{processes.rank}/cpu": torch.get_rng_state()}
+    if device.type == "cuda":
+        own[f"{processes.rank}/cuda"] = torch.cuda.get_rng_state(device)
+    return {name: state for states in processes.gather(own) for name, state in states.items()}
+
+
+def restore_random(states: Mapping[str, Tensor], device: torch.device, rank: int) -> None:
+    if (state := states.get(f"{rank}/cpu")) is not None:
+        torch.set_rng_state(state)
+    if device.type == "cuda" and (state := states.get(f"{rank}/cuda")) is not None:
+        torch.cuda.set_rng_state(state, device)
