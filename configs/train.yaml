@@ -24,7 +24,7 @@ train:
   accumulate: 1 # a step has batch_tokens times this, times the processes
   held_out: ${by_device:8,128} # answers; at most a tenth of the data
   checks: ${by_device:2,4} # how often tokens per step is measured on them
-  checkpoint_seconds: 300 # 0 is every step; null is only when stopped, and at the end
+  checkpoint_seconds: 300 # besides those at each check and when stopped; 0 is every step
   capture: true # on a GPU, run the step as a CUDA graph
   save_dtype: float32
 

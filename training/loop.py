@@ -107,7 +107,7 @@ def train(
             check = int(progress * settings.checks) > int(before * settings.checks)
             logs, every = check or at.step % LOG_EVERY == 0, settings.checkpoint_seconds
             due = every is not None and at.seconds - saved_at >= every
-            saves = due or stopping or progress == 1
+            saves = due or check or stopping  # the last step has a check
             if not (logs or saves):
                 continue
 

@@ -8,9 +8,9 @@ from drafthead import InputError, load_head
 from drafthead.data.packing import pack
 from drafthead.drafters.storage import built_in_kinds
 from drafthead.models.pretrained import load_pretrained
-from drafthead.training import loop, output
+from drafthead.training import loop
 from tests.helpers import DEVICE, editing_tensors, random_head, save_tiny_model
-from tests.training.runs import CORPUS, last_weights, run
+from tests.training.runs import CORPUS, before_step, last_weights, run
 
 
 def test_the_best_head_is_kept_and_not_the_last(tiny, tmp_path, monkeypatch):
@@ -26,17 +26,10 @@ def test_the_best_head_is_kept_and_not_the_last(tiny, tmp_path, monkeypatch):
     assert torch.equal(load_head(tmp_path / "head").lm_head.weight, weights[1])
 
 
-def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_saved_head(
-    tiny, tmp_path, monkeypatch
-):
-    head, save = random_head(tiny), output.save_head
-
-    def save_then_break(*args):
-        save(*args)
-        head.lm_head.weight.data.fill_(math.nan)
-
-    monkeypatch.setattr(output, "save_head", save_then_break)
-    with pytest.raises(InputError, match="nan at step 4"):
+def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_saved_head(tiny, tmp_path):
+    head = random_head(tiny)
+    poisoned = before_step(3, lambda: head.lm_head.weight.data.fill_(math.nan))
+    with poisoned, pytest.raises(InputError, match="nan at step 4"):
         run(tiny, tmp_path, head, max_steps=4, checks=2, checkpoint_seconds=None)
     assert load_head(tmp_path / "head").lm_head.weight.isfinite().all()
 
