@@ -65,8 +65,20 @@ class Objective(nn.Module):
         self.project = model.output.restricted_to(head.token_ids)
         self.rows = output_rows(head, model.device)
 
-    def forward(self, row: Packed) -> tuple[Tensor, Tensor]:
-        """The loss, which weighs depth d by `depth_decay ** d`, and each depth's mean loss."""
+    def count(self, row: Packed) -> Tensor:
+        """[depth]: the tokens that each depth's loss covers."""
+        depths = torch.arange(self.depth, device=row.starts.device)[:, None]
+        counts = row.remaining > depths
+        if self.settings.kind == "ce":
+            slots = (row.starts + 2 + depths).clamp(max=row.tokens.shape[1] - 1)
+            counts &= self.rows[row.tokens[0, slots]] >= 0
+        return counts.sum(1)
+
+    def forward(self, row: Packed, totals: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The loss, which weighs depth d by `depth_decay ** d`, and each depth's mean loss.
+
+        With the `count` of several rows as `totals`, these are this row's share of their means.
+        """
         with torch.no_grad():
             hidden, features = self.model.forward(
                 row.tokens, row.positions, layers=self.head.layers
@@ -83,7 +95,8 @@ class Objective(nn.Module):
                 else:
                     adaptive = self.settings.kind == "adaptive"
                     target = Teacher(hidden[0, row.after(1 + d)[0]], self.project, adaptive)
-                output, weights = self.head.output(d), counts / counts.sum().clamp(min=1)
+                total = counts.sum() if totals is None else totals[d]
+                output, weights = self.head.output(d), counts / total.clamp(min=1)
                 # A matrix borrowed from the base model has that one's dtype.
                 output = output if output.requires_grad else output.to(vectors.dtype)
                 losses.append(ops.vocab_loss(vectors, output, target, weights))

@@ -31,6 +31,7 @@ LATEST = OUTPUTS / "latest_head.txt"
 COMMON_KEYS = ("device", "seed", "output_dir", "model", "tree")
 PATH_KEYS = (
     "head",
+    "init_head",
     "output_dir",
     "model.name",
     "data.path",
