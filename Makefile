@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: run demo test setup
+.PHONY: run demo test setup llama.cpp
 
 # Train a head on the default model, evaluate it and print the result table.
 run: setup
@@ -18,6 +18,12 @@ test:
 	$(BIN)/ruff format --check .
 	$(BIN)/python -m mypy
 	$(BIN)/python -m pytest
+
+# conda-forge's build of llama.cpp, against which the tests then check the GGUF export.
+llama.cpp: setup
+	@command -v micromamba >/dev/null || { echo "Error: install micromamba first." >&2; exit 1; }
+	micromamba create -y -p "$(CURDIR)/.venv/llama.cpp" --override-channels -c conda-forge \
+		"llama.cpp[version='>=9222',build='cpu*']"
 
 # `make setup PYTHON=python3.12` chooses the interpreter of a new .venv.
 setup:

@@ -10,9 +10,12 @@ With g[t] a linear map of those layers at position t, and e the latest token's e
 
 The text's keys and values are those of depth 0. Training unrolls the depths on the layer's own
 outputs, which is the paper's "training-time test".
+
+The options after `draft_vocab_size` are for heads imported from speculators, which has more norms.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.drafters.base import Drafter, Sample, State
@@ -36,10 +39,28 @@ class Eagle3(Drafter):
     usual_depth = 6
 
     def __init__(
-        self, base: ModelSpec, *, layers: list[int] | None, draft_vocab_size: int | None = None
+        self,
+        base: ModelSpec,
+        *,
+        layers: list[int] | None,
+        draft_vocab_size: int | None = None,
+        eps: float = 1e-5,
+        feature_norms: int = 0,  # the features are normed in this many equal parts
+        norm_before_residual: bool = False,  # attention is added to norm(a)
+        norm_output: bool = False,  # the next depth gets norm(a)
     ) -> None:
-        layers = feature_layers(base, layers, from_top=3)
-        super().__init__(base, layers=layers, draft_vocab_size=draft_vocab_size)
+        if base.num_layers is not None:  # an imported head learns the count in `attach`
+            layers = feature_layers(base, layers, from_top=3)
+        super().__init__(
+            base,
+            layers=layers,
+            draft_vocab_size=draft_vocab_size,
+            eps=eps,
+            feature_norms=feature_norms,
+            norm_before_residual=norm_before_residual,
+            norm_output=norm_output,
+        )
+        layers = layers or feature_layers(base, None, from_top=3)
         if not (
             base.heads and base.kv_heads and base.head_size and base.mlp_size and base.rope_theta
         ):
@@ -50,11 +71,11 @@ class Eagle3(Drafter):
         # Only a scale, so it folds into fc: the function is the paper's, and it trains faster.
         self.scale_features = Standardize(len(layers) * hidden)
         self.fc = Linear(len(layers) * hidden, hidden)
-        self.embedding_norm, self.hidden_norm = RMSNorm(hidden), RMSNorm(hidden)
+        self.embedding_norm, self.hidden_norm = RMSNorm(hidden, eps), RMSNorm(hidden, eps)
         self.qkv = Linear(2 * hidden, (self.heads + 2 * self.kv_heads) * self.head_size)
         self.attention_out = Linear(self.heads * self.head_size, hidden)
-        self.mlp_norm, self.mlp = RMSNorm(hidden), SwiGLU(hidden, base.mlp_size)
-        self.norm, self.lm_head = RMSNorm(hidden), Linear(hidden, self.vocab_size)
+        self.mlp_norm, self.mlp = RMSNorm(hidden, eps), SwiGLU(hidden, base.mlp_size)
+        self.norm, self.lm_head = RMSNorm(hidden, eps), Linear(hidden, self.vocab_size)
 
     def _project(
         self, a: Tensor, embeddings: Tensor, positions: Tensor, depth: int
@@ -66,7 +87,11 @@ class Eagle3(Drafter):
     def begin(
         self, features: Tensor, next_embeddings: Tensor, positions: Tensor, cache: KVCache | None
     ) -> tuple[State, Context]:
-        g = self.fc(self.scale_features(features[..., : self.fc.in_features]))
+        g = features[..., : self.fc.in_features]
+        if parts := self.options["feature_norms"]:
+            g = g.unflatten(-1, (parts, -1))
+            g = F.rms_norm(g, g.shape[-1:], eps=self.norm.eps).flatten(-2)
+        g = self.fc(self.scale_features(g))
         _, keys, values = self._project(g, next_embeddings, positions, 0)
         context, span = remember(keys, values, positions, cache)
         ancestors = g.new_empty(*g.shape[:2], 0, self.head_size)
@@ -82,8 +107,11 @@ class Eagle3(Drafter):
             ancestors = torch.cat([ancestors, k, v], dim=2)
             own = ancestors.unflatten(2, (depth, 2, self.kv_heads))
         seen = ops.tree_attention(q, *context, Visible(end, first), own)
+        if self.options["norm_before_residual"]:
+            a = self.hidden_norm(a)
         normed, a = self.mlp_norm.of_sum(self.attention_out(seen.flatten(2)), a)
         normed, a = self.norm.of_sum(self.mlp(normed), a)
+        a = normed if self.options["norm_output"] else a
         return (a, ancestors, positions, end, first), normed
 
     def output(self, depth: int) -> Tensor:
@@ -91,6 +119,9 @@ class Eagle3(Drafter):
 
     def new_cache(self, batch: int, slots: int) -> KVCache:
         return KVCache.empty(1, self.kv_heads, self.head_size, batch, slots, self.fc.weight)
+
+    def attach(self, model: BaseModel) -> None:
+        self.layers = feature_layers(model.spec, self.options["layers"], from_top=3)
 
     def initialize(self, model: BaseModel, sample: Sample) -> None:
         self.scale_features.fit(sample.features[:, : self.fc.in_features], centre=False)

@@ -10,13 +10,13 @@ from drafthead.decoding.decoder import TreeDecoder
 from drafthead.drafters import storage
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError
-from drafthead.export import apple
+from drafthead.export import apple, speculators
 from drafthead.files import read_json_object
 from drafthead.models.pretrained import find_folder, load_pretrained
 
 
 def load_head(source: str | os.PathLike[str], *, allow_code: bool = False) -> Drafter:
-    """A head, in our format or Apple's, from its folder, its run's folder or a Hub name.
+    """A head, in our format, Apple's or speculators', from its folder, its run's or a Hub name.
 
     Nothing is unpickled. A drafter defined outside this package is imported only with `allow_code`.
     """
@@ -28,7 +28,11 @@ def load_head(source: str | os.PathLike[str], *, allow_code: bool = False) -> Dr
         return storage.read_head(folder, config, allow_code)
     if config.get("model_type") == apple.MODEL_TYPE:
         return apple.read_head(folder, config)
-    raise InputError(f"{source} is not a head: its config.json is neither drafthead's nor Apple's.")
+    if speculators.TYPE_KEY in config:
+        return speculators.read_head(folder, config)
+    raise InputError(
+        f"{source} is not a head: its config.json is not drafthead's, Apple's or speculators'."
+    )
 
 
 class Decoder(TreeDecoder):
