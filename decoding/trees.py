@@ -154,9 +154,8 @@ def make_tree(
     if kind == AUTO and not given:
         given["nodes"] = node_budget(device, batch, length)
     if unknown := given.keys() - keys[kind]:
-        raise InputError(
-            f"The {kind} tree has no setting {min(unknown)!r}, only {', '.join(sorted(keys[kind]))}."
-        )
+        known = ", ".join(sorted(keys[kind]))
+        raise InputError(f"The {kind} tree has no setting {min(unknown)!r}, only {known}.")
     usual = (
         Drafter.usual_depth if head is None else min(head.usual_depth, head.max_depth or MAX_DEPTH)
     )

@@ -5,3 +5,5 @@ defaults:
 
 model:
   name: HuggingFaceTB/SmolLM2-360M-Instruct
+optimizer:
+  lr: 4.0e-3
