@@ -75,10 +75,9 @@ class Engine:
         self, requests: Sequence[Request], sampling: Sampling, rows: int
     ) -> tuple[Batch, Work]:
         """A batch with room for these, all its rows finished, and its step."""
-        needed = max(len(r.prompt) + r.max_new_tokens for r in requests) + self.stepper.spare_slots
-        # A small batch rounds up far, so that most calls share one graph.
-        unit = 1024 if self.device.type == "cuda" and rows <= 8 else 32
-        slots = -(-needed // unit) * unit
+        slots = self.stepper.slots_for(
+            rows, max(len(r.prompt) + r.max_new_tokens for r in requests)
+        )
         if self._prefiller.sampling != sampling:
             self._prefiller = Prefiller(self.stepper, sampling)
         prefills = self._prefiller.uncaptured(requests, rows)

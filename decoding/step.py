@@ -80,6 +80,11 @@ class Stepper:
         # The last step of a text still writes a whole tree, and a whole path after its root.
         self.spare_slots = max(tree.nodes if self.depth else 1, self.depth + 2)
 
+    def slots_for(self, rows: int, tokens: int) -> int:
+        """For texts of so many tokens. A small batch rounds up far, so that calls share a graph."""
+        unit = 1024 if self.model.device.type == "cuda" and rows <= 8 else 32
+        return -(-(tokens + self.spare_slots) // unit) * unit
+
     def new_batch(self, rows: int, slots: int) -> Batch:
         """A batch whose rows are all finished, so that a step leaves it as it is."""
 

@@ -9,6 +9,7 @@ from drafthead import __version__
 COMMANDS = {
     "train": "train a head against a frozen base model",
     "eval": "measure a head's acceptance and speedup",
+    "bench": "time the kernels, a step, training, and transformers' decoders",
     "export": "write a head or a base model in another engine's format",
 }
 

@@ -19,10 +19,11 @@ from drafthead.kernels.fused.common import (
     dot_precision,
     needs_grad,
     padded,
+    shared_memory,
     sum_of_lanes,
     unit_stride,
 )
-from drafthead.kernels.fused.launch import follow, launch, let_next_start, prefetch, wait
+from drafthead.kernels.fused.launch import follow, launch, prefetch, wait
 from drafthead.kernels.mode import INVARIANT
 from drafthead.kernels.structs import Visible
 
@@ -41,10 +42,8 @@ def _attend(
     nodes: Int, owned: Int, capacity: Int, scale: float, WINDOW: tl.constexpr, SPAN: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, PRECISION: tl.constexpr,
-    LANES: tl.constexpr, LATE: tl.constexpr, AHEAD: tl.constexpr, CHAINED: tl.constexpr,
+    LANES: tl.constexpr, AHEAD: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    if not LATE:
-        let_next_start(CHAINED)
     row = (tl.program_id(0) // KV_HEADS).to(tl.int64)
     kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
     split, splits = tl.program_id(2), tl.num_programs(2)
@@ -162,24 +161,17 @@ class Tiles(NamedTuple):
     queries: int
     slots: int
     warps: int
-    stages: int
     lanes: bool
-    late: bool = False
-    splits: int = 0
 
 
-def _tiles(queries: int, sequences: int, row_bytes: int, window: int) -> Tiles:
-    """A small job wants many programs and few turns."""
-    small = INVARIANT or sequences * triton.cdiv(queries, 16) <= ENOUGH_PROGRAMS
-    slots = min(128 if small or window else 64, max(32768 // row_bytes, 32))
-    lanes = bool(small) and slots == 128
-    return Tiles(
-        16 if small or queries <= 16 else 32 if queries <= 32 else 64,
-        slots,
-        8 if lanes and window else 4,
-        3,
-        lanes,
-    )
+def _tiles(queries: int, sequences: int, tree: bool, most_slots: int) -> Tiles:
+    """A small job wants many programs and few turns; a large one, to read the text only once."""
+    small = INVARIANT or sequences * triton.cdiv(queries, 16) <= (132 if tree else ENOUGH_PROGRAMS)
+    slots = min(128, most_slots)
+    if small or (queries <= 32 and sequences <= 1024):
+        rows = 16 if small else padded(queries, 16)
+        return Tiles(rows, slots, 8 if tree and rows == 16 and slots == 128 else 4, slots >= 64)
+    return Tiles(min(padded(queries, 16), 64), slots if tree else min(slots, 64), 4, False)
 
 
 def _splits(programs: int, slots: int) -> int:
@@ -199,13 +191,15 @@ def _forward(
     end, first, recent = visible
     group, block_d = heads // kv_heads, padded(size, 16)
     window = 0 if recent is None else recent.shape[2]
-    tiles = _tiles(nodes * group, batch * kv_heads, block_d * q.element_size(), window)
+    stage_bytes = 65536 if shared_memory(q.device) > 160 << 10 else 32768  # of keys and values
+    most_slots = max(stage_bytes // (2 * block_d * q.element_size()), 32)
+    tiles = _tiles(nodes * group, batch * kv_heads, window > 0, most_slots)
     block_q = queries = tiles.queries
     if window:  # whole nodes, as many as one turn can list for
         block_q = max(block_q, padded(group))
         queries = group * min(block_q // group, tiles.slots // window)
     grid = (batch * kv_heads, triton.cdiv(nodes * group, queries))
-    splits = 1 if training else tiles.splits or _splits(math.prod(grid), slots)
+    splits = 1 if training else _splits(math.prod(grid), slots)
 
     parts = out = q.new_empty(q.shape)
     log_sums = None
@@ -219,9 +213,9 @@ def _forward(
         *q.stride()[:3], *keys.stride()[:3], *values.stride()[:3], *end.stride(),
         nodes, 0 if own is None else own.shape[2], slots, math.log2(math.e) / math.sqrt(size),
         window, UNSPLIT_SLOTS if INVARIANT else 0, kv_heads, group, size, queries,
-        block_q, tiles.slots, block_d, dot_precision(q), tiles.warps if tiles.lanes else 0, tiles.late,
+        block_q, tiles.slots, block_d, dot_precision(q), tiles.warps if tiles.lanes else 0,
         AHEAD if splits == 1 and grid[0] <= 64 else 0,
-        num_warps=tiles.warps, num_stages=2 if q.dtype == torch.float32 else tiles.stages,
+        num_warps=tiles.warps, num_stages=2 if q.dtype == torch.float32 else 3,
     )  # fmt: skip
     if splits > 1:
         launch(

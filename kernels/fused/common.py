@@ -1,5 +1,6 @@
 """What the kernels' launchers share."""
 
+from functools import cache
 from typing import TypeAlias
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 # A kernel's integer argument. Annotated as `int`, Triton would cut it to 32 bits, and would no
 # longer notice a stride of 1, which is what lets it vectorise loads.
 Int: TypeAlias = tl.tensor
+# A number or None. Annotated as `float`, None would fail, and only at the launch on a GPU.
+Maybe: TypeAlias = tl.tensor
 # A tuple of arguments or of values. Triton evaluates annotations, and allows only its own names.
 Bundle: TypeAlias = tl.tuple
 
@@ -17,6 +20,14 @@ Bundle: TypeAlias = tl.tuple
 def padded(size: int, least: int = 1) -> int:
     """The block that covers `size`: Triton's shapes are powers of two."""
     return max(triton.next_power_of_2(size), least)
+
+
+@cache
+def shared_memory(device: torch.device) -> int:
+    """The bytes of it that one program may take."""
+    if device.type != "cuda":
+        return 227 << 10
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
 
 
 def unit_stride(x: Tensor) -> Tensor:

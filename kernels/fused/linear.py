@@ -9,7 +9,8 @@ from drafthead.kernels.fused.common import Bundle, Int, as_rows, needs_grad
 from drafthead.kernels.fused.gate import silu_mul
 from drafthead.kernels.fused.launch import launch
 from drafthead.kernels.fused.norm import rms_norm
-from drafthead.kernels.fused.product import begin, pairs, place, prepare, product
+from drafthead.kernels.fused.operands import prepare
+from drafthead.kernels.fused.product import begin, pairs, place, product
 from drafthead.kernels.quantized import Quantized, Weight
 from drafthead.kernels.structs import Norm
 from drafthead.kernels.twins import linear as twin

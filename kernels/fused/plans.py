@@ -1,10 +1,20 @@
-"""Which path and tile a matrix product takes."""
+"""Which path and tile a matrix product takes.
+
+The rules come from timing the candidates inside whole passes of a 135M and an 8B model on an H200,
+so nothing is tuned at start-up. A product is "small" while its time is latency, not bandwidth.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from triton import cdiv
+
 from drafthead.kernels.fused.common import padded
 from drafthead.kernels.mode import INVARIANT
+
+SMALL = 8_000_000  # weights
+PROGRAMS = 132  # that run at once
+INVARIANT_ROWS = 64  # every product is planned as if it had so many, and so sums in one order
 
 
 @dataclass(frozen=True)
@@ -17,10 +27,10 @@ class Plan:
     stages: int = 1
     splits: int = 1  # programs that share one tile's inner axis
     ahead: int = 0  # of each row of the weight, how much is prefetched before the wait
-    folds: int = 0  # whether the norm is part of the kernel
-    swap: bool = False
-    late: bool = False
-    lanes: bool = False
+    folds: bool = False  # a norm is part of the kernel, not a launch before it
+    swap: bool = False  # the weight is the left operand, so that Hopper's wide product serves
+    lanes: bool = False  # each warp takes a slice of the inner axis
+    early: bool = False  # the next kernel may start before this one's wait, and crowd it
 
 
 class Job(NamedTuple):
@@ -29,51 +39,86 @@ class Job(NamedTuple):
     inner: int
     exact: bool  # fp32 products
     quantized: str | None
-    normed: bool
-    least_cols: int
+    scored: bool  # the epilogue is that of `top_tokens`, which needs whole groups of columns
     persistent: bool
 
 
-def for_parts(rows: int, width: int, splits: int) -> Plan:
-    cols = min(padded(width, 64), 512 if rows * width <= 1 << 20 else 256)
-    return Plan("parts", 1 if rows * width <= 1 << 20 else 8, cols, splits=splits)
+BLAS = Plan("blas")
 
 
 def choose(job: Job) -> Plan:
-    rows, width, inner = 64 if INVARIANT else job.rows, job.width, job.inner
-    big = width * inner > 8e6
-    if job.quantized == "int4":
-        return Plan("tiled", min(padded(rows, 16), 64), 64, 128, 4, 6)
+    if INVARIANT:
+        job = job._replace(rows=INVARIANT_ROWS)
+    rows, width, inner = job[:3]
+    if rows == 1 and not job.scored:
+        return _matvec(job)
     if job.exact:
-        return Plan("tiled", 16, 32, 32, stages=2, folds=1)
+        ours = job.persistent or INVARIANT
+        return Plan("tiled", 16, 32, 32, stages=2, folds=True) if ours else BLAS
     if job.persistent:
-        return Plan("tiled", min(padded(rows, 16), 64), 64, 64, stages=4)
-    if rows > 256:
-        if (
-            inner <= 1024
-            and 2 * inner < width <= 8 * inner
-            and job.least_cols == 1
-            and rows >= 1024
-        ):
-            return Plan("tiled", 128, 128, 64, 8, 3)
-        return Plan("blas")
-    if rows == 1 and job.least_cols == 1:
-        return Plan(
-            "matvec",
-            1,
-            4 if big else 8,
-            min(padded(inner), 2048),
-            4 if inner > 1024 else 2,
-            folds=1,
-        )
-    if not big and inner <= 2304 and job.least_cols == 1 and rows * width <= 65536:
-        return Plan("skinny", 16, 32 if inner <= 1024 else 16, warps=8, folds=1)
-    return Plan(
-        "tiled",
-        min(padded(rows, 16), 64),
-        64,
-        128 if big else 64,
-        stages=4,
-        ahead=0 if big else 2048,
-        swap=rows <= 32,
-    )
+        return Plan("tiled", min(padded(rows, 16), 64), 64, 64, stages=4, swap=rows <= 32)
+    if job.quantized and rows <= 256:
+        splits = 2 if width * inner > SMALL else 1
+        return Plan("tiled", min(padded(rows, 16), 64), 64, 128, 4, 4, splits, swap=True)
+    if job.scored:
+        if rows <= 16:
+            return Plan("tiled", 16, 128, 64, stages=6, swap=True)
+        return Plan("tiled", 64, 128, 64, stages=4) if rows <= 64 else BLAS
+    if rows <= 256:
+        return _small(rows, width, inner) if width * inner <= SMALL else _large(rows, width, inner)
+    # Only where the epilogue saves more traffic than cuBLAS's better product gains.
+    short_and_wide = inner <= 1024 and width >= 4 * inner and rows >= 1024 and not job.quantized
+    return Plan("tiled", 128, 128, 64, 8, 3) if short_and_wide else BLAS
+
+
+def _matvec(job: Job) -> Plan:
+    _, width, inner = job[:3]
+    cols, depth, warps = 4, 2048, 4
+    if job.quantized:
+        cols, depth, warps = 4, 1024, 2
+    elif inner <= 1024:
+        depth, warps = 1024, 1 if width >= 2048 else 2
+    elif width * inner <= SMALL and inner <= 2048:
+        cols = 8
+    elif inner <= 4096:
+        depth, warps = (4096, 8) if width >= 16384 else (2048 if width > 4096 else 1024, 4)
+    return Plan("matvec", 1, cols, min(depth, padded(inner, 16)), warps, folds=True, early=True)
+
+
+def _small(rows: int, width: int, inner: int) -> Plan:
+    if inner <= 2048 and rows <= 64 and rows * width <= 65536 and width * inner <= 2_500_000:
+        cols = 32 if inner <= 1024 and cdiv(rows, 16) * width > 768 else 16
+        return Plan("skinny", 16, cols, warps=4 if inner <= 640 else 8, folds=True)
+    if rows <= 16:
+        return _sixteen(width, inner)
+    cols = next((c for c in (32, 64) if cdiv(rows, 64) * cdiv(width, c) <= PROGRAMS), 128)
+    depth = 64 if inner <= 1024 else 128
+    stages = min(cdiv(inner, depth) + 1, 62_000 // ((64 + cols) * depth))
+    return Plan("tiled", 64, cols, depth, 4, max(stages, 3), ahead=min(inner, 2048), folds=True)
+
+
+def _sixteen(width: int, inner: int) -> Plan:
+    if width <= 4096:
+        return Plan("tiled", 16, 16, 256, stages=6, ahead=1024, lanes=True)
+    one_wave = cdiv(width, 64) <= PROGRAMS
+    return Plan("tiled", 16, 64, 128, 4, 8 if one_wave else 4, 1, 512, folds=one_wave, swap=True)
+
+
+def _large(rows: int, width: int, inner: int) -> Plan:
+    if rows <= 16:
+        return _sixteen(width, inner)
+    if rows > 64:
+        return Plan("tiled", 128, 128, 64, 8, 6) if rows <= 128 and width >= 16384 else BLAS
+    if width >= 16384:
+        return Plan("tiled", 64, 128, 128, stages=4)
+    if width > 4096:
+        return Plan("tiled", 64, 64, 128, stages=6, ahead=512)
+    if inner <= 2 * width:
+        return Plan("tiled", 64, 32, 128, stages=8, ahead=512)
+    return Plan("tiled", 64, 64, 128, stages=6, splits=2)
+
+
+def for_parts(rows: int, width: int, splits: int) -> Plan:
+    few = rows * width <= 1 << 20
+    cols = min(padded(width, 64), 512 if few else 256)
+    return Plan("parts", 1 if few else 8, cols, splits=splits, early=True)

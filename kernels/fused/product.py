@@ -4,64 +4,17 @@ A norm whose gain is already in the weight is one factor for each row. That comm
 product, so it goes on the result, and nothing waits for the sum of squares.
 
 A kernel calls `place` and `begin`, loads what its epilogue needs, then calls `product` or `pairs`.
+Throughout, `o` is an `Operands` and `L` a `Layout`, both of operands.py.
 """
 
-from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from drafthead.kernels import quantized
-from drafthead.kernels.fused import plans
-from drafthead.kernels.fused.common import (
-    Bundle,
-    Int,
-    as_rows,
-    dot_precision,
-    padded,
-    sum_of_lanes,
-    unit_stride,
-)
-from drafthead.kernels.fused.launch import LINE, launch, let_next_start, prefetch, wait
-from drafthead.kernels.fused.norm import rms_norm
-from drafthead.kernels.fused.plans import Plan
-from drafthead.kernels.quantized import Quantized, Weight
-from drafthead.kernels.structs import Norm
+from drafthead.kernels.fused.common import Bundle, Int, sum_of_lanes
+from drafthead.kernels.fused.launch import LINE, let_next_start, prefetch, wait
 
 GROUP = tl.constexpr(quantized.GROUP)
-
-
-class Operands(NamedTuple):
-    x: Tensor  # or, on the path "parts", finished products [splits, rows, width] to add up
-    weight: Tensor | None
-    scales: Tensor | None
-    bias: Tensor | None
-    x_stride: int
-    weight_stride: int
-    eps: float | None  # of a norm
-
-
-@dataclass(frozen=True)
-class Layout(Plan):
-    """A plan with all else that is fixed when its kernel is compiled."""
-
-    width: int = 0
-    inner: int = 0
-    half: int = 0  # if not 0, column i goes with column i + half, in blocks of twice that
-    rest: int = 0  # on the skinny path, a second piece of the inner axis, after `depth`
-    int4: bool = False
-    precision: str = "ieee"
-
-    def tiles(self, rows: int) -> int:
-        return triton.cdiv(rows, self.rows) * triton.cdiv(self.width, self.cols)
-
-    @property
-    def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages}
 
 
 @triton.jit
@@ -84,13 +37,37 @@ def _columns(tile: Int, L: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _by_eights(SIZE: tl.constexpr) -> tl.tensor:
+    """Offsets of which a thread reads eight at a time, as it does of x, so that the two line up."""
+    return tl.max_contiguous(tl.arange(0, SIZE), 8)
+
+
+@triton.jit
+def _to_float(small: tl.tensor) -> tl.tensor:
+    """Through the mantissa of 1.5 * 2^23, which is several times as fast as a conversion."""
+    return (small + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+
+
+@triton.jit
 def _weights(
     o: Bundle, col: tl.tensor, start: Int, SIZE: tl.constexpr, L: tl.constexpr
 ) -> tl.tensor:
-    """[columns, SIZE]. Quantized ones come in x's dtype, without their scales."""
-    at = (tl.arange(0, SIZE) + start)[None, :]
-    w = tl.load(o.weight + col[:, None] * o.weight_stride + at, at < L.inner, 0.0)
-    if o.scales is not None:
+    """[columns, SIZE]. Quantized ones come as floats; a whole row's scale is left for the end."""
+    if L.int4:
+        stored: tl.constexpr = (L.inner + 2 * GROUP - 1) // (2 * GROUP)  # pairs of groups
+        pair = (tl.arange(0, SIZE // (2 * GROUP)) + start // (2 * GROUP))[None, :, None]
+        at = o.weight + col[:, None, None] * o.weight_stride + pair * GROUP
+        packed = tl.load(at + _by_eights(GROUP)[None, None, :], pair < stored, 0).to(tl.int32)
+        scales = o.scales + (col[:, None, None] * stored + pair) * 2
+        low = _to_float(packed << 28 >> 28) * tl.load(scales, pair < stored, 0.0)
+        high = _to_float(packed >> 4) * tl.load(scales + 1, pair < stored, 0.0)
+        w = tl.join(low, high).permute(0, 1, 3, 2).reshape(col.shape[0], SIZE)
+    else:
+        at = ((_by_eights(SIZE) if L.path == "matvec" else tl.arange(0, SIZE)) + start)[None, :]
+        w = tl.load(o.weight + col[:, None] * o.weight_stride + at, at < L.inner, 0.0)
+        if L.path == "matvec" and w.dtype.is_int():
+            w = _to_float(w.to(tl.int32))
+    if o.scales is not None and L.path != "matvec":
         w = w.to(o.x.dtype.element_ty)
     return w
 
@@ -111,7 +88,7 @@ def _squares(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def begin(o: Bundle, tile: Int, L: tl.constexpr, CHAINED: tl.constexpr) -> Bundle:
     """Fetch the first weights while the kernel ahead is still running, then wait for it."""
-    if not L.late:
+    if L.early:
         let_next_start(CHAINED)
     col, first, second = _columns(tile, L), 0, 0
     if o.bias is not None:
@@ -177,7 +154,7 @@ def _tiled(
     acc = tl.full([L.cols, L.rows] if L.swap else [L.rows, L.cols], 0, tl.float32)
     if L.lanes:
         acc = tl.full([L.warps, L.rows, L.cols], 0, tl.float32)
-    gram = tl.full([L.rows, L.rows if L.folds == 2 else L.depth], 0, tl.float32)
+    gram = tl.full([L.rows, L.rows], 0, tl.float32)
     for offset in range(0, COUNT, L.depth):
         w = _weights(o, col, first + offset, L.depth, L)
         x = _inputs(o, row, rows, first + offset, L.depth, L).to(w.dtype)
@@ -188,40 +165,13 @@ def _tiled(
         else:
             acc = tl.dot(x, w.T, acc, input_precision=L.precision)
         if o.eps is not None:
-            if L.folds == 2:
-                gram = tl.dot(x, x.T, gram, input_precision=L.precision)
-            else:
-                gram += _squares(x)
+            gram = tl.dot(x, x.T, gram, input_precision=L.precision)
     if L.swap:
         acc = acc.T
     if L.lanes:
         acc = sum_of_lanes(acc)
-    if L.folds == 2:
-        gram = tl.where(tl.arange(0, L.rows)[:, None] == tl.arange(0, L.rows)[None, :], gram, 0.0)
-    return acc, tl.sum(gram, 1)
-
-
-@triton.jit
-def _tiled_int4(
-    o: Bundle, row: tl.tensor, rows: Int, col: tl.tensor, first: Int, COUNT: tl.constexpr,
-    L: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Two groups a turn. A group's scale goes on its sum, which has far fewer numbers."""
-    acc = tl.full([L.cols, L.rows], 0, tl.float32)
-    groups: tl.constexpr = (L.inner + 2 * GROUP - 1) // (2 * GROUP) * 2
-    for offset in range(0, COUNT, 2 * GROUP):
-        start = first + offset
-        at = (tl.arange(0, GROUP) + start // 2)[None, :]
-        packed = tl.load(
-            o.weight + col[:, None] * o.weight_stride + at, at < groups * GROUP // 2, 0
-        )
-        for high in tl.static_range(2):
-            w = (packed >> 4 if high else packed << 4 >> 4).to(o.x.dtype.element_ty)
-            x = _inputs(o, row, rows, start + high * GROUP, GROUP, L)
-            group = tl.minimum(start // GROUP + high, groups - 1)
-            scale = tl.load(o.scales + col * groups + group)[:, None]
-            acc += tl.dot(w, x.T, input_precision=L.precision) * scale
-    return acc.T
+    diagonal = tl.arange(0, L.rows)[:, None] == tl.arange(0, L.rows)[None, :]
+    return acc, tl.sum(tl.where(diagonal, gram, 0.0), 1)
 
 
 @triton.jit
@@ -256,8 +206,6 @@ def product(o: Bundle, held: Bundle, tile: Int, rows: Int, L: tl.constexpr) -> t
             acc, squares = _matvec(o, held, row, rows, col, L)
         elif L.path == "skinny":
             acc, squares = _skinny(o, held, row, rows, L)
-        elif L.int4:
-            acc = _tiled_int4(o, row, rows, col, 0, L.inner, L)
         else:
             acc, squares = _tiled(o, row, rows, col, 0, L.inner, L)
         if o.eps is not None:
@@ -284,7 +232,7 @@ def pairs(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _split_product(
+def split_product(
     o: Bundle,
     parts: tl.tensor,
     rows: Int,
@@ -295,89 +243,6 @@ def _split_product(
     tile, split = tl.program_id(0), tl.program_id(1)
     row, col = place(tile, L)
     begin(o, tile, L, CHAINED)
-    if L.int4:
-        acc = _tiled_int4(o, row, rows, _columns(tile, L), split * SHARE, SHARE, L)
-    else:
-        acc, _ = _tiled(o, row, rows, _columns(tile, L), split * SHARE, SHARE, L)
+    acc, _ = _tiled(o, row, rows, _columns(tile, L), split * SHARE, SHARE, L)
     inside = (row < rows) & (col < L.width)[None, :]
     tl.store(parts + (split * rows + row) * L.width + col[None, :], acc, inside)
-
-
-@cache
-def _layout(plan: Plan, width: int, inner: int, half: int, int4: bool, precision: str) -> Layout:
-    depth, rest = 2 * quantized.GROUP if int4 else plan.depth, 0
-    if plan.path == "skinny":  # two powers of two cover most sizes with little padding
-        depth = max(padded(inner + 1) // 2, 16 * plan.warps)
-        rest = padded(inner - depth, 16 * plan.warps) if inner > depth else 0
-    ahead = 0 if int4 or plan.splits > 1 else min(plan.ahead, inner)
-    fields: dict[str, Any] = vars(plan) | {"depth": depth, "ahead": ahead}
-    return Layout(
-        **fields, width=width, inner=inner, half=half, rest=rest, int4=int4, precision=precision
-    )
-
-
-def prepare(
-    x: Tensor,
-    weight: Weight | None,
-    bias: Tensor | None = None,
-    norm: Norm | None = None,
-    half: int = 0,
-    least_cols: int = 1,
-    persistent: bool = False,
-) -> tuple[Operands, int, Layout]:
-    """Choose a path, and launch whatever comes before the kernel with the epilogue.
-
-    Without a weight, x is the finished product. Also returns the number of rows.
-    """
-    x, bias = as_rows(x), None if bias is None else bias.contiguous()
-    rows, inner = x.shape
-    if weight is None:
-        return _parts(x[None], None, bias, half)
-    if isinstance(weight, Quantized) and weight.kind == "fp8" and not _has_fp8(x.device):
-        weight = weight.dequantize(x.dtype)
-    if isinstance(weight, Quantized):
-        kind, values, scales = weight.kind, weight.values, weight.scales
-    else:
-        kind, values, scales = None, unit_stride(weight), None
-    exact = torch.float32 in (x.dtype, values.dtype)
-    width, int4 = len(values), kind == "int4"
-    job = plans.Job(rows, width, inner, exact, kind, norm is not None, least_cols, persistent)
-    plan = plans.choose(job)
-    if norm is not None and (norm.weight is not None or not plan.folds or int4):
-        x, norm = rms_norm(x, *norm), None
-    if plan.path == "blas":
-        dense = weight.dequantize(x.dtype) if isinstance(weight, Quantized) else weight
-        return _parts((x.to(dense.dtype) @ dense.T)[None], None, bias, half)
-
-    eps = None if norm is None else float(norm.eps)
-    operands = Operands(x, values, scales, bias, x.stride(0), values.stride(0), eps)
-    precision = "ieee" if exact else dot_precision(x)
-    if plan.splits == 1:
-        return operands, rows, _layout(plan, width, inner, half, int4, precision)
-    layout = _layout(plan, width, inner, 0, int4, precision)
-    parts = x.new_empty(plan.splits, rows, width, dtype=torch.float32)
-    share = triton.cdiv(inner, plan.splits * layout.depth) * layout.depth
-    grid = (layout.tiles(rows), plan.splits)
-    launch(
-        _split_product,
-        grid,
-        operands._replace(bias=None),
-        parts,
-        rows,
-        share,
-        layout,
-        **layout.options,
-    )
-    return _parts(parts, None if int4 else scales, bias, half)
-
-
-def _parts(
-    parts: Tensor, scales: Tensor | None, bias: Tensor | None, half: int
-) -> tuple[Operands, int, Layout]:
-    splits, rows, width = parts.shape
-    layout = _layout(plans.for_parts(rows, width, splits), width, 1, half, False, "ieee")
-    return Operands(parts, None, scales, bias, parts.stride(1), 0, None), rows, layout
-
-
-def _has_fp8(device: torch.device) -> bool:
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)

@@ -8,10 +8,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Bundle, Int, as_rows, needs_grad, padded, unit_stride
+from drafthead.kernels.fused.common import (
+    Bundle,
+    Int,
+    Maybe,
+    as_rows,
+    needs_grad,
+    padded,
+    unit_stride,
+)
 from drafthead.kernels.fused.launch import follow, launch
 from drafthead.kernels.fused.norm import rms_norm
-from drafthead.kernels.fused.product import begin, pairs, place, prepare
+from drafthead.kernels.fused.operands import prepare
+from drafthead.kernels.fused.product import begin, pairs, place
 from drafthead.kernels.quantized import Weight
 from drafthead.kernels.structs import Norm
 
@@ -19,7 +28,7 @@ from drafthead.kernels.structs import Norm
 @triton.jit(do_not_specialize=["offset"])
 def _rotate(
     x: tl.tensor, positions: tl.tensor, gain: tl.tensor, out: tl.tensor, stride: Int, offset: Int,
-    log_theta: float, sign: float, eps: float, HEADS: tl.constexpr, HALF: tl.constexpr,
+    log_theta: float, sign: float, eps: Maybe, HEADS: tl.constexpr, HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(CHAINED)

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from drafthead.kernels.fused.common import Bundle, Int, padded
 from drafthead.kernels.fused.launch import follow, launch
-from drafthead.kernels.fused.product import begin, place, prepare, product
+from drafthead.kernels.fused.operands import prepare
+from drafthead.kernels.fused.product import begin, place, product
 from drafthead.kernels.quantized import Weight
 from drafthead.kernels.structs import Noise
 from drafthead.kernels.twins import top as twin
 
 GOLDEN, MIX_1, MIX_2 = (tl.constexpr(c % 2**64) for c in (twin.GOLDEN, twin.MIX_1, twin.MIX_2))
 LOWEST = tl.constexpr(-1e30)  # stands for -inf and NaN, which leaves -inf for what is not there
-NAMES = tl.constexpr(2**31 - 1)
+SPAN = tl.constexpr(64.0)  # scores that lie further below the best are not told apart
 GROUP = 32
-PICK = (0, 4)
 
 
 @triton.jit
@@ -55,7 +55,9 @@ def _scores(
         seed, position = tl.load(scoring[0] + row // nodes), tl.load(scoring[1] + row)
         x = x / scoring[3] + _gumbel(seed, position, ids)
     x *= scoring[4]
-    return tl.where(col < VOCAB, tl.where(x > LOWEST, x, LOWEST), -float("inf"))
+    return tl.where(
+        col < VOCAB, tl.minimum(tl.where(x > LOWEST, x, LOWEST), -LOWEST), -float("inf")
+    )
 
 
 @triton.jit(do_not_specialize=["rows", "nodes"])
@@ -82,63 +84,57 @@ def _best_of_groups(
 
 
 @triton.jit
-def _flip(bits: tl.tensor) -> tl.tensor:
-    """Between a float's bits and an integer of the same order."""
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
-
-
-@triton.jit
-def _narrow(keys: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """Deal distinct keys into piles, and keep the K piles with the greatest keys, in that order."""
-    piles: tl.constexpr = min(keys.shape[0], max(4 * K, 64))
-    each: tl.constexpr = keys.shape[0] // piles
-    keys = keys.reshape(piles, each)
-    tops = tl.max(keys, 1)
-    ranks = tl.sum((tops[:, None] > tops[None, :]).to(tl.int32), 0)
-    here = ranks[None, :] == tl.arange(0, K)[:, None]
-    kept = tl.sum(tl.where(here, tl.arange(0, piles)[None, :], 0), 1)
-    return tl.gather(keys, kept[:, None].broadcast_to(K, each), 0).reshape(K * each)
-
-
-@triton.jit
 def _take_best(
-    x: tl.tensor, names: tl.tensor, K: tl.constexpr, HOW: tl.constexpr
+    x: tl.tensor, top: tl.tensor, k: Int, K: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The K largest of x and their names, the lowest name winning a tie."""
-    keys = (_flip((x + 0.0).to(tl.int32, bitcast=True)).to(tl.int64) << 32) + (names ^ NAMES)
+    """[K] with the k largest of x, `top` the first, and their places. A tie goes to the first.
+
+    For more than one, a key holds the distance below `top` in fixed point, and then the place. So
+    a round is one subtraction and one minimum, and 1,024 scores are ranked to within 2^-16.
+    """
+    size: tl.constexpr = x.shape[0]
+    places = tl.arange(0, size)
     if K == 1:
-        keys = tl.max(keys, 0, keep_dims=True)
-    elif HOW == 1:
-        keys = tl.topk(keys, K)
+        first = tl.min(tl.where(x == tl.max(x), places, size - 1), 0, keep_dims=True)
+        values, found = top + tl.zeros([1], tl.float32), first
     else:
-        keys = _narrow(keys, K)
-        for _ in tl.static_range(8):
-            if keys.shape[0] > K:
-                keys = _narrow(keys, K)
-    return _flip((keys >> 32).to(tl.int32)).to(tl.float32, bitcast=True), keys.to(tl.int32) ^ NAMES
+        steps: tl.constexpr = 2**32 // size
+        below = tl.minimum(tl.maximum(top - x, 0.0) * (steps / SPAN), steps * (1 - 2.0**-16) - 2)
+        below = tl.where(x == -float("inf"), steps - 1, below.to(tl.int32))
+        keys = (below * size + places).to(tl.uint32, bitcast=True)
+        taken, floor = tl.zeros([K], tl.uint32), tl.zeros([], tl.uint32)
+        for rank in range(k):  # not unrolled: fetching the code would take longer than running it
+            floor += tl.min(keys - floor)  # those already taken wrap around, and come last
+            taken = tl.where(tl.arange(0, K) == rank, floor, taken)
+            floor += 1
+        values = top - (taken // size).to(tl.float32) * (SPAN / steps)
+        found = (taken % size).to(tl.int32)
+    return values, found
 
 
-@triton.jit(do_not_specialize=["nodes"])
+@triton.jit(do_not_specialize=["nodes", "k"])
 def _best_of_rows(
     logits: tl.tensor, scoring: Bundle, best: tl.tensor, log_sums: tl.tensor, log_probs: tl.tensor,
-    tokens: tl.tensor, stride: Int, nodes: Int, VOCAB: tl.constexpr, K: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK: tl.constexpr, BLOCK_K: tl.constexpr, HOW: tl.constexpr, CHAINED: tl.constexpr,
+    tokens: tl.tensor, stride: Int, nodes: Int, k: Int, VOCAB: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(CHAINED)
     groups: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
     row, group, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, BLOCK_K)
     logs = tl.load(log_sums + row * groups + group, group < groups, -float("inf"))
     tops = tl.load(best + row * groups + group, group < groups, -float("inf"))
-    _, chosen = _take_best(tops, group, BLOCK_K, HOW)
+    top = tl.max(tops)
+    _, chosen = _take_best(tops, top, k, BLOCK_K)
+    chosen = tl.where(ranks < k, chosen, groups)
     col = (chosen[:, None] * GROUP + tl.arange(0, GROUP)[None, :]).reshape(BLOCK_K * GROUP)
     x = tl.load(logits + row * stride + col, col < VOCAB, 0.0)
-    top = tl.max(logs)
     normalizer = top + tl.log(tl.sum(tl.exp(logs - top)))
-    values, ids = _take_best(_scores(x, row, col, nodes, scoring, VOCAB), col, BLOCK_K, HOW)
+    values, places = _take_best(_scores(x, row, col, nodes, scoring, VOCAB), top, k, BLOCK_K)
+    ids = tl.gather(chosen, places // GROUP, 0) * GROUP + places % GROUP
     if scoring[2] is not None:
-        ids = tl.load(scoring[2] + ids, ranks < K)
-    tl.store(log_probs + row * K + ranks, tl.minimum(values - normalizer, 0.0), ranks < K)
-    tl.store(tokens + row * K + ranks, ids, ranks < K)
+        ids = tl.load(scoring[2] + ids, ranks < k)
+    tl.store(log_probs + row * k + ranks, tl.minimum(values - normalizer, 0.0), ranks < k)
+    tl.store(tokens + row * k + ranks, ids, ranks < k)
 
 
 def top_tokens(
@@ -151,7 +147,7 @@ def top_tokens(
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     batch, nodes, _ = x.shape
-    operands, rows, layout = prepare(x, weight, bias, least_cols=GROUP)
+    operands, rows, layout = prepare(x, weight, bias, scored=True)
     vocab, finished = layout.width, layout.path == "parts" and layout.splits == 1 and bias is None
     logits = operands.x[0] if finished else x.new_empty(rows, vocab)
     groups = triton.cdiv(vocab, GROUP)
@@ -168,8 +164,10 @@ def top_tokens(
         _best_of_groups, (layout.tiles(rows),), operands, scoring, None if finished else logits,
         best, log_sums, rows, nodes, GROUP, layout, **layout.options,
     )  # fmt: skip
+    block = padded(max(groups, k), 32)
     launch(
         _best_of_rows, (rows,), logits, scoring, best, log_sums, log_probs, tokens,
-        logits.stride(0), nodes, vocab, k, GROUP, padded(max(groups, k)), padded(k), PICK[0], num_warps=PICK[1],
+        logits.stride(0), nodes, k, vocab, GROUP, block, padded(k),
+        num_warps=min(max(block // (512 if k == 1 else 1024), 1), 16),
     )  # fmt: skip
     return log_probs, tokens

@@ -23,6 +23,8 @@ PLANS = {
     "matvec": ("matvec", 1, 32, 64),
     "skinny": ("skinny", 16, 32),
     "tiled": ("tiled", 16, 32, 64),
+    "swap": ("tiled", 16, 64, 64),
+    "lanes": ("tiled", 16, 32, 64),
     "split": ("tiled", 16, 32, 64, 4, 2, 3),
     "blas": ("blas",),
 }
@@ -34,7 +36,13 @@ def forced(path):
     """Every product takes this path, as part of a step, where the kernels overlap."""
     from drafthead.kernels.fused import plans
 
-    plan = plans.Plan(*PLANS[path], ahead=128, folds=2 * (path in ("matvec", "skinny", "tiled")))
+    plan = plans.Plan(
+        *PLANS[path],
+        ahead=128,
+        folds=path in ("matvec", "skinny", "swap", "tiled"),
+        swap=path == "swap",
+        lanes=path == "lanes",
+    )
     with pytest.MonkeyPatch.context() as patch, CHAINED.on():
         patch.setattr(plans, "choose", lambda job: plan)
         yield

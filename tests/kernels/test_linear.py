@@ -8,7 +8,6 @@ from drafthead.kernels.mode import INVARIANT
 from drafthead.kernels.structs import Norm
 from tests.helpers import DEVICE
 from tests.kernels.compare import (
-    PLANS,
     assert_near,
     assert_same_gradients,
     every_dtype,
@@ -97,15 +96,8 @@ def test_half_inputs_with_fp32_weights_give_fp32(path):
         assert_near(got, reference(x, weight, bias, residual), torch.float32)
 
 
-@pytest.mark.parametrize(
-    ("kind", "path"),
-    [
-        (k, p)
-        for k in ("int8", "fp8", "int4")
-        for p in PLANS
-        if k != "int4" or p not in ("matvec", "skinny")
-    ],
-)
+@every_path
+@pytest.mark.parametrize("kind", ["int8", "int4", "fp8"])
 def test_every_path_reads_quantized_weights(kind, path):
     x, weight, bias, residual = operands(torch.float16)
     quantized = quantize(weight, kind)
@@ -129,10 +121,10 @@ def test_quantizing_costs_the_error_and_the_bits_of_its_grid(kind, error, bits):
 @pytest.mark.parametrize("rows", [1, 40, 300])
 def test_the_persistent_kernel_keeps_to_its_blocks(rows, monkeypatch):
     from drafthead.kernels.fused import linear as kernel
-    from drafthead.kernels.fused import product
+    from drafthead.kernels.fused import operands as host
 
     grids, launch = [], kernel.launch
-    for module in (kernel, product):
+    for module in (kernel, host):
         monkeypatch.setattr(
             module, "launch", lambda f, g, *a, **k: grids.append(g) or launch(f, g, *a, **k)
         )

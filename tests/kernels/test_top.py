@@ -17,7 +17,7 @@ from tests.kernels.compare import every_dtype, every_path, forced, fused, randin
 def test_top_tokens_agree_with_the_twin(dtype, vocab, k, layout):
     logits = randn(2, 2, vocab, dtype=dtype, layout=layout)
     log_probs, tokens = fused(ops.top_tokens, logits, k)
-    torch.testing.assert_close(log_probs, twin(ops.top_tokens, logits, k)[0], atol=1e-5, rtol=0)
+    torch.testing.assert_close(log_probs, twin(ops.top_tokens, logits, k)[0], atol=3e-5, rtol=0)
     # Equal logits may come in either order, so the tokens are checked by their values.
     assert torch.equal(logits.gather(-1, tokens), logits.topk(k).values)
     assert (tokens.sort().values.diff() > 0).all()

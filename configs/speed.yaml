@@ -1,0 +1,37 @@
+# The settings of `drafthead bench`.
+defaults:
+  - common
+  - _self_
+  - shape: smollm2_135m
+  - drafter: redrafter_attn
+  - loss: kl
+  - optimizer: auto
+  - model: of_head
+  - bench: default
+  - tree: auto
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+# On `shape` and `drafter`, with random weights: kernels, step, training.
+# On `model.name` and `head`, with the prompts of `bench`: peers, batches, startup.
+parts: [kernels, step, peers]
+repeats: ${by_device:3,20}
+
+rows: ${by_device:[1,8],[1,16,64]} # of the kernels' inputs
+context: 512 # verified tokens, for the kernels and the step
+batch_size: 1 # of the step
+lookup: false
+
+train_tokens: ${by_device:384,12288} # in a training step
+train_length: 384 # of each of its examples
+
+head: none
+allow_code: false
+max_new_tokens: ${by_device:32,128}
+peers: ${by_device:[eager,prompt_lookup],[eager,compiled,prompt_lookup]} # also: assisted
+peer_prompts: 4
+assistant: null # for assisted: a smaller model with the same tokenizer
+
+batch_sizes: ${by_device:[1,4],[1,4,16,64]}
+contexts: [0] # prompts are lengthened to so many tokens; 0 leaves them as they are
+fills: 4 # prompts for each row of a batch

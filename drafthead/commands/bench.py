@@ -1,0 +1,191 @@
+"""`drafthead bench`."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from drafthead.commands.common import (
+    COMMON_KEYS,
+    Config,
+    Figures,
+    check_keys,
+    output_dir,
+    run,
+    settings_of,
+)
+from drafthead.errors import InputError, require_count, require_flag
+from drafthead.files import set_aside, write_json
+
+if TYPE_CHECKING:
+    from drafthead.drafters.base import Drafter
+    from drafthead.eval.bench.timer import Row
+    from drafthead.loading import Decoder
+    from drafthead.models.base import BaseModel
+
+FORMAT_VERSION = 1
+PARTS = ("kernels", "step", "training", "peers", "batches", "startup")
+COUNTS = {"repeats": 1, "context": 1, "batch_size": 1, "train_tokens": 4, "train_length": 4}
+COUNTS |= {"max_new_tokens": 2, "peer_prompts": 1, "fills": 1, "seed": 0}
+LISTS = {"rows": 1, "batch_sizes": 1, "contexts": 0}  # each with its least value
+GROUPS = ("shape", "drafter", "loss", "optimizer", "bench")
+OTHERS = ("parts", "lookup", "head", "allow_code", "peers", "assistant")
+
+
+def main() -> None:
+    run("speed", job)
+
+
+def job(config: Config) -> Figures:
+    import torch
+    from transformers.utils.logging import disable_progress_bar
+
+    from drafthead.eval.bench.tables import as_json, print_rows
+    from drafthead.models.hardware import describe
+
+    disable_progress_bar()
+    bench = Bench(_checked(config))
+    path = output_dir(config, "bench") / "bench.json"
+    results: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "hardware": describe(bench.device),
+        "dtype": str(bench.dtype).removeprefix("torch."),
+        "versions": {name: version(name) for name in ("torch", "transformers")},
+        "config": config,
+    }
+    print(
+        "{hardware}, {dtype}. A range is that of the repeats around their median.".format(**results)
+    )
+    for part in config["parts"]:
+        torch.manual_seed(config["seed"])
+        rows = list(getattr(bench, part)())
+        print_rows(part, rows)
+        if not results.keys() & set(PARTS):
+            set_aside(path)
+        results[part] = as_json(rows)
+        write_json(path, results)  # after each part, so that a later failure loses nothing
+    print(f"The results are in {path}")
+    return {}
+
+
+def _checked(config: Config) -> Config:
+    from drafthead.eval.bench import decoders, shapes
+
+    check_keys(config, (*COMMON_KEYS, *COUNTS, *LISTS, *GROUPS, *OTHERS))
+    check_keys(config["shape"], shapes.KEYS, "shape")
+    for key, least in COUNTS.items():
+        require_count(key, config[key], least)
+    for key in (*LISTS, "parts", "peers"):  # a lone value needs no brackets
+        config[key] = config[key] if isinstance(config[key], list) else [config[key]]
+        if not config[key] and key != "peers":
+            raise InputError(f"{key} is empty.")
+    for key, least in LISTS.items():
+        for value in config[key]:
+            require_count(f"Each of {key}", value, least)
+    for key, known in (("parts", PARTS), ("peers", tuple(decoders.PEERS))):
+        if unknown := [value for value in config[key] if value not in known]:
+            raise InputError(f"{key} takes {', '.join(known)}; not {unknown[0]!r}.")
+    if "assisted" in config["peers"] and not config["assistant"]:
+        raise InputError("The peer assisted needs assistant=, a smaller model with that tokenizer.")
+    require_flag("allow_code", config["allow_code"])
+    return config
+
+
+class Bench:
+    """A method for each part. What several of them use is made once, when the first asks."""
+
+    def __init__(self, config: Config) -> None:
+        from drafthead.models.hardware import pick_device, pick_dtype
+
+        self.config, self.device = config, pick_device(config["device"])
+        self.dtype = pick_dtype(config["model"]["dtype"], self.device)
+
+    def _get(self, *keys: str) -> list[Any]:
+        return [self.config[key] for key in keys]
+
+    @cached_property
+    def model(self) -> "BaseModel":
+        from drafthead.eval.bench.shapes import random_model
+
+        return random_model(self.config["shape"], self.dtype, self.device)
+
+    @cached_property
+    def random_head(self) -> "Drafter":
+        from drafthead.commands.train import make_head
+
+        with self.device:
+            return make_head(self.config["drafter"], self.model.spec)
+
+    @cached_property
+    def decoder_settings(self) -> dict[str, Any]:
+        from drafthead.commands.eval import _head_source, _model_name
+        from drafthead.loading import load_head
+
+        source = _head_source(self.config["head"])
+        self.head = load_head(source, allow_code=self.config["allow_code"]) if source else None
+        settings = {key: self.config[key] for key in ("device", "tree", "lookup")}
+        name = _model_name(self.config, self.head)
+        return settings | {"name": name, "head": source, "dtype": self.config["model"]["dtype"]}
+
+    @cached_property
+    def decoder(self) -> "Decoder":
+        from drafthead.loading import Decoder
+
+        settings: dict[str, Any] = self.decoder_settings | {"head": self.head}
+        return Decoder.from_pretrained(**settings)
+
+    def _prompts(self, count: int | None, context: int = 0) -> list[list[int]]:
+        """Every prompt of the file serves to lengthen them, whatever `bench.limit` is."""
+        from dataclasses import replace
+
+        from drafthead.eval.bench.decoders import lengthened
+        from drafthead.eval.prompts import BenchSettings, load_prompts
+
+        settings = settings_of(BenchSettings, self.config, "bench")
+        prompts = load_prompts(replace(settings, limit=None))
+        questions = [prompt.messages[-1]["content"] for prompt in prompts]
+        count = min(n for n in (count, settings.limit, len(questions)) if n)
+        return lengthened(self.decoder, questions, count, context)
+
+    def kernels(self) -> Iterable["Row"]:
+        from drafthead.eval.bench.kernels import time_kernels
+
+        return time_kernels(self.model, *self._get("rows", "context", "repeats"))
+
+    def step(self) -> Iterable["Row"]:
+        from drafthead.eval.bench.steps import time_steps
+
+        settings = self._get("tree", "lookup", "batch_size", "context", "repeats")
+        return time_steps(self.model, self.random_head, *settings)
+
+    def training(self) -> Iterable["Row"]:
+        from drafthead.training.objective import LossSettings
+        from drafthead.training.optimizers import OptimizerSettings
+        from drafthead.training.speed import time_training
+
+        loss = settings_of(LossSettings, self.config, "loss")
+        optimizer = settings_of(OptimizerSettings, self.config, "optimizer")
+        sizes = self._get("train_tokens", "train_length", "repeats")
+        return time_training(self.model, self.random_head, loss, optimizer, *sizes)
+
+    def peers(self) -> Iterable["Row"]:
+        from drafthead.eval.bench.decoders import time_peers
+        from drafthead.models.pretrained import load_pretrained
+
+        tokens, modes, name = self._get("max_new_tokens", "peers", "assistant")
+        prompts = self._prompts(self.config["peer_prompts"])
+        assistant = load_pretrained(name, self.dtype, self.device) if "assisted" in modes else None
+        return time_peers(self.decoder, prompts, tokens, modes, assistant)
+
+    def batches(self) -> Iterator["Row"]:
+        from drafthead.eval.bench.decoders import time_batches
+
+        tokens, sizes, fills = self._get("max_new_tokens", "batch_sizes", "fills")
+        for context in self.config["contexts"]:
+            prompts = self._prompts(None, context)
+            yield from time_batches(self.decoder, prompts, tokens, sizes, context, fills)
+
+    def startup(self) -> Iterable["Row"]:
+        from drafthead.eval.bench.startup import time_startup
+
+        return time_startup(self.decoder_settings)

@@ -1,0 +1,1 @@
+"""The parts of `drafthead bench`. Each yields the rows of one table."""

@@ -1,0 +1,83 @@
+import json
+
+import pytest
+
+from drafthead.drafters.storage import save_head
+from drafthead.eval.bench.decoders import lengthened
+from drafthead.eval.bench.steps import _weights
+from drafthead.loading import Decoder
+from tests.commands.running import assert_one_sentence, command, succeed
+from tests.helpers import write_jsonl
+
+SHAPE = {
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+SMALL = [*(f"shape.{key}={value}" for key, value in SHAPE.items()), "repeats=2", "output_dir=run"]
+
+
+def bench(folder, *arguments):
+    succeed(folder, "bench", *SMALL, *arguments)
+    return json.loads((folder / "run/bench.json").read_bytes())
+
+
+def test_any_shape_is_timed_with_random_weights(tmp_path):
+    sizes = ["context=20", "rows=4", "train_tokens=32", "train_length=16", "tree.nodes=6"]
+    results = bench(tmp_path, "parts=[kernels,step,training]", *sizes)
+    assert len(results["kernels"]) == 9
+    for spread in (row["twin µs"] for row in results["kernels"]):
+        assert 0 < spread["low"] <= spread["median"] <= spread["high"]
+    plain, drafting, *_ = results["step"]
+    assert (plain["plain steps"], drafting["work"]) == (1, "step of 6 nodes, depth 3")
+    assert results["training"][0]["tokens/s"]["median"] > 0
+
+
+def test_peers_and_batches_run_on_a_real_model_and_head(tiny, trained_head, tmp_path):
+    save_head(trained_head, tmp_path / "head")
+    write_jsonl(tmp_path / "q.jsonl", [{"prompt": f"question {i}"} for i in range(3)])
+    settings = ["head=head", "bench.path=q.jsonl", "max_new_tokens=8", "contexts=[0,60]"]
+    peers = ["peers=[eager,prompt_lookup,assisted]", f"assistant={tiny.folder}"]
+    results = bench(tmp_path, "parts=[peers,batches]", "batch_sizes=[1,8]", *settings, *peers)
+    assert [row["decoder"] for row in results["peers"]][:2] == ["plain", "speculative"]
+    assert [row["tokens/s"] > 0 for row in results["peers"]] == [True] * 5
+    assert [row["nodes"] for row in results["batches"]] == [8, 1, 8, 1]
+    assert results["batches"][1]["tokens per step"] == 1
+
+
+def test_start_up_is_timed_in_new_processes(tiny, tmp_path):
+    cold, cached = bench(tmp_path, "parts=startup", f"model.name={tiny.folder}")["startup"]
+    assert (cold["kernels"], cached["kernels"]) == ("not compiled", "cached")
+    assert 0 < cached["imports s"] < cached["in all s"]
+
+
+def test_a_lengthened_prompt_ends_in_its_question_and_fills_the_context(tiny):
+    decoder = Decoder(tiny)
+    prompts = lengthened(decoder, ["first one?", "and the next?", "last?"], 2, 100)
+    assert [90 <= len(prompt) <= 100 for prompt in prompts] == [True, True]
+    assert tiny.chat.decode(prompts[1]).endswith("\n\nand the next?\na:")
+
+
+def test_the_floor_counts_every_matrix_that_a_step_reads(tiny_folder, tiny):
+    from safetensors.torch import load_file
+
+    tensors = load_file(tiny_folder / "model.safetensors")
+    read = [t for name, t in tensors.items() if t.ndim == 2 and "embed_tokens" not in name]
+    assert _weights(tiny.model.spec) == sum(t.numel() for t in read)
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ("parts=[step,stpe]", "stpe"),
+        ("peers=assisted", "assistant="),
+        ("rows=[1,0]", "rows"),
+        ("shape.num_key_value_heads=3", "multiple"),
+        ("+shape.experts=2", "shape.experts"),
+    ],
+)
+def test_a_bad_setting_is_named(tmp_path, setting, named):
+    assert_one_sentence(command(tmp_path, "bench", *SMALL, setting), named)
