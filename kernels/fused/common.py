@@ -27,7 +27,7 @@ def shared_memory(device: torch.device) -> int:
     """The bytes of it that one program may take."""
     if device.type != "cuda":
         return 227 << 10
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
 def unit_stride(x: Tensor) -> Tensor:
