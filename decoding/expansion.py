@@ -26,9 +26,8 @@ class Roots:
 
 
 def new_pool(roots: Roots, size: int) -> Candidates:
-    """[B * R, size], with only the roots filled in."""
-    tokens = roots.tokens.new_zeros(roots.tokens.numel(), size)
-    tokens[:, 0] = roots.tokens.flatten()
+    """[B * R, size], of which only the roots mean anything yet."""
+    tokens = roots.tokens.reshape(-1, 1).expand(-1, size).contiguous()
     return Candidates(
         tokens, torch.zeros_like(tokens), torch.zeros_like(tokens, dtype=torch.float32)
     )
@@ -45,7 +44,7 @@ def expand(
     k = min(width, head.vocab_size)
     widths = [min(width, k**d) for d in range(depth)]
     pool = new_pool(roots, 1 + k * sum(widths) + spare)
-    frontier, tokens, state, start = pool.parents[:, :1].clone(), roots.tokens, roots.state, 1
+    frontier, tokens, state, start = pool.parents[:, :1], roots.tokens, roots.state, 1
     same_in_tree = [True] * len(state)  # parts that no step has changed need no reordering
     for d in range(depth):
         new_state, vectors = head.step(state, embed(tokens.view(batch, -1)), d, roots.context)

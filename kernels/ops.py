@@ -83,6 +83,7 @@ def _op(twin: Callable[Args, Out]) -> Callable[Args, Out]:
 
 # A transformer layer. Its linear, norm, rotation and attention have gradients.
 linear = _op(layer.linear)
+add_linear = _op(layer.add_linear)
 rms_norm = _op(norm.rms_norm)
 rotate = _op(rope.rotate)
 angles = _op(rope.angles)

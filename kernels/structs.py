@@ -44,6 +44,7 @@ class Norm(NamedTuple):
 
     weight: Tensor | None  # None where the gain has been folded into the matrix that follows
     eps: float
+    squares: Tensor | None = None  # [rows, M]: parts of each row's sum of squares, if known
 
 
 class Affine(NamedTuple):

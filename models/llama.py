@@ -107,16 +107,16 @@ class Llama(BaseModel):
             visible = Visible.causal(positions)
         else:
             visible = cache.visible(tree_mask, max_depth)
-        angles, x, inputs = self.rope(positions), self.embed(tokens), {}
+        angles, x, norm, inputs = self.rope(positions), self.embed(tokens), self.norm, {}
         for index, layer in enumerate(self.layers):  # five launches, for a few rows
             if index in layers:
                 inputs[index] = x
             kv = cache.data[index % len(cache.data)]
-            q = ops.rope_and_cache(x, *layer.qkv, self.norm, angles, kv, cache.lengths)
+            q = ops.rope_and_cache(x, *layer.qkv, norm, angles, kv, cache.lengths)
             seen = ops.tree_attention(q, kv[0], kv[1], visible)
-            x = ops.linear(seen.flatten(2), *layer.attention_out, residual=x)
-            gated = ops.linear(x, *layer.gate_up, norm=self.norm, activation="swiglu")
-            x = ops.linear(gated, *layer.down, residual=x)
+            x, norm = ops.add_linear(seen.flatten(2), *layer.attention_out, x, self.norm)
+            gated = ops.linear(x, *layer.gate_up, norm=norm, activation="swiglu")
+            x, norm = ops.add_linear(gated, *layer.down, x, self.norm)
         x = ops.rms_norm(x, self.final_gain, self.norm.eps)
         return x, torch.cat([*(inputs[index] for index in layers), x], dim=-1) if layers else x
 

@@ -1,31 +1,46 @@
 """The linear layer: a product by any path, with the activation and the residual as its epilogue."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Bundle, Int, as_rows, needs_grad
+from drafthead.kernels.fused.common import Bundle, Int, Maybe, as_rows, needs_grad
 from drafthead.kernels.fused.gate import silu_mul
 from drafthead.kernels.fused.launch import launch
 from drafthead.kernels.fused.norm import rms_norm
 from drafthead.kernels.fused.operands import prepare
 from drafthead.kernels.fused.product import begin, pairs, place, product
+from drafthead.kernels.mode import INVARIANT
 from drafthead.kernels.quantized import Quantized, Weight
 from drafthead.kernels.structs import Norm
 from drafthead.kernels.twins import linear as twin
 
+MOST_PREPARED = 256  # rows; a product of more does not take the norm into its kernel
+
+
+class Ends(NamedTuple):
+    """What the epilogue reads and writes."""
+
+    out: Tensor
+    residual: Tensor | None
+    residual_stride: int
+    squares: Tensor | None = None
+
 
 @triton.jit
 def _tile(
-    o: Bundle, residual: tl.tensor, out: tl.tensor, tile: Int, rows: Int, residual_stride: Int,
-    out_stride: Int, ACTIVATION: tl.constexpr, L: tl.constexpr, CHAINED: tl.constexpr,
+    o: Bundle, ends: Bundle, tile: Int, rows: Int, ACTIVATION: tl.constexpr, L: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     row, col = place(tile, L)
-    inside = (row < rows) & (col[None, :] < (L.half if L.half else L.width))
-    held = begin(o, tile, L, CHAINED)
-    if residual is not None:
-        added = tl.load(residual + row * residual_stride + col[None, :], inside)
+    width: tl.constexpr = L.half if L.half else L.width
+    inside = (row < rows) & (col[None, :] < width)
+    held = begin(o, tile, rows, L, CHAINED)
+    if ends.residual is not None:
+        added = tl.load(ends.residual + row * ends.residual_stride + col[None, :], inside)
     if ACTIVATION == "swiglu":
         gate, up = pairs(o, held, tile, rows, L)
         y = gate * tl.sigmoid(gate) * up
@@ -37,23 +52,28 @@ def _tile(
         y = tl.where(y < 0, 0.0, y)
     elif ACTIVATION == "silu":
         y *= tl.sigmoid(y)
-    if residual is not None:
+    if ends.residual is not None:
         y += added.to(tl.float32)
-    tl.store(out + row * out_stride + col[None, :], y, inside)
+    y = y.to(ends.out.dtype.element_ty)
+    tl.store(ends.out + row * width + col[None, :], y, inside)
+    if ends.squares is not None:
+        across: tl.constexpr = (L.width + L.cols - 1) // L.cols
+        wide = tl.where(inside, y.to(tl.float32), 0.0)
+        total = tl.sum(wide * wide, 1, keep_dims=True)
+        tl.store(ends.squares + row * across + tile % across, total, row < rows)
 
 
 @triton.jit(do_not_specialize=["rows", "tiles"])
 def _linear(
-    o: Bundle, residual: tl.tensor, out: tl.tensor, rows: Int, residual_stride: Int,
-    out_stride: Int, tiles: Int, ACTIVATION: tl.constexpr, L: tl.constexpr, CHAINED: tl.constexpr,
+    o: Bundle, ends: Bundle, rows: Int, tiles: Maybe, ACTIVATION: tl.constexpr, L: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `tiles` it is persistent: each program takes its turns among so many."""
-    first = tl.program_id(0)
     if tiles is None:
-        _tile(o, residual, out, first, rows, residual_stride, out_stride, ACTIVATION, L, CHAINED)
+        _tile(o, ends, tl.program_id(0), rows, ACTIVATION, L, CHAINED)
     else:
-        for tile in range(first, tiles, tl.num_programs(0)):
-            _tile(o, residual, out, tile, rows, residual_stride, out_stride, ACTIVATION, L, CHAINED)
+        for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+            _tile(o, ends, tile, rows, ACTIVATION, L, CHAINED)
 
 
 def linear(
@@ -81,12 +101,27 @@ def linear(
         return operands.x.view(shape)
     y = out if out is not None and out.is_contiguous() else x.new_empty(shape, dtype=dtype)
     added, tiles = None if residual is None else as_rows(residual), layout.tiles(rows)
-    launch(
-        _linear, (min(max_blocks or tiles, tiles),), operands, added, y, rows,
-        0 if added is None else added.stride(0), shape[-1], tiles if max_blocks else None,
-        activation, layout, **layout.options,
-    )  # fmt: skip
+    ends = Ends(y, added, 0 if added is None else added.stride(0))
+    grid, turns = (min(max_blocks or tiles, tiles),), tiles if max_blocks else None
+    launch(_linear, grid, operands, ends, rows, turns, activation, layout, **layout.options)
     return y if out is None or y is out else out.copy_(y)
+
+
+def add_linear(
+    x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor, norm: Norm
+) -> tuple[Tensor, Norm]:
+    added = as_rows(residual)
+    trained = needs_grad(x, weight if isinstance(weight, Tensor) else None, bias, residual)
+    prepared = INVARIANT or 1 < len(added) <= MOST_PREPARED  # one row's norm costs nothing
+    if trained or torch.is_autocast_enabled(x.device.type) or not prepared:
+        return linear(x, weight, bias, residual=residual), norm
+    operands, rows, layout = prepare(x, weight, bias)
+    squares = x.new_empty(rows, layout.tiles(1), dtype=torch.float32)
+    ends = Ends(residual.new_empty(residual.shape), added, added.stride(0), squares)
+    launch(
+        _linear, (layout.tiles(rows),), operands, ends, rows, None, None, layout, **layout.options
+    )
+    return ends.out, norm._replace(squares=squares)
 
 
 def _in_pieces(
@@ -98,7 +133,7 @@ def _in_pieces(
     residual: Tensor | None,
 ) -> Tensor:
     """cuBLAS between kernels that have gradients."""
-    x = x if norm is None else rms_norm(x, *norm)
+    x = x if norm is None else rms_norm(x, norm.weight, norm.eps)
     y = twin.product(
         x, weight.dequantize(x.dtype) if isinstance(weight, Quantized) else weight, bias
     )

@@ -1,4 +1,4 @@
-"""Context lookup in two launches, one program for each tree."""
+"""Context lookup in two launches."""
 
 import triton
 import triton.language as tl
@@ -71,27 +71,37 @@ def _offer_chains(
     LENGTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(CHAINED)
-    tree, index = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    at, reserved = tree * SIZE + index, SIZE - CHAINS * LENGTH
-    tokens = tl.load(pool_tokens + at, index < reserved, -1).to(tl.int32)
-    parents = tl.load(pool_parents + at, index < reserved, 0).to(tl.int32)
-    scores = tl.load(pool_scores + at, index < reserved, -float("inf"))
-    for k in range(CHAINS):
-        m = tl.load(matched + tree * CHAINS + k).to(tl.float32)
-        node, score = 0, tl.where(m > 0, -tl.log(tl.full([], 1.0, tl.float32) + k), -float("inf"))
-        for i in range(LENGTH):
-            token = tl.load(chains + (tree * CHAINS + k) * LENGTH + i).to(tl.int32)
-            here = index == reserved + k * LENGTH + i
-            tokens, parents = tl.where(here, token, tokens), tl.where(here, node, parents)
-            same = (parents == node) & (tokens == token) & (index > 0)
-            node = tl.min(tl.where(same, index, SIZE))
-            known = tl.max(tl.where(index == node, scores, -float("inf")))
+    tree, k = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    drafted: tl.constexpr = SIZE - CHAINS * LENGTH
+    index, links = tl.arange(0, BLOCK), tl.arange(0, triton.next_power_of_2(LENGTH))
+    pool_scores += tree * SIZE
+    chains += (tree * CHAINS + k) * LENGTH
+    tokens = tl.load(pool_tokens + tree * SIZE + index, (index > 0) & (index < drafted), -1).to(
+        tl.int32
+    )
+    parents = tl.load(pool_parents + tree * SIZE + index, index < drafted, 0).to(tl.int32)
+    m = tl.load(matched + tree * CHAINS + k).to(tl.float32)
+    places = drafted + k * LENGTH + links
+    own_parents = places - 1
+    score = tl.where(m > 0, -tl.log(k + 1.0), -float("inf"))
+    # Follow the chain through the head's nodes. Once it has left them, all the rest is new.
+    node, shared = 0, 0
+    while (node < SIZE) & (shared < LENGTH):
+        own_parents = tl.where(links == shared, node, own_parents)
+        same = (parents == node) & (tokens == tl.load(chains + shared).to(tl.int32))
+        node = tl.min(tl.where(same, index, SIZE))
+        if node < SIZE:
             if m > 0:
-                score = tl.maximum(score + tl.log((m + i) / (m + i + doubt)), known)
-            scores = tl.where(index == node, tl.maximum(score, known), scores)
-    tl.store(pool_tokens + at, tokens, index < SIZE)
-    tl.store(pool_parents + at, parents, index < SIZE)
-    tl.store(pool_scores + at, scores, index < SIZE)
+                score += tl.log((m + shared) / (m + shared + doubt))
+                score = tl.maximum(score, tl.load(pool_scores + node))
+                tl.store(pool_scores + node, score)
+            shared += 1
+    chances = tl.where(links < shared, 1.0, (m + links) / (m + links + doubt))
+    scores = score + tl.cumsum(tl.log(tl.where(m > 0, chances, 1.0)), 0)
+    real = links < LENGTH
+    tl.store(pool_tokens + tree * SIZE + places, tl.load(chains + links, real), real)
+    tl.store(pool_parents + tree * SIZE + places, own_parents, real)
+    tl.store(pool_scores + places, tl.where(links < shared, -float("inf"), scores), real)
 
 
 def offer_chains(pool: Candidates, chains: Tensor, matched: Tensor, doubt: float) -> None:
@@ -99,7 +109,7 @@ def offer_chains(pool: Candidates, chains: Tensor, matched: Tensor, doubt: float
         raise ValueError("offer_chains writes to the pool, which must be contiguous")
     (trees, count, length), size = chains.shape, pool.tokens.shape[1]
     launch(
-        _offer_chains, (trees,),
+        _offer_chains, (trees, count),
         *pool, chains.contiguous(), matched.contiguous(), float(doubt),
-        size, count, length, padded(size), num_warps=min(max(padded(size) // 256, 1), 32),
+        size, count, length, padded(size), num_warps=min(max(padded(size) // 512, 1), 32),
     )  # fmt: skip

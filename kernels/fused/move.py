@@ -89,14 +89,20 @@ def join(
 
 
 def _scaled(x: Tensor, by: Norm | Affine | None) -> Tensor:
-    return x if by is None else twin.affine(x, by) if isinstance(by, Affine) else rms_norm(x, *by)
+    return (
+        x
+        if by is None
+        else twin.affine(x, by)
+        if isinstance(by, Affine)
+        else rms_norm(x, by.weight, by.eps)
+    )
 
 
 def _side(x: Tensor, by: Norm | Affine | None) -> tuple[Any, ...]:
     rows = as_rows(x)
     if isinstance(by, Affine):
         return rows, rows.stride(0), by.scale.contiguous(), by.shift.contiguous(), None
-    gain, eps = by or (None, None)
+    gain, eps = by[:2] if by else (None, None)
     return rows, rows.stride(0), None if gain is None else gain.contiguous(), None, eps
 
 

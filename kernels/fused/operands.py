@@ -25,7 +25,8 @@ class Operands(NamedTuple):
     bias: Tensor | None
     x_stride: int
     weight_stride: int
-    eps: float | None  # of a norm
+    eps: float | None = None  # of a norm
+    squares: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Layout(Plan):
     inner: int = 0
     half: int = 0  # if not 0, column i goes with column i + half, in blocks of twice that
     rest: int = 0  # on the skinny path, a second piece of the inner axis, after `depth`
+    squares: int = 0  # parts in which the norm's sum is given
     int4: bool = False
     precision: str = "ieee"  # left alone, Triton would round fp32 products to tf32
 
@@ -48,7 +50,7 @@ class Layout(Plan):
 
 
 @cache
-def _layout(plan: Plan, job: Job, half: int, device: torch.device) -> Layout:
+def _layout(plan: Plan, job: Job, half: int, squares: int, device: torch.device) -> Layout:
     inner, int4 = job.inner, job.quantized == "int4"
     least = 2 * GROUP if int4 else 16
     depth, rest = max(plan.depth, least), 0
@@ -65,7 +67,7 @@ def _layout(plan: Plan, job: Job, half: int, device: torch.device) -> Layout:
     )
     precision = "ieee" if job.exact else "tf32"
     shape: dict[str, Any] = {"width": job.width, "inner": inner, "half": half, "rest": rest}
-    return Layout(**vars(fitted), **shape, int4=int4, precision=precision)
+    return Layout(**vars(fitted), **shape, squares=squares, int4=int4, precision=precision)
 
 
 def prepare(
@@ -94,17 +96,20 @@ def prepare(
     exact = torch.float32 in (x.dtype, values.dtype)
     job = Job(rows, len(values), inner, exact, kind, scored, persistent)
     plan, job = plans.choose(job), job._replace(rows=0)
-    if norm is not None and (norm.weight is not None or not plan.folds):
-        x, norm = rms_norm(x, *norm), None
+    given = norm is not None and norm.squares is not None
+    folds = plan.folds or (given and plan.path != "blas" and plan.splits == 1)
+    if norm is not None and (norm.weight is not None or not folds):
+        x, norm = rms_norm(x, norm.weight, norm.eps), None
     if plan.path == "blas":
         dense = weight.dequantize(x.dtype) if isinstance(weight, Quantized) else weight
         return _parts((x.to(dense.dtype) @ dense.T)[None], None, bias, half)
 
-    eps = None if norm is None else float(norm.eps)
-    operands = Operands(x, values, scales, bias, x.stride(0), values.stride(0), eps)
+    eps, squares = (None, None) if norm is None else (float(norm.eps), norm.squares)
+    operands = Operands(x, values, scales, bias, x.stride(0), values.stride(0), eps, squares)
     if plan.splits == 1:
-        return operands, rows, _layout(plan, job, half, x.device)
-    layout = _layout(plan, job, 0, x.device)
+        count = 0 if squares is None else squares.shape[1]
+        return operands, rows, _layout(plan, job, half, count, x.device)
+    layout = _layout(plan, job, 0, 0, x.device)
     parts = x.new_empty(plan.splits, rows, job.width, dtype=torch.float32)
     share = triton.cdiv(inner, plan.splits * layout.depth) * layout.depth
     grid, operands = (layout.tiles(rows), plan.splits), operands._replace(bias=None)
@@ -117,7 +122,7 @@ def _parts(
 ) -> tuple[Operands, int, Layout]:
     splits, rows, width = parts.shape
     layout = Layout(**vars(plans.for_parts(rows, width, splits)), width=width, half=half)
-    return Operands(parts, None, scales, bias, parts.stride(1), 0, None), rows, layout
+    return Operands(parts, None, scales, bias, parts.stride(1), 0), rows, layout
 
 
 def _has_fp8(device: torch.device) -> bool:

@@ -50,7 +50,7 @@ def choose(job: Job) -> Plan:
     if INVARIANT:
         job = job._replace(rows=INVARIANT_ROWS)
     rows, width, inner = job[:3]
-    if rows == 1 and not job.scored:
+    if rows == 1 and not job.scored and job.quantized != "int4":
         return _matvec(job)
     if job.exact:
         ours = job.persistent or INVARIANT
@@ -58,8 +58,8 @@ def choose(job: Job) -> Plan:
     if job.persistent:
         return Plan("tiled", min(padded(rows, 16), 64), 64, 64, stages=4, swap=rows <= 32)
     if job.quantized and rows <= 256:
-        splits = 2 if width * inner > SMALL else 1
-        return Plan("tiled", min(padded(rows, 16), 64), 64, 128, 4, 4, splits, swap=True)
+        splits = 4 if width * inner > SMALL else 1
+        return Plan("tiled", min(padded(rows, 16), 64), 64, 128, 4, 3, splits, swap=True)
     if job.scored:
         if rows <= 16:
             return Plan("tiled", 16, 128, 64, stages=6, swap=True)
@@ -75,7 +75,7 @@ def _matvec(job: Job) -> Plan:
     _, width, inner = job[:3]
     cols, depth, warps = 4, 2048, 4
     if job.quantized:
-        cols, depth, warps = 4, 1024, 2
+        cols, depth, warps = 8, 256, 1
     elif inner <= 1024:
         depth, warps = 1024, 1 if width >= 2048 else 2
     elif width * inner <= SMALL and inner <= 2048:
@@ -89,7 +89,7 @@ def _small(rows: int, width: int, inner: int) -> Plan:
     if inner <= 2048 and rows <= 64 and rows * width <= 65536 and width * inner <= 2_500_000:
         cols = 32 if inner <= 1024 and cdiv(rows, 16) * width > 768 else 16
         return Plan("skinny", 16, cols, warps=4 if inner <= 640 else 8, folds=True)
-    if rows <= 16:
+    if rows <= 16 or (rows <= 64 and inner > 2048 and width <= 1024):
         return _sixteen(width, inner)
     cols = next((c for c in (32, 64) if cdiv(rows, 64) * cdiv(width, c) <= PROGRAMS), 128)
     depth = 64 if inner <= 1024 else 128
@@ -110,15 +110,15 @@ def _large(rows: int, width: int, inner: int) -> Plan:
     if rows > 64:
         return Plan("tiled", 128, 128, 64, 8, 6) if rows <= 128 and width >= 16384 else BLAS
     if width >= 16384:
-        return Plan("tiled", 64, 128, 128, stages=4)
+        return Plan("tiled", 64, 128, 128, 8, 4, swap=True)
     if width > 4096:
         return Plan("tiled", 64, 64, 128, stages=6, ahead=512)
     if inner <= 2 * width:
-        return Plan("tiled", 64, 32, 128, stages=8, ahead=512)
-    return Plan("tiled", 64, 64, 128, stages=6, splits=2)
+        return Plan("tiled", 64, 32, 256, stages=4, ahead=512)
+    return Plan("tiled", 64, 64, 128, stages=6, splits=2, swap=True)
 
 
 def for_parts(rows: int, width: int, splits: int) -> Plan:
-    few = rows * width <= 1 << 20
+    few = INVARIANT or rows * width <= 1 << 20
     cols = min(padded(width, 64), 512 if few else 256)
     return Plan("parts", 1 if few else 8, cols, splits=splits, early=True)

@@ -1,7 +1,8 @@
 """One tile of `norm(x) @ weight.T + bias`, by each path. The kernels add their own epilogues.
 
 A norm whose gain is already in the weight is one factor for each row. That commutes with the
-product, so it goes on the result, and nothing waits for the sum of squares.
+product, so it goes on the result, and nothing waits for the sum of squares. The kernel that
+wrote x may have left that sum, in parts.
 
 A kernel calls `place` and `begin`, loads what its epilogue needs, then calls `product` or `pairs`.
 Throughout, `o` is an `Operands` and `L` a `Layout`, both of operands.py.
@@ -86,11 +87,11 @@ def _squares(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def begin(o: Bundle, tile: Int, L: tl.constexpr, CHAINED: tl.constexpr) -> Bundle:
+def begin(o: Bundle, tile: Int, rows: Int, L: tl.constexpr, CHAINED: tl.constexpr) -> Bundle:
     """Fetch the first weights while the kernel ahead is still running, then wait for it."""
     if L.early:
         let_next_start(CHAINED)
-    col, first, second = _columns(tile, L), 0, 0
+    col, first, second, squares = _columns(tile, L), 0, 0, 0
     if o.bias is not None:
         prefetch(o.bias + col, CHAINED)
     if L.ahead:
@@ -102,7 +103,12 @@ def begin(o: Bundle, tile: Int, L: tl.constexpr, CHAINED: tl.constexpr) -> Bundl
     if L.rest:
         second = _weights(o, col, L.depth, L.rest, L)
     wait(CHAINED)
-    return first, second
+    if o.squares is not None:
+        row, part = place(tile, L)[0], tl.arange(0, triton.next_power_of_2(L.squares))[None, :]
+        squares = tl.load(
+            o.squares + row * L.squares + part, (row < rows) & (part < L.squares), 0.0
+        )
+    return first, second, squares
 
 
 @triton.jit
@@ -164,7 +170,7 @@ def _tiled(
             acc = tl.dot(w, x.T, acc, input_precision=L.precision)
         else:
             acc = tl.dot(x, w.T, acc, input_precision=L.precision)
-        if o.eps is not None:
+        if o.eps is not None and o.squares is None:
             gram = tl.dot(x, x.T, gram, input_precision=L.precision)
     if L.swap:
         acc = acc.T
@@ -208,6 +214,8 @@ def product(o: Bundle, held: Bundle, tile: Int, rows: Int, L: tl.constexpr) -> t
             acc, squares = _skinny(o, held, row, rows, L)
         else:
             acc, squares = _tiled(o, row, rows, col, 0, L.inner, L)
+        if o.squares is not None:
+            squares = tl.sum(held[2], 1)
         if o.eps is not None:
             acc *= tl.rsqrt(squares / L.inner + o.eps)[:, None]
         acc = _scaled_and_shifted(o, acc, col, L)
@@ -242,7 +250,7 @@ def split_product(
 ) -> None:
     tile, split = tl.program_id(0), tl.program_id(1)
     row, col = place(tile, L)
-    begin(o, tile, L, CHAINED)
+    begin(o, tile, rows, L, CHAINED)
     acc, _ = _tiled(o, row, rows, _columns(tile, L), split * SHARE, SHARE, L)
     inside = (row < rows) & (col < L.width)[None, :]
     tl.store(parts + (split * rows + row) * L.width + col[None, :], acc, inside)

@@ -57,7 +57,7 @@ def _turn(
     x: Tensor, positions: Tensor, theta: float, offset: int, norm: Norm | None = None, sign: int = 1
 ) -> Tensor:
     rows, out, (heads, size) = as_rows(x.flatten(2)), x.new_empty(x.shape), x.shape[2:]
-    gain, eps = norm or (None, None)
+    gain, eps = norm[:2] if norm else (None, None)
     gain = None if gain is None else gain.contiguous()
     launch(
         _rotate, (len(rows),), rows, positions.contiguous(), gain, out, rows.stride(0), offset,
@@ -83,7 +83,9 @@ def rotate(
 ) -> Tensor:
     if not needs_grad(x, norm.weight if norm else None):
         return _turn(x, positions, theta, offset, norm)
-    return _Rotate.apply(x if norm is None else rms_norm(x, *norm), positions, theta, offset)
+    return _Rotate.apply(
+        x if norm is None else rms_norm(x, norm.weight, norm.eps), positions, theta, offset
+    )
 
 
 @triton.jit
@@ -119,7 +121,7 @@ def _rope_and_cache(
     token, pair = place(tile, L)
     row, node = (token.to(tl.int32) // nodes).to(tl.int64), token.to(tl.int32) % nodes
     head, dim = (pair // L.half)[None, :], (pair % L.half)[None, :]
-    held = begin(o, tile, L, CHAINED)
+    held = begin(o, tile, rows, L, CHAINED)
     turns = (token < rows) & (head < HEADS + KV_HEADS)  # a value is turned by no angle
     c = tl.load(cos + token * L.half + dim, turns, 1.0).to(tl.float32)
     s = tl.load(sin + token * L.half + dim, turns, 0.0).to(tl.float32)

@@ -67,7 +67,7 @@ def _best_of_groups(
 ) -> None:  # fmt: skip
     tile = tl.program_id(0)
     row, col = place(tile, L)
-    x = product(o, begin(o, tile, L, CHAINED), tile, rows, L)
+    x = product(o, begin(o, tile, rows, L, CHAINED), tile, rows, L)
     if logits is not None:
         x = x.to(logits.dtype.element_ty)
         tl.store(logits + row * L.width + col[None, :], x, (row < rows) & (col < L.width)[None, :])

@@ -38,7 +38,7 @@ def linear(
         weight = weight.dequantize(x.dtype)
 
     def layer(rows: Tensor) -> Tensor:
-        rows = rows if norm is None else rms_norm(rows, *norm)
+        rows = rows if norm is None else rms_norm(rows, norm.weight, norm.eps)
         return ACTIVATIONS[activation](product(rows, weight, bias))
 
     if INVARIANT:
@@ -48,6 +48,13 @@ def linear(
         y = layer(x)
     y = y if residual is None else y + residual
     return y if out is None else out.copy_(y)
+
+
+def add_linear(
+    x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor, norm: Norm
+) -> tuple[Tensor, Norm]:
+    """`x @ weight.T + bias + residual`, and the norm to read that with, which a kernel prepares."""
+    return linear(x, weight, bias, residual=residual), norm
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -39,11 +39,12 @@ def offer_chains(pool: Candidates, chains: Tensor, matched: Tensor, doubt: float
 
     After a match of m tokens, the next is right with the chance m / (m + doubt). The first token
     of chain k is k + 1 times less likely than that. A node that the pool has keeps the better of
-    its two scores, and leaves its place unused.
+    its two scores, and leaves its place unused. No two chains start alike, so they share none.
     """
     _, count, length = chains.shape
     index = torch.arange(pool.tokens.shape[1], device=chains.device)
     place = len(index) - count * length
+    drafted = (index > 0) & (index < place)
     for k in range(count):
         node, score = torch.zeros_like(matched[:, :1]), torch.zeros_like(pool.scores[:, :1])
         score = torch.where(matched[:, k, None] > 0, score - math.log(k + 1), -math.inf)
@@ -51,7 +52,7 @@ def offer_chains(pool: Candidates, chains: Tensor, matched: Tensor, doubt: float
             token, m = chains[:, k, i, None], matched[:, k, None] + i
             pool.tokens[:, place, None], pool.parents[:, place, None] = token, node
             pool.scores[:, place] = -math.inf
-            same = (pool.parents == node) & (pool.tokens == token) & (index > 0)
+            same = (pool.parents == node) & (pool.tokens == token) & (drafted | (index == place))
             node = same.byte().argmax(1, keepdim=True)  # the first, which is `place` if it is new
             known = pool.scores.gather(1, node)
             score = torch.where(m > i, torch.maximum(score + (m / (m + doubt)).log(), known), score)

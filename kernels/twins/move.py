@@ -27,7 +27,13 @@ def join(
     """a and b [B, N, ...] side by side along their last axis, each normed or scaled first."""
 
     def scaled(x: Tensor, by: Norm | Affine | None) -> Tensor:
-        return x if by is None else affine(x, by) if isinstance(by, Affine) else rms_norm(x, *by)
+        return (
+            x
+            if by is None
+            else affine(x, by)
+            if isinstance(by, Affine)
+            else rms_norm(x, by.weight, by.eps)
+        )
 
     return torch.cat([scaled(a, a_by), scaled(b, b_by)], dim=-1)
 

@@ -31,7 +31,7 @@ def rotate(
 ) -> Tensor:
     """x [B, N, heads, D], with each head normed, and turned to `positions + offset` [B, N]."""
     turned = angles(positions + offset, frequencies(theta, x.shape[-1], x.device))
-    return _turn(x if norm is None else rms_norm(x, *norm), *turned)
+    return _turn(x if norm is None else rms_norm(x, norm.weight, norm.eps), *turned)
 
 
 def rope_and_cache(

@@ -61,6 +61,20 @@ def test_every_path_takes_the_norm_and_the_gate(dtype, path):
 
 
 @every_path
+def test_a_sum_prepares_the_norm_that_reads_it(path):
+    x, weight, bias, residual = operands(torch.float16)
+    reader = randn(20, 38, dtype=torch.float16)
+
+    def two_layers(x, weight, bias, residual, reader):
+        total, norm = ops.add_linear(x, weight, bias, residual, Norm(None, 1e-5))
+        return torch.cat([total, ops.linear(total, reader, norm=norm)], dim=-1)
+
+    args = (x, weight, bias, residual, reader)
+    with forced(path):
+        assert_near(fused(two_layers, *args), twin(two_layers, *args), torch.float16)
+
+
+@every_path
 def test_a_folded_norm_does_not_overflow_in_fp16(path):
     x, weight, _, _ = operands(torch.float16)
     x[..., 3], norm = 60_000, Norm(None, 1e-5)
