@@ -6,28 +6,28 @@ rule uses no timings, so the same call always takes the same steps.
 """
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 SHORT_TEXT = 1024  # past this, a node's attention costs about as much as the rest of it
-FEWEST = 4  # nodes that repay drafting at all
 
 
-@dataclass(frozen=True)
-class Room:
-    nodes: int  # for one short text
-    rows: int  # of a pass, over the whole batch
+class Room(NamedTuple):
+    """Rows of a pass, over the whole batch."""
+
+    free: int  # that cost little more than one
+    most: int  # with which a tree of four nodes, the least that repays drafting, still gains
 
 
-ROOM = {"cuda": Room(nodes=64, rows=256), "cpu": Room(nodes=8, rows=16)}
+ROOM = {"cuda": Room(64, 256), "cpu": Room(8, 12)}
 
 
 def node_budget(device: torch.device, batch: int = 1, length: int = 0) -> int:
     """A power of two, so that few graphs serve all calls; 1 is plain decoding."""
     room = ROOM[device.type]
-    if batch * FEWEST > room.rows:
+    if 4 * batch > room.most:
         return 1
-    load = batch * max(length / SHORT_TEXT, 1)
-    nodes = min(room.nodes / math.sqrt(load), room.rows / batch)
-    return max(1 << max(round(math.log2(nodes)), 0), FEWEST)
+    share = room.free / (batch * max(length / SHORT_TEXT, 1))
+    # The first nodes are accepted so often that they are worth paying for.
+    return max(2 ** round(math.log2(max(share, 1))), 8 if 16 * batch <= room.most else 4)

@@ -24,7 +24,7 @@ AUTO = "auto"
 MAX_NODES, MAX_WIDTH = 1024, 64
 # Up to so many nodes: the default width, and the share of the head's usual depth. A small tree has
 # no use for the wide, deep search that a large one repays.
-SEARCHES = ((4, 2, 0.3), (8, 4, 0.38), (16, 6, 0.7), (32, 10, 1.0), (MAX_NODES, 16, 1.0))
+SEARCHES = ((4, 2, 0.5), (8, 4, 0.5), (16, 6, 0.8), (32, 10, 1.0), (MAX_NODES, 16, 1.0))
 
 
 @dataclass(frozen=True)

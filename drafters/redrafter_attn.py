@@ -39,7 +39,7 @@ ROPE_THETA = 100_000.0
 
 
 class ReDrafterAttn(Drafter):
-    usual_depth = 9
+    usual_depth = 6
 
     def __init__(
         self,

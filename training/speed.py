@@ -1,6 +1,7 @@
 """A training step's speed and memory: as it runs, and uncaptured on the twins."""
 
 import copy
+import gc
 from collections.abc import Iterator
 
 import numpy as np
@@ -55,6 +56,7 @@ def time_training(
     ]
     for name, backend in sides if ops.uses_triton(device) else sides[1:]:
         if on_gpu:
+            gc.collect()
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)
         try:

@@ -5,5 +5,6 @@ train:
   max_steps: 1000000
   max_seconds: 75
   checks: 1
+  save_dtype: bfloat16
 evals:
   greedy: bench.limit=80 bench.transformers_prompts=0

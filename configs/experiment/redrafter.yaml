@@ -2,6 +2,3 @@
 defaults:
   - comparison
   - override /drafter: redrafter
-
-evals:
-  greedy: bench.limit=80

@@ -5,6 +5,7 @@ device: cpu
 max_new_tokens: 256
 tree:
   nodes: 64
+  depth: 9
 bench:
   limit: 80
   batch_size: 8 # for time's sake: tokens per step do not depend on it
