@@ -2,14 +2,15 @@
 
 import secrets
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from numbers import Integral
-from typing import Any, Literal, overload
+from typing import Any, overload
 
 import torch
 
 from drafthead.decoding.engine import Answer, Engine
+from drafthead.decoding.result import Result, Speller, make_result
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.step import Request, Stepper
 from drafthead.decoding.trees import TreeBuilder, is_automatic, make_tree
@@ -22,21 +23,6 @@ from drafthead.models.pretrained import Pretrained
 
 Prompt = str | Messages | Sequence[int]
 MAX_SEED = 2**63 - 1
-
-
-@dataclass(frozen=True)
-class Result:
-    text: str
-    token_ids: list[int]  # the new tokens, with the stop token if there was one
-    steps: int  # base-model passes after the prefill
-    seed: int
-    stop_reason: Literal["stop_token", "max_new_tokens", "context_length"]
-    runs: list[int] = field(repr=False)  # how many tokens each step gave
-
-    @property
-    def tokens_per_step(self) -> float:
-        """The prefill gives the first token. With no step at all this is 1, as when plain."""
-        return (len(self.token_ids) - 1) / self.steps if self.steps else 1.0
 
 
 class TreeDecoder:
@@ -106,39 +92,89 @@ class TreeDecoder:
         repetition_penalty: float | None = None,
         seed: int | Sequence[int] | None = None,
         batch_size: int = 16,
+        trace: bool = False,
     ) -> Result | list[Result]:
         """One result for each prompt: a user's message, a list of messages, or token ids.
 
         A lone string gives a lone result. `seed` has one entry for each prompt, or is an integer
         s, meaning s + i for prompt i, or None for fresh seeds. The repetition penalty defaults to
-        that of the model's generation config.
+        that of the model's generation config. `trace` keeps each step's tree, which takes longer.
         """
-        require_count("max_new_tokens", max_new_tokens, least=0)
         require_count("batch_size", batch_size)
-        if repetition_penalty is None:
-            repetition_penalty = self.base.repetition_penalty
-        sampling = Sampling(temperature, top_k, top_p, repetition_penalty)
+        require_flag("trace", trace)
+        sampling = self._sampling(temperature, top_k, top_p, repetition_penalty)
         if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
             raise InputError("generate takes a list of prompts, or a string as a lone prompt.")
         listed = [prompts] if isinstance(prompts, str) else prompts
         encoded = [self.encode(prompt, f"Prompt {i + 1}") for i, prompt in enumerate(listed)]
-        context = self.base.model.context_length
-        requests = [
-            Request(ids, min(max_new_tokens, context - len(ids)), own_seed)
-            for ids, own_seed in zip(encoded, _seeds(seed, len(encoded)), strict=True)
-        ]
-        # The caller's modes must not reach the batch, which later calls use too.
-        device = self.base.model.device.type
-        with self._turn, torch.inference_mode(False), torch.autocast(device, enabled=False):
+        requests = self._requests(encoded, max_new_tokens, seed)
+        with self._own_turn():
             self._suit(requests, batch_size)
-            answers = dict(
-                self.engine.run(requests if max_new_tokens else [], sampling, batch_size)
-            )
+            wanted = requests if max_new_tokens else []
+            answers = dict(self.engine.run(wanted, sampling, batch_size, trace=trace))
+        chat, empty = self.base.chat, Answer([], [])
         results = [
-            self._result(answers.get(i, Answer([], [])), request.seed, max_new_tokens)
+            make_result(chat, answers.get(i, empty), request.seed, max_new_tokens, trace)
             for i, request in enumerate(requests)
         ]
         return results[0] if isinstance(prompts, str) else results
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+    ) -> Generator[str, None, Result]:
+        """Yield the text that `generate` gives for one prompt, as each step accepts it.
+
+        The generator returns the result. It may be paused or dropped while other calls are made.
+        """
+        sampling = self._sampling(temperature, top_k, top_p, repetition_penalty)
+        (request,) = self._requests([self.encode(prompt)], max_new_tokens, seed)
+        return self._stream(request, sampling, max_new_tokens)  # so that errors come at the call
+
+    def _stream(
+        self, request: Request, sampling: Sampling, max_new_tokens: int
+    ) -> Generator[str, None, Result]:
+        with self._own_turn():
+            self._suit([request], 1)
+            passes = self.engine.stream(request, sampling)
+        speller, ids, runs, done = Speller(self.base.chat), [], [], not max_new_tokens
+        with closing(passes):
+            while not done:
+                with self._own_turn():  # never held while the caller has control
+                    new, done = next(passes)
+                ids += new
+                runs.append(len(new))
+                if piece := speller.piece(ids, last=done):
+                    yield piece
+        return make_result(self.base.chat, Answer(ids, runs[1:]), request.seed, max_new_tokens)
+
+    @contextmanager
+    def _own_turn(self) -> Iterator[None]:
+        """The caller's modes must not reach the batch, which later calls use too."""
+        device = self.base.model.device.type
+        with self._turn, torch.inference_mode(False), torch.autocast(device, enabled=False):
+            yield
+
+    def _sampling(
+        self, temperature: float, top_k: int | None, top_p: float | None, penalty: float | None
+    ) -> Sampling:
+        penalty = self.base.repetition_penalty if penalty is None else penalty
+        return Sampling(temperature, top_k, top_p, penalty)
+
+    def _requests(self, prompts: list[list[int]], max_new_tokens: int, seed: Any) -> list[Request]:
+        require_count("max_new_tokens", max_new_tokens, least=0)
+        context = self.base.model.context_length
+        return [
+            Request(ids, min(max_new_tokens, context - len(ids)), own_seed)
+            for ids, own_seed in zip(prompts, _seeds(seed, len(prompts)), strict=True)
+        ]
 
     def encode(self, prompt: Any, name: str = "The prompt") -> list[int]:
         """A prompt's token ids, checked against the model's vocabulary and context."""
@@ -166,22 +202,6 @@ class TreeDecoder:
         if min(ids) < 0 or max(ids) >= model.spec.vocab_size:
             raise InputError(f"{name} has a token id outside 0 to {model.spec.vocab_size - 1}.")
         return ids
-
-    def _result(self, answer: Answer, seed: int, max_new_tokens: int) -> Result:
-        ids, chat = answer.token_ids, self.base.chat
-        stopped, at_limit = bool(ids) and ids[-1] in chat.stop_ids, len(ids) == max_new_tokens
-        return Result(
-            text=chat.decode(ids[:-1] if stopped else ids),
-            token_ids=ids,
-            steps=len(answer.runs),
-            seed=seed,
-            stop_reason="stop_token"
-            if stopped
-            else "max_new_tokens"
-            if at_limit
-            else "context_length",
-            runs=answer.runs,
-        )
 
 
 def _is_message(item: object) -> bool:

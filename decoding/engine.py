@@ -1,8 +1,8 @@
 """Running requests through a batch: capture the step, repeat it, and refill the finished rows."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from drafthead.decoding.prefill import Prefiller
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.step import Batch, Request, Stepper
+from drafthead.decoding.trace import Tracer, Verified
 from drafthead.kernels.graphs import Work, capture, compile_together
 from drafthead.models.hardware import clock
 
@@ -19,6 +20,7 @@ from drafthead.models.hardware import clock
 class Answer:
     token_ids: list[int]
     runs: list[int]  # how many tokens each step gave; the prefill's one is not among them
+    trees: Sequence[Verified] = ()  # each step's, if traced
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Engine:
         sampling: Sampling,
         batch_size: int,
         on_step: Callable[[], object] = lambda: None,
+        trace: bool = False,
     ) -> Iterator[tuple[int, Answer]]:
         """Yield each request's index and answer, in the order in which they finish."""
         self.timing = timing = Timing()
@@ -54,6 +57,8 @@ class Engine:
         started = clock(self.device)
         batch, step = self.prepare(requests, sampling, min(batch_size, len(requests)))
         timing.setup = clock(self.device) - started
+        if tracer := Tracer(self.stepper, batch, sampling) if trace else None:
+            step = tracer.step
         waiting, rows = deque(range(len(requests))), len(batch.seeds)
         active: dict[int, int] = {}  # row -> request
         while waiting or active:
@@ -69,7 +74,32 @@ class Engine:
             timing.prefill += prefilled - started
             timing.decode += clock(self.device) - prefilled
             for row, answer in _finished(batch, list(active)):
-                yield active.pop(row), answer
+                yield active.pop(row), replace(answer, trees=tracer.take(row)) if tracer else answer
+
+    @torch.no_grad()
+    def stream(
+        self, request: Request, sampling: Sampling
+    ) -> Generator[tuple[list[int], bool], None, None]:
+        """Yield the tokens of each pass, the prefill's first, and whether they are the last."""
+        batch, step = self.prepare([request], sampling, 1)
+        # The stream borrows the batch, so a call made while it is paused prepares another.
+        borrowed, self._ready = self._ready, None
+        try:
+            self._prefiller.admit(batch, {0: request})
+            text, at, ahead = batch.text, len(request.prompt), self.device.type == "cuda"
+            while True:
+                window = text.tokens[0, at : at + self.stepper.depth + 1]
+                done, root, *tokens = torch.cat([text.done.long(), text.lengths, window]).tolist()
+                if ahead and not done:  # a GPU takes the next step while the caller has this one
+                    step()
+                yield tokens[: root + 1 - at], bool(done)
+                if done:
+                    return
+                if not ahead:
+                    step()
+                at = root + 1
+        finally:
+            self._ready = self._ready or borrowed
 
     def prepare(
         self, requests: Sequence[Request], sampling: Sampling, rows: int

@@ -1,6 +1,6 @@
 """The prefill and the step, on tensors whose shapes never depend on their values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,8 @@ from drafthead.kernels.mode import CHAINED, INVARIANT
 from drafthead.kernels.structs import History, Noise, Text, Tree
 from drafthead.models.base import BaseModel
 from drafthead.models.cache import KVCache
+
+Watch = Callable[[Tree, Tensor, Tensor], None]  # gets a tree, and the accepted path and depth
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,7 @@ class Stepper:
             unread.start.copy_(last[:, 0])
 
     @CHAINED.on()
-    def step(self, batch: Batch, sampling: Sampling) -> None:
+    def step(self, batch: Batch, sampling: Sampling, watch: Watch | None = None) -> None:
         """Draft a tree, verify it in one pass of the base model, and keep the accepted path."""
         text = batch.text
         tree = self._draft(batch, sampling)
@@ -155,6 +157,8 @@ class Stepper:
             )
             chosen = self._choose(batch, tree, hidden, positions, sampling)
         path, tokens, depth = ops.walk(tree, chosen, self.depth)
+        if watch:
+            watch(tree, path, depth)
         batch.cache.keep(path)
         if unread := batch.unread:
             unread.features.copy_(reorder((features,), path)[0])

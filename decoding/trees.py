@@ -1,5 +1,6 @@
 """Tree builders, which choose among the candidates, and their settings."""
 
+import inspect
 import logging
 import math
 from abc import ABC, abstractmethod
@@ -10,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from drafthead.classes import TARGET, construct, import_class, path_of
 from drafthead.decoding.auto import node_budget
 from drafthead.decoding.expansion import Embed, Roots, expand, new_pool
 from drafthead.drafters.base import Drafter
@@ -35,6 +37,8 @@ class Lookup:
 
 
 class TreeBuilder(ABC):
+    """A subclass is a frozen dataclass, whose fields are its settings."""
+
     kind: ClassVar[str]
     nodes: int  # the most that a tree holds, with its root
     width: int
@@ -42,8 +46,11 @@ class TreeBuilder(ABC):
     lookup: Lookup | None = None
 
     def __post_init__(self) -> None:
+        if lacking := [size for size in ("nodes", "width", "depth") if size not in dir(self)]:
+            raise InputError(f"The tree builder {path_of(type(self))} has no {lacking[0]}.")
         require_count("tree.width", self.width, most=MAX_WIDTH)
         require_count("tree.depth", self.depth, most=MAX_DEPTH)
+        require_count("tree.nodes", self.nodes)
         if self.nodes > MAX_NODES:
             raise InputError(
                 f"The tree would hold {self.nodes} nodes, and the most is {MAX_NODES}."
@@ -64,10 +71,15 @@ class TreeBuilder(ABC):
             log.warning("The head drafts %d tokens at most, so tree.depth is cut to that.", depth)
         if width < self.width:
             log.warning("The head knows %d tokens, so tree.width is cut to that.", width)
-        return replace(self, width=width, depth=depth)  # type: ignore[type-var]
+        cut = {k: v for k, v in (("width", width), ("depth", depth)) if v != getattr(self, k)}
+        return replace(self, **cut)  # type: ignore[type-var]
 
     def describe(self) -> dict[str, Any]:
-        return {"kind": self.kind, "nodes": self.nodes, "width": self.width, "depth": self.depth}
+        sizes = {"nodes": self.nodes, "width": self.width, "depth": self.depth}
+        if type(self).__module__ == __name__:
+            return {"kind": self.kind, **sizes}
+        own = {k: v for k, v in vars(self).items() if isinstance(v, str | int | float | list)}
+        return {"kind": path_of(type(self)), **sizes, **own}
 
 
 @dataclass(frozen=True)
@@ -147,6 +159,9 @@ def make_tree(
     if not isinstance(settings, Mapping | None):
         raise InputError(f'tree must be a mapping such as {{"nodes": 64}}, not {settings!r}.')
     given = {key: value for key, value in (settings or {}).items() if value is not None}
+    if TARGET in given:
+        outside = _from_target(given, lookup)
+        return outside if head is None else outside.fitted_to(head)
     kind, sizes = given.pop("kind", AUTO), {"nodes", "width", "depth"}
     keys = {AUTO: sizes, BestFirst.kind: sizes, Beam.kind: {"width", "depth"}}
     if not isinstance(kind, str) or kind not in keys:
@@ -173,3 +188,18 @@ def make_tree(
             **{"width": width, "depth": max(round(usual * share), 1)} | given, lookup=chains
         )
     return tree if head is None else tree.fitted_to(head)
+
+
+def _from_target(given: dict[str, Any], lookup: bool) -> TreeBuilder:
+    """A builder from outside the package. A `kind` is left over from the group's default."""
+    given.pop("kind", None)
+    target = given.pop(TARGET)
+    path = path_of(target) if isinstance(target, type) else str(target)
+    cls = import_class(path, TreeBuilder, "tree builder")
+    if not hasattr(cls, "__dataclass_fields__"):
+        raise InputError(f"The tree builder {path} must be a dataclass.")
+    if lookup:
+        if "lookup" not in inspect.signature(cls).parameters:
+            raise InputError(f"The tree builder {path} has no field for lookup.")
+        given["lookup"] = Lookup()
+    return construct(cls, "tree", given)

@@ -13,7 +13,7 @@ from tests.helpers import ROOT, run_python
 FOLDERS = ["configs", "kernels", "models", "drafters", "decoding", "data", "eval", "training"]
 ALLOWED = {folder: set(FOLDERS[: i + 1]) for i, folder in enumerate(FOLDERS)}
 ALLOWED["export"] = {"models", "drafters", "export"}
-LEAVES = {"errors", "files"}
+LEAVES = {"classes", "errors", "files"}
 OPS = {
     name: op.__wrapped__
     for name, op in vars(ops).items()
@@ -72,8 +72,18 @@ def test_every_public_name_loads():
 
 def test_importing_the_package_or_a_command_does_not_import_torch():
     script = "import sys, drafthead.cli, drafthead.commands.train, drafthead.commands.eval\n"
+    script += "import drafthead.commands.generate; drafthead.train, drafthead.evaluate\n"
     done = run_python("-c", script + "assert 'torch' not in sys.modules")
     assert done.returncode == 0, done.stderr
+
+
+def test_help_answers_within_a_second():
+    """In the process's own time, which a busy machine does not stretch."""
+    script = "import atexit, time; atexit.register(lambda: print(time.process_time()))\n"
+    done = run_python("-c", script + "from drafthead.cli import main; main()", "--help")
+    assert done.returncode == 0, done.stderr
+    assert "generate" in done.stdout
+    assert float(done.stdout.splitlines()[-1]) < 1
 
 
 DECODE = """

@@ -1,0 +1,47 @@
+"""Recording the tree of every step. It waits for the device, so a traced step is never captured."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from torch import Tensor
+
+from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.step import Batch, Stepper
+from drafthead.kernels.structs import Tree
+
+
+class Verified(NamedTuple):
+    """One row's tree without its unused slots, and the nodes that the base model agreed with."""
+
+    tokens: list[int]
+    parents: list[int]
+    path: list[int]  # from the root on
+
+
+class Tracer:
+    def __init__(self, stepper: Stepper, batch: Batch, sampling: Sampling) -> None:
+        self.stepper, self.batch, self.sampling = stepper, batch, sampling
+        self._rows: dict[int, list[Verified]] = defaultdict(list)
+
+    def step(self) -> None:
+        self.stepper.step(self.batch, self.sampling, self._note)
+
+    def take(self, row: int) -> list[Verified]:
+        """A finished row's trees, which makes room for its next prompt's."""
+        return self._rows.pop(row, [])
+
+    def _note(self, tree: Tree, paths: Tensor, depths: Tensor) -> None:
+        fields = (self.batch.text.done, tree.tokens, tree.parents, tree.valid, paths, depths)
+        rows = zip(*(field.tolist() for field in fields), strict=True)
+        for row, (done, tokens, parents, valid, path, depth) in enumerate(rows):
+            if done:
+                continue
+            used = [slot for slot, is_used in enumerate(valid) if is_used]
+            node = {slot: index for index, slot in enumerate(used)}
+            self._rows[row].append(
+                Verified(
+                    [tokens[slot] for slot in used],
+                    [node[parents[slot]] for slot in used],
+                    [node[slot] for slot in path[: depth + 1]],
+                )
+            )

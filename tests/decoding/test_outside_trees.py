@@ -1,0 +1,77 @@
+from dataclasses import dataclass
+
+import pytest
+
+from drafthead import Decoder, InputError
+from drafthead.decoding.expansion import expand
+from drafthead.decoding.trees import BestFirst, TreeBuilder
+from drafthead.kernels import ops
+from tests.helpers import random_head, random_prompts
+
+
+@dataclass(frozen=True)
+class Chain(TreeBuilder):
+    depth: int
+    width = 1
+
+    @property
+    def nodes(self):
+        return self.depth + 1
+
+    def build(self, head, embed, roots):
+        return ops.select_tree(expand(head, embed, roots, 1, self.depth)[0], self.nodes, self.depth)
+
+
+class Inherits(BestFirst):
+    pass
+
+
+class NoDataclass(TreeBuilder):
+    build = None
+
+
+@dataclass(frozen=True)
+class NoSizes(TreeBuilder):
+    build = None
+
+
+@pytest.mark.parametrize("target", [Chain, f"{__name__}.Chain"])
+def test_a_tree_builder_from_outside_decodes(tiny, trained_head, target):
+    decoder = Decoder(tiny, trained_head, {"_target_": target, "kind": "auto", "depth": 3})
+    beam = Decoder(tiny, trained_head, {"kind": "beam", "width": 1, "depth": 3})
+    prompts, settings = random_prompts(4, 9), {"max_new_tokens": 24, "seed": 0}
+    assert decoder.generate(prompts, **settings) == beam.generate(prompts, **settings)
+    assert decoder.tree.describe() == {
+        "kind": f"{__name__}.Chain",
+        "nodes": 4,
+        "width": 1,
+        "depth": 3,
+    }
+
+
+def test_it_is_cut_to_the_head_and_may_take_lookup(tiny):
+    head = random_head(tiny, "medusa", heads=2)
+    assert Decoder(tiny, head, {"_target_": Chain, "depth": 5}).tree == Chain(2)
+    sizes = {"_target_": Inherits, "nodes": 8, "width": 2, "depth": 2}
+    (result,) = Decoder(tiny, None, sizes, lookup=True).generate(
+        [[5, 6] * 4], trace=True, max_new_tokens=30
+    )
+    assert any(len(step.tokens) > 1 for step in result.trace)
+
+
+@pytest.mark.parametrize(
+    ("settings", "lookup", "cause"),
+    [
+        ({"_target_": "nowhere.Tree"}, False, "Cannot import the tree builder"),
+        ({"_target_": "collections.Counter"}, False, "not a tree builder"),
+        ({"_target_": TreeBuilder}, False, "lacks build"),
+        ({"_target_": NoDataclass}, False, "dataclass"),
+        ({"_target_": NoSizes}, False, "has no nodes"),
+        ({"_target_": Chain, "dpeth": 3}, False, "do not suit Chain"),
+        ({"_target_": Chain, "depth": 99}, False, "tree.depth"),
+        ({"_target_": Chain, "depth": 3}, True, "lookup"),
+    ],
+)
+def test_a_bad_one_is_refused(tiny, settings, lookup, cause):
+    with pytest.raises(InputError, match=cause):
+        Decoder(tiny, None, settings, lookup=lookup)
