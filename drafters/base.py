@@ -1,8 +1,9 @@
 """The drafter interface. Its methods are the same in training and in decoding."""
 
 import copy
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ class Drafter(nn.Module, ABC):
 
     A subclass takes the base model's spec, then its options as keywords with JSON values, and
     passes them all on to this constructor: they are saved with the weights, to build it again.
+    With the option `draft_vocab_size`, it drafts only that many of the commonest tokens.
     """
 
     layers: Sequence[int] = ()  # base layers whose inputs it reads, besides the final states
@@ -37,12 +39,12 @@ class Drafter(nn.Module, ABC):
     calibration: Sequence[Confidence] = (UNCALIBRATED,)  # by depth; training fits it
     output_bias: Tensor | None = None  # of the logits; only `freeze` may set one
     token_ids: Tensor | None  # the draft vocabulary: the token that each output row stands for
+    _history: Mapping[str, Any] | None = None  # what its config.json says of its training
 
-    def __init__(self, base: ModelSpec, *, draft_vocab_size: int | None = None, **options: Any):
+    def __init__(self, base: ModelSpec, **options: Any):
         super().__init__()
-        self.base = base
-        self.options = {**options, "draft_vocab_size": draft_vocab_size}
-        if draft_vocab_size is not None:
+        self.base, self.options = base, options
+        if (draft_vocab_size := options.get("draft_vocab_size")) is not None:
             require_count("drafter.draft_vocab_size", draft_vocab_size)
         self.vocab_size = min(draft_vocab_size or base.vocab_size, base.vocab_size)
         is_subset = self.vocab_size < base.vocab_size
@@ -81,6 +83,33 @@ class Drafter(nn.Module, ABC):
 
     def initialize(self, model: BaseModel, sample: Sample) -> None:
         """Before training, with `token_ids` chosen and gradients off: set the starting weights."""
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], *, dtype: str | torch.dtype = "float32"
+    ) -> None:
+        """Write config.json and model.safetensors, for `load_head`. Other files there stay."""
+        from drafthead.drafters.publishing import save_into
+
+        save_into(self, folder, dtype)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        base_model: str | None = None,
+        dtype: str | torch.dtype = "float32",
+        private: bool | None = None,
+        token: str | None = None,
+    ) -> str:
+        """Upload those two files and a model card, and return the repository's address.
+
+        `base_model` is the base model's Hub name, for a head that was trained on a local folder.
+        """
+        from drafthead.drafters.publishing import push
+
+        return push(self, repo_id, base_model, dtype, private, token)
+
+    # The rest is not public.
 
     def freeze(self) -> None:
         """On a copy that will only decode, with gradients off: merge weights, to save launches."""

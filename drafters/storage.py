@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from drafthead import drafters
+from drafthead.classes import import_class, path_of
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.calibration import Confidence
 from drafthead.errors import InputError, first_line, require_count
@@ -41,7 +42,7 @@ def _is_drafter(value: object) -> bool:
 def kind_of(head: Drafter) -> str:
     """A built-in drafter's short name, or any other's import path."""
     names = {cls: kind for kind, cls in built_in_kinds().items()}
-    return names.get(type(head), f"{type(head).__module__}.{type(head).__qualname__}")
+    return names.get(type(head), path_of(type(head)))
 
 
 def _class_of(kind: str, source: Path, allow_code: bool) -> type[Drafter]:
@@ -58,14 +59,7 @@ def _class_of(kind: str, source: Path, allow_code: bool) -> type[Drafter]:
 
 def import_drafter(path: str) -> type[Drafter]:
     """The class with this import path. Importing runs its module's code."""
-    module, _, name = path.rpartition(".")
-    try:
-        found = getattr(import_module(module), name)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise InputError(f"Cannot import the drafter {path}: {first_line(error)}.") from error
-    if not _is_drafter(found):
-        raise InputError(f"{path} is not a drafter.")
-    return found
+    return import_class(path, Drafter, "drafter")
 
 
 def save_head(
@@ -75,7 +69,7 @@ def save_head(
     training: Mapping[str, Any] | None = None,
     keep_earlier: bool = False,
 ) -> None:
-    """Replace `folder` with the head. `training` is a record for people; loading ignores it."""
+    """Replace `folder` with the head. `training` is a record for people and model cards."""
     tensors = {
         name: tensor.to(dtype) if tensor.is_floating_point() else tensor
         for name, tensor in head.state_dict().items()
@@ -106,6 +100,7 @@ def read_head(folder: Path, config: Mapping[str, Any], allow_code: bool = False)
     def build() -> Drafter:
         head = cls(ModelSpec(**config["base"]), **config["options"])
         head.calibration = [Confidence(**c) for c in config["calibration"]] or head.calibration
+        head._history = history if isinstance(history := config.get("training"), dict) else None
         return head
 
     return assemble(build, read_weights(folder), folder)

@@ -4,22 +4,40 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from drafthead.commands.calls import evaluate, train
+    from drafthead.conformance import check_drafter
     from drafthead.data.conversations import read_conversations
+    from drafthead.drafters.base import Drafter
     from drafthead.errors import InputError
     from drafthead.kernels.linear import linear
     from drafthead.kernels.quantized import quantize
     from drafthead.loading import Decoder, load_head
 
 __version__ = "0.1.0"
-__all__ = ["Decoder", "InputError", "linear", "load_head", "quantize", "read_conversations"]
+__all__ = [
+    "Decoder",
+    "Drafter",
+    "InputError",
+    "check_drafter",
+    "evaluate",
+    "linear",
+    "load_head",
+    "quantize",
+    "read_conversations",
+    "train",
+]
 
 _HOMES = {
     "Decoder": "drafthead.loading",
+    "Drafter": "drafthead.drafters.base",
     "InputError": "drafthead.errors",
+    "check_drafter": "drafthead.conformance",
+    "evaluate": "drafthead.commands.calls",
     "linear": "drafthead.kernels.linear",
     "load_head": "drafthead.loading",
     "quantize": "drafthead.kernels.quantized",
     "read_conversations": "drafthead.data.conversations",
+    "train": "drafthead.commands.calls",
 }
 
 

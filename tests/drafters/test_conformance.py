@@ -2,137 +2,167 @@
 
 import pytest
 import torch
+from omegaconf import OmegaConf
+from torch import nn
 
-from drafthead import load_head
-from drafthead.data.corpus import Corpus
+from drafthead import Drafter, InputError, check_drafter, load_head
+from drafthead.conformance import CHECKS
 from drafthead.data.packing import pack
 from drafthead.decoding.decoder import TreeDecoder
-from drafthead.decoding.sampling import Sampling
-from drafthead.decoding.step import Request
 from drafthead.drafters.calibration import Confidence
 from drafthead.drafters.storage import built_in_kinds, save_head
-from drafthead.eval.replay import replay
 from drafthead.kernels import ops
-from drafthead.training.loop import start_head
-from drafthead.training.objective import LossSettings, Objective, unroll
-from drafthead.training.optimizers import OptimizerSettings
-from drafthead.training.stepper import TrainStep
-from tests.helpers import DEVICE, random_head, random_prompts
-
-DEPTH = 3
-TREE = {"nodes": 12, "width": 3, "depth": DEPTH}
+from drafthead.specimen import Specimen
+from drafthead.training.objective import LossSettings, Objective
+from tests.helpers import DEVICE, ROOT
 
 
-@pytest.fixture(scope="module")
-def text(tiny):
-    torch.manual_seed(0)
-    prompts = random_prompts(*[3, 9, 5, 14] * 3)
-    answers = TreeDecoder(tiny).generate(prompts, max_new_tokens=24)
-    return Corpus.of((p, a.token_ids) for p, a in zip(prompts, answers, strict=True) if a.steps > 8)
+def options_of(kind):
+    options = OmegaConf.to_container(OmegaConf.load(ROOT / f"configs/drafter/{kind}.yaml"))
+    return {k: v for k, v in options.items() if k != "_target_"} | {"draft_vocab_size": 40}
+
+
+@pytest.mark.parametrize("kind", sorted(built_in_kinds()))
+def test_a_built_in_drafter_passes_every_check(kind):
+    state = torch.get_rng_state()
+    assert len(check_drafter(built_in_kinds()[kind], options_of(kind))) == len(CHECKS)
+    assert torch.equal(state, torch.get_rng_state())
 
 
 @pytest.fixture(scope="module", params=sorted(built_in_kinds()))
-def head(request, tiny, text):
-    """Briefly trained, so that its drafts are often accepted and often not."""
+def specimen(request, tiny):
     torch.manual_seed(0)
-    head = random_head(tiny, request.param, draft_vocab_size=40)
-    start_head(tiny.model, head, text)
-    objective = Objective(tiny.model, head, LossSettings("kl", DEPTH, 0.85))
-    step = TrainStep(objective, OptimizerSettings("muon", 0.01, 0, 0, 1), DEVICE.type == "cuda")
-    for _ in range(25):
-        step(pack(text, range(len(text))), 0)
-    return head.eval()
+    specimen = Specimen(tiny, built_in_kinds()[request.param], options_of(request.param))
+    specimen.train()
+    return specimen
 
 
-@torch.no_grad()
-def training_logits(model, head, corpus):
-    """[depth, starts, V]"""
-    row = pack(corpus, range(len(corpus))).to(DEVICE)
-    _, features = model.forward(row.tokens, row.positions, layers=head.layers)
-    vectors = unroll(model, head, row, features, DEPTH)
-    return torch.stack([x @ head.output(d).T for d, x in enumerate(vectors)])
+def test_the_checks_meet_drafts_that_are_often_accepted_and_often_not(tiny, specimen):
+    prompts = [specimen.text.example(i)[0] for i in range(4)]
+    results = TreeDecoder(tiny, specimen.head, specimen.tree).generate(prompts, max_new_tokens=24)
+    assert results[0].tokens_per_step > 1
+    assert len({run for result in results for run in result.runs}) > 2
 
 
-@torch.no_grad()
-def test_logits_are_the_same_in_training_and_in_decoding(tiny, head, text, monkeypatch):
-    """Every node of a live tree that lies on the true text, at every step."""
-    all_starts = training_logits(tiny.model, head, text).log_softmax(-1)
-    stepper = TreeDecoder(tiny, head, TREE).engine.stepper
-    logits, grown, top_tokens, grow = [], [], ops.top_tokens, ops.grow
-
-    def watched(x, *args, **named):
-        if not named:  # the head's call; the base model names its weight
-            logits.append(torch.nn.functional.linear(x[0], *args[-2:]).log_softmax(-1))
-        return top_tokens(x, *args, **named)
-
-    monkeypatch.setattr(ops, "top_tokens", watched)
-    monkeypatch.setattr(ops, "grow", lambda *a: grown.append(grow(*a)) or grown[-1])
-    depths_seen, batch = set(), stepper.new_batch(1, 64)
-    for index, want in enumerate(all_starts.split((text.answer_lengths - 1).tolist(), dim=1)):
-        prompt, answer = text.example(index)
-        first = stepper.prefill([Request(prompt, len(answer))], Sampling())
-        batch.load(torch.tensor([0], device=DEVICE), first)
-        while (root := batch.text.lengths.item() - len(prompt)) + DEPTH < len(answer):
-            del logits[:], grown[:]
-            stepper.step(batch, Sampling())
-            node = 0
-            for d, (_, origins, tokens) in enumerate(grown):
-                torch.testing.assert_close(logits[d][node], want[d, root], atol=2e-4, rtol=0)
-                depths_seen.add(d)
-                true = ((origins == node) & (tokens == answer[root + 1 + d]))[0].nonzero()
-                if not len(true):
-                    break
-                node = true.item()
-    assert depths_seen == set(range(DEPTH))
-
-
-def test_a_later_token_or_another_example_changes_no_earlier_logit(tiny, head):
-    other, prompt, answer = random_prompts(6, 4, 12)
-    changed = [*answer[:7], 3 + (answer[7] + 1) % 40, *answer[8:]]
-    before = training_logits(tiny.model, head, Corpus.of([(prompt, answer)]))
-    after = training_logits(tiny.model, head, Corpus.of([(other, other), (prompt, changed)]))[:, 5:]
-    for d in range(DEPTH):  # start s has read the answer up to token s + d
-        torch.testing.assert_close(after[d, : 7 - d], before[d, : 7 - d], atol=2e-4, rtol=0)
-    assert (after[:, 8] - before[:, 8]).abs().max() > 1e-2
-
-
-def test_a_saved_head_loads_as_it_was(tiny, head, text, tmp_path, monkeypatch):
-    monkeypatch.setattr(head, "calibration", [Confidence(1.5, 0.75, 0.5)])
+def test_a_saved_head_keeps_its_class_and_calibration(specimen, tmp_path, monkeypatch):
+    monkeypatch.setattr(head := specimen.head, "calibration", [Confidence(1.5, 0.75, 0.5)])
     save_head(head, tmp_path / "head")
-    loaded = load_head(tmp_path / "head").to(DEVICE)
-    loaded.attach(tiny.model)
+    loaded = load_head(tmp_path / "head")
     assert (type(loaded), loaded.calibration) == (type(head), head.calibration)
-    assert torch.equal(*(training_logits(tiny.model, h, text) for h in (head, loaded)))
-
-
-@pytest.mark.parametrize("lookup", [False, True])
-@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "top_k": 20}], ids=["greedy", "hot"])
-def test_output_is_plain_decodings_alone_and_in_a_ragged_batch(tiny, head, text, sampling, lookup):
-    prompts = [text.example(0)[0], *random_prompts(1, 300, 7)]
-    settings = {"max_new_tokens": 20, "seed": 5, **sampling}
-    decoder = TreeDecoder(tiny, head, TREE, lookup=lookup)
-    plain = TreeDecoder(tiny).generate(prompts, **settings)
-    alone, together = (decoder.generate(prompts, batch_size=n, **settings) for n in (1, 3))
-    assert [r.token_ids for r in alone] == [r.token_ids for r in plain]
-    assert together == alone
-    assert alone[0].tokens_per_step > 1
-
-
-@pytest.mark.parametrize("lookup", [False, True])
-def test_replay_takes_the_steps_that_decoding_takes(tiny, head, text, lookup):
-    decoder = TreeDecoder(tiny, head, TREE, lookup=lookup)
-    live = decoder.generate([text.example(i)[0] for i in range(len(text))], max_new_tokens=24)
-    assert replay(tiny.model, decoder.head, decoder.tree, text) == [r.runs for r in live]
 
 
 @pytest.mark.parametrize("kind", ["ce", "adaptive"])
-def test_the_kernels_give_the_twins_loss_and_gradients(tiny, head, text, kind):
+def test_the_kernels_give_the_twins_loss_and_gradients(tiny, specimen, kind):
     pytest.importorskip("triton")
-    objective = Objective(tiny.model, head, LossSettings(kind, DEPTH, 0.85))
-    row, results = pack(text, [0]).to(DEVICE), []
+    objective = Objective(tiny.model, specimen.head, LossSettings(kind, specimen.depth, 0.85))
+    row, results = pack(specimen.text, [0]).to(DEVICE), []
     for backend in ("triton", "twins"):
         with ops.using(backend):
             loss, _ = objective(row)
-            weights = [p for p in head.parameters() if p.requires_grad]
+            weights = [p for p in specimen.head.parameters() if p.requires_grad]
             results.append((loss, torch.autograd.grad(loss, weights, materialize_grads=True)))
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-3)
+
+
+class Sound(Drafter):
+    def __init__(self, base):
+        super().__init__(base)
+        self.mix = nn.Linear(2 * base.hidden_size, base.hidden_size)
+        self.lm_head = nn.Linear(base.hidden_size, self.vocab_size, bias=False)
+
+    def begin(self, features, next_embeddings, positions, cache):
+        return (self.read(features),), None
+
+    def read(self, features):
+        return features
+
+    def step(self, state, embeddings, depth, context):
+        s = torch.tanh(self.mix(torch.cat([state[0], embeddings], dim=-1)))
+        return (s,), s
+
+    def output(self, depth):
+        return self.lm_head.weight
+
+
+class BareState(Sound):
+    def begin(self, features, next_embeddings, positions, cache):
+        return features, None
+
+
+class Transposed(Sound):
+    def output(self, depth):
+        return self.lm_head.weight.T
+
+
+class Branches(Sound):
+    def read(self, features):
+        return features if features.sum() > 0 else -features
+
+
+class Masks(Sound):
+    def read(self, features):
+        return features - features[features > 0].mean()
+
+
+class Stuck(Sound):
+    def output(self, depth):
+        return self.lm_head.weight * 0
+
+
+class Peeks(Sound):
+    def read(self, features):
+        return features + features.roll(-2, 1)
+
+
+class Forgets(Sound):
+    """It reads the position before, which in decoding it would have to keep in a cache."""
+
+    def begin(self, features, next_embeddings, positions, cache):
+        before = torch.cat([features[:, :1] * 0, features[:, :-1]], dim=1)
+        return (features + before * (positions > 0)[..., None],), None
+
+
+class Unsaved(Sound):
+    def __init__(self, base):
+        super().__init__(base)
+        self.register_buffer("gain", torch.rand(base.hidden_size), persistent=False)
+
+    def read(self, features):
+        return features * self.gain
+
+
+class KeepsAnOption(Sound):
+    def __init__(self, base, *, width):
+        super().__init__(base)
+
+
+class Unfinished(Drafter):
+    def output(self, depth):
+        return None
+
+
+def test_a_drafter_from_outside_passes_by_its_class_or_its_path():
+    assert check_drafter(f"{__name__}.Sound") == [check.__doc__ for check in CHECKS]
+
+
+@pytest.mark.parametrize(
+    ("drafter", "options", "fault"),
+    [
+        (BareState, {}, "pair from begin"),
+        (Transposed, {}, r"shape \(32, 48\)"),
+        (Branches, {}, "on the host .__bool__ in read"),
+        (Masks, {}, "on the host"),
+        (Stuck, {}, "does not learn"),
+        (Peeks, {}, "a later token"),
+        (Forgets, {}, "between training and decoding"),
+        (Unsaved, {}, "saved and loaded"),
+        (KeepsAnOption, {"width": 3}, "pass all its options"),
+        (Sound, {"width": 3}, "do not suit"),
+        (Unfinished, {}, "lacks begin, step"),
+        (nn.Linear, {}, "not a drafter"),
+        (3, {}, "takes a drafter's class"),
+    ],
+)
+def test_a_fault_is_named(drafter, options, fault):
+    with pytest.raises(InputError, match=fault):
+        check_drafter(drafter, options)

@@ -1,0 +1,30 @@
+defaults:
+  - common
+  - _self_
+  - model: of_head
+  - tree: auto
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+head: null # a folder or a Hub name; null is the latest one trained, and none is no head
+lookup: false
+invariant: false
+allow_code: false
+allow_other_base: false
+
+max_new_tokens: 256
+temperature: 0.0
+top_k: null
+top_p: null
+repetition_penalty: null # that of the model's generation config
+seed: null # a fresh one
+
+hydra:
+  help:
+    template: |
+      drafthead generate "Why is the sky blue?" head=DIR
+
+      The prompt is the first argument, or prompt=TEXT, or else the standard input.
+      Settings are key=value pairs, as for eval. With their defaults:
+
+      $CONFIG

@@ -1,0 +1,65 @@
+"""`drafthead generate PROMPT`."""
+
+import os
+import re
+import sys
+from functools import partial
+
+from drafthead.commands import eval as eval_command
+from drafthead.commands.common import COMMON_KEYS, Config, Figures, check_keys, run
+from drafthead.errors import InputError, require_flag
+
+SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
+OPTIONS = ("device", "tree", "lookup", "invariant", "allow_other_base")
+KEYS = (*COMMON_KEYS, *SETTINGS, *OPTIONS, "head", "allow_code")
+FOR_HYDRA = re.compile(r"[+~]*[A-Za-z_][\w.]*=|--?[a-z][a-z-]*(=|$)")
+
+
+def main() -> None:
+    """The prompt never meets Hydra, whose grammar would take it apart."""
+    prompt = None
+    for index, argument in enumerate(sys.argv[1:], 1):
+        if argument.startswith("prompt=") or (index == 1 and not FOR_HYDRA.match(argument)):
+            prompt = sys.argv.pop(index).removeprefix("prompt=")
+            break
+    run("generate", partial(job, prompt=prompt))
+
+
+def job(config: Config, prompt: str | None) -> Figures:
+    from drafthead.decoding.result import summary
+    from drafthead.loading import Decoder, load_head
+
+    check_keys(config, KEYS)
+    for flag in ("allow_code", "allow_other_base"):
+        require_flag(flag, config[flag])
+    if prompt is None and not sys.stdin.isatty():
+        prompt = sys.stdin.read().removesuffix("\n")
+    if not (prompt and prompt.strip()):
+        raise InputError('There is no prompt; give one as in drafthead generate "Why?".')
+    config["head"] = eval_command._head_source(config["head"])
+    head = config["head"] and load_head(config["head"], allow_code=config["allow_code"])
+    decoder = Decoder.from_pretrained(
+        eval_command._model_name(config, head),
+        head=head,
+        dtype=config["model"]["dtype"],
+        **{key: config[key] for key in OPTIONS},
+    )
+    stream = decoder.stream(prompt, **{key: config[key] for key in SETTINGS})
+    try:
+        while True:
+            _show(next(stream))
+    except StopIteration as end:
+        result = end.value
+    _show("\n")
+    seed = f" Seed: {result.seed}." if config["temperature"] else ""
+    print(f"{summary(result)} Stopped by: {result.stop_reason}.{seed}", file=sys.stderr)
+    return {"tokens_per_step": result.tokens_per_step}
+
+
+def _show(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    except BrokenPipeError:  # as after `| head`; Python would flush again on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
