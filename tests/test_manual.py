@@ -4,6 +4,7 @@ import pytest
 
 import drafthead
 from tests.helpers import REAL_MODEL, ROOT
+from tests.manual import Reader, save_stand_ins, snippets
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -15,6 +16,42 @@ def test_links_lead_to_pages_and_headings_that_exist(page):
     for name, heading in re.findall(r"\]\(([\w/-]+\.md)(?:#([\w-]+))?\)", text):
         target = (page.parent / name).read_text().lower()
         assert not heading or f"## {heading.replace('-', ' ')}\n" in target
+
+
+def test_the_api_page_has_the_public_names():
+    text = (ROOT / "docs/api.md").read_text()
+    assert [name for name in drafthead.__all__ if not re.search(rf"`{name}\b", text)] == []
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    return save_stand_ins(tmp_path_factory.mktemp("stand_ins"))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(snippets(page.read_text()))], ids=lambda page: page.name
+)
+def test_every_command_and_snippet_runs_unless_it_is_marked(page, stand_ins, tmp_path, monkeypatch):
+    """tests/manual.py describes the marks."""
+    reader = Reader(tmp_path, stand_ins, monkeypatch)
+    for kind, *parts in snippets(page.read_text()):
+        getattr(reader, kind)(*parts)
+
+
+def test_only_what_is_marked_is_left_out():
+    page = "```sh\na 'b c' \\\n d  # why\ne  # needs a GPU\n```\n"
+    page += "<!-- needs a GPU -->\n```python\nf\n```\n"
+    page += "- g\n  ```python\n  h\n  ```\n```yaml\n# i/j.yaml\n```\n```\nk\n```\n"
+    wanted = [("sh", ["a", "b c", "d"]), ("python", "h\n"), ("file", "i/j.yaml", "# i/j.yaml\n")]
+    assert list(snippets(page)) == wanted
+
+
+def test_a_wrong_or_unknown_command_fails(stand_ins, tmp_path, monkeypatch):
+    reader = Reader(tmp_path, stand_ins, monkeypatch)
+    with pytest.raises(AssertionError, match="nodes must be"):
+        reader.sh(["python", "eval.py", "tree.nodes=0"])
+    with pytest.raises(pytest.fail.Exception, match="needs"):
+        reader.sh(["vllm", "serve"])
 
 
 @pytest.mark.usefixtures("real")
