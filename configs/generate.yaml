@@ -24,7 +24,7 @@ hydra:
     template: |
       drafthead generate "Why is the sky blue?" head=DIR
 
-      The prompt is the first argument, or prompt=TEXT, or else the standard input.
+      The prompt is the argument that is not a setting, or prompt=TEXT, or else the standard input.
       Settings are key=value pairs, as for eval. With their defaults:
 
       $CONFIG

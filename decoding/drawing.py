@@ -25,7 +25,7 @@ def answer(heading: str, first: str, steps: Sequence[tuple[str, int, str]]) -> s
     page = f"{OPEN}<p><b>{escape(heading)}</b></p>"
     page += f'<p style="white-space:pre-wrap;text-align:left">{"".join(spans)}</p>'
     if trees:
-        page += "<p><small>A bar starts each step, and a darker one gave more tokens.</small></p>"
+        page += "<p><small>A bar starts each step. The darker, the more tokens.</small></p>"
         page += f"<details><summary>The trees</summary>{''.join(trees)}</details>"
     return page + "</div>"
 

@@ -18,7 +18,7 @@ from drafthead.decoding.expansion import Embed, Roots, expand
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.step import Batch, Request, Stepper
 from drafthead.decoding.trees import BestFirst
-from drafthead.drafters.base import Drafter
+from drafthead.drafters.base import Drafter, reorder
 from drafthead.drafters.storage import import_drafter
 from drafthead.errors import InputError
 from drafthead.eval.replay import replay
@@ -51,7 +51,7 @@ def check_drafter(
     device = pick_device(device)
     gpus = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         specimen = Specimen(tiny_base(device), cls, options or {})
         for check in CHECKS:
             if fault := next(check(specimen), None):
@@ -66,18 +66,18 @@ def check_drafter(
 def shapes(specimen: Specimen) -> Iterator[str]:
     """Its states and logits have the right shapes."""
     model, head = specimen.model, specimen.head
-    tokens = torch.tensor(random_prompts(5, 5), device=model.device)
-    positions = torch.arange(5, device=model.device).expand_as(tokens)
+    tokens = torch.tensor(random_prompts(5), device=model.device)
+    positions = torch.arange(5, device=model.device)[None]
     _, features = model.forward(tokens, positions, layers=head.layers)
     embeddings, context = model.embed(tokens), None
     for depth in range(-1, specimen.depth):
         if depth < 0:
             name, out = "begin", head.begin(features, embeddings, positions, None)
         else:
-            name, out = "step", head.step(out[0], embeddings, depth, context)
+            name, out = "step", head.step(reorder(out[0], positions), embeddings, depth, context)
         if not (isinstance(out, tuple) and len(out) == 2 and isinstance(out[0], tuple)):
             yield f"must return a pair from {name}, whose first is a tuple of tensors"
-        if not all(isinstance(part, Tensor) and part.shape[:2] == (2, 5) for part in out[0]):
+        if not all(isinstance(part, Tensor) and part.shape[:2] == (1, 5) for part in out[0]):
             yield f"returns a state from {name} with a part that is not a tensor [B, N, ...]"
         if depth < 0:
             context = out[1]

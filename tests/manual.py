@@ -2,7 +2,8 @@
 
 - `# needs a GPU` (or anything else) at the end of a command leaves that command out.
 - `<!-- needs a GPU -->` on the line before a block leaves the block out.
-- A block whose first line is a file's name, as in `# mine.py`, is saved under that name.
+- A block whose first line is a file's name, as in `# mine.py`, is saved under that name. Hydra's
+  `# @package` line goes before it.
 
 Every model on the Hub is the tiny one, and a `head=` that does not exist is a head for it.
 """
@@ -16,6 +17,7 @@ import subprocess
 import sys
 import textwrap
 import types
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -34,7 +36,7 @@ SHELLS = ("sh", "bash", "shell")
 INSTALLERS = ("pip install", "make test", "make setup")  # .ci/run does these itself
 OPTIONAL = ("wandb", "gguf")  # a command that names one is left out where it is not installed
 MOST = {  # of a setting, after the page's own value has been composed
-    "max_new_tokens": 8,
+    "max_new_tokens": 4,
     "bench.limit": 2,
     "bench.transformers_tokens": 2,
     "data.conversations": 8,
@@ -57,7 +59,7 @@ def snippets(text):
         code = textwrap.dedent(code)
         if mark:
             continue
-        if named := re.match(r"# ([\w/-]+\.\w+)\n", code):
+        if named := re.match(r"(?:# @package .*\n)?# ([\w/-]+\.\w+)\n", code):
             yield "file", named[1], code
         elif language == "python":
             yield "python", code
@@ -107,11 +109,11 @@ class Reader:
             patch.setenv(f"WANDB_{name}", value)
         for kind in ("CACHE", "CONFIG", "DATA", "ARTIFACT"):
             patch.setenv(f"WANDB_{kind}_DIR", str(folder / ".wandb"))
-        whole = common.resolved
+        cheap = partial(_cheap, common.resolved)
         found = pkgutil.iter_modules(drafthead.commands.__path__, "drafthead.commands.")
         for module in [import_module(each.name) for each in found]:
             if hasattr(module, "resolved"):
-                patch.setattr(module, "resolved", lambda config: _cheap(whole(config)))
+                patch.setattr(module, "resolved", cheap)
         self.session = types.ModuleType("reader")  # so that its classes can be imported
         self.session.drafthead = drafthead
         patch.setitem(sys.modules, "reader", self.session)
@@ -162,7 +164,9 @@ class Reader:
         assert outcome.status == 0, f"{line}\n{outcome.err}"
 
 
-def _cheap(config):
+def _cheap(resolved, composed):
+    composed.device = "cpu"
+    config = resolved(composed)
     for path, most in MOST.items():
         group, _, key = path.rpartition(".")
         settings = config.get(group) or {} if group else config

@@ -1,5 +1,6 @@
 """`drafthead generate PROMPT`."""
 
+import itertools
 import os
 import re
 import sys
@@ -12,17 +13,22 @@ from drafthead.errors import InputError, require_flag
 SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
 OPTIONS = ("device", "tree", "lookup", "invariant", "allow_other_base")
 KEYS = (*COMMON_KEYS, *SETTINGS, *OPTIONS, "head", "allow_code")
-FOR_HYDRA = re.compile(r"[+~]*[A-Za-z_][\w.]*=|--?[a-z][a-z-]*(=|$)")
+FOR_HYDRA = re.compile(r"(?!prompt=)([+~]*[A-Za-z_][\w.]*=|--?[a-z][a-z-]*(=|$))")
+TAKES_A_VALUE = re.compile(r"--?(?!(m|multirun|resolve)$)[a-z][a-z-]*")
 
 
 def main() -> None:
     """The prompt never meets Hydra, whose grammar would take it apart."""
-    prompt = None
-    for index, argument in enumerate(sys.argv[1:], 1):
-        if argument.startswith("prompt=") or (index == 1 and not FOR_HYDRA.match(argument)):
-            prompt = sys.argv.pop(index).removeprefix("prompt=")
-            break
-    run("generate", partial(job, prompt=prompt))
+    kept, prompts = sys.argv[:1], []
+    for before, argument in itertools.pairwise(sys.argv):
+        if FOR_HYDRA.match(argument) or TAKES_A_VALUE.fullmatch(before):
+            kept.append(argument)
+        else:
+            prompts.append(argument.removeprefix("prompt="))
+    if len(prompts) > 1:
+        sys.exit(f"Error: There are {len(prompts)} prompts; put the words of one in quotes.")
+    sys.argv[:] = kept
+    run("generate", partial(job, prompt=prompts[0] if prompts else None))
 
 
 def job(config: Config, prompt: str | None) -> Figures:

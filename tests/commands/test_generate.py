@@ -19,7 +19,7 @@ def head(trained_head, tmp_path_factory):
     [
         ([ODD], ODD),
         (["top_k=9", "prompt=x=1, so?"], "x=1, so?"),
-        (["-1 or 1?"], "-1 or 1?"),
+        (["--config-dir", ".", "lookup=false", "-1 or 1?"], "-1 or 1?"),
         ([], "piped"),
     ],
 )
@@ -44,6 +44,7 @@ def test_it_prints_the_answer_to_the_prompt_as_typed(
     [
         ([], "no prompt"),
         ([" "], "no prompt"),
+        (["why", "so?"], "quotes"),
         (["why?", "top_p=2"], "top_p"),
         (["why?", "+a=2"], "a is not"),
     ],
