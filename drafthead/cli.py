@@ -9,8 +9,8 @@ from drafthead import __version__
 COMMANDS = {
     "train": "train a head against a frozen base model",
     "eval": "measure a head's acceptance and speedup",
-    "generate": "answer a prompt, printing the text as it is accepted",
     "export": "write a head or a base model in another engine's format",
+    "generate": "answer a prompt, printing the text as it is accepted",
 }
 
 

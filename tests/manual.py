@@ -37,6 +37,10 @@ INSTALLERS = ("pip install", "make test", "make setup")  # .ci/run does these it
 OPTIONAL = ("wandb", "gguf")  # a command that names one is left out where it is not installed
 MOST = {  # of a setting, after the page's own value has been composed
     "max_new_tokens": 4,
+    "repeats": 1,
+    "train_tokens": 64,
+    "train_length": 16,
+    "peer_prompts": 1,
     "bench.limit": 2,
     "bench.transformers_tokens": 2,
     "data.conversations": 8,
