@@ -1,6 +1,5 @@
 """`python train.py` and `drafthead train`."""
 
-import inspect
 import logging
 import os
 import sys
@@ -14,6 +13,7 @@ from hydra import compose
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 
+from drafthead.classes import TARGET, construct, path_of
 from drafthead.commands import eval as eval_command
 from drafthead.commands.common import (
     COMMON_KEYS,
@@ -175,17 +175,12 @@ def make_head(config: Mapping[str, Any], base: "ModelSpec") -> "Drafter":
     from drafthead.drafters.storage import import_drafter
 
     options = dict(config)
-    cls = import_drafter(str(options.pop("_target_", None)))
-    try:
-        inspect.signature(cls).bind(base, **options)
-    except TypeError as error:
-        raise InputError(f"The drafter's settings do not suit {cls.__name__}: {error}.") from error
-    return cls(base, **options)
+    return construct(import_drafter(str(options.pop(TARGET, None))), "drafter", options, base)
 
 
 def _drafter_config(head: "Drafter", configured: Mapping[str, Any]) -> Config:
     """The settings that built the head. The command line must not ask for others."""
-    own = {"_target_": f"{type(head).__module__}.{type(head).__qualname__}", **head.options}
+    own = {TARGET: path_of(type(head)), **head.options}
     for override in HydraConfig.get().overrides.task if HydraConfig.initialized() else ():
         group, _, key = override.lstrip("+~").partition("=")[0].partition(".")
         if group == "drafter" and configured.get(key or "_target_") != own.get(key or "_target_"):
