@@ -11,6 +11,7 @@ COMMANDS = {
     "eval": "measure a head's acceptance and speedup",
     "bench": "time the kernels, a step, training, and transformers' decoders",
     "export": "write a head or a base model in another engine's format",
+    "generate": "answer a prompt, printing the text as it is accepted",
 }
 
 
