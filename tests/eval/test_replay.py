@@ -1,9 +1,12 @@
+from unittest.mock import Mock
+
 import pytest
 
 from drafthead import Decoder
 from drafthead.data.corpus import Corpus
+from drafthead.decoding.sampling import Sampling
 from drafthead.eval import replay as replay_module
-from drafthead.eval.replay import replay
+from drafthead.eval.replay import Replayer, replay
 from tests.helpers import random_head, random_prompts
 
 
@@ -26,3 +29,31 @@ def test_replay_is_exact_with_a_draft_vocabulary_and_in_small_pieces(tiny, monke
     monkeypatch.setattr(replay_module, "LOGITS_AT_ONCE", {"cpu": 2000, "cuda": 2000})
     head = random_head(tiny, draft_vocab_size=16)
     assert_replay_equals_decoding(Decoder(tiny, head, {"nodes": 16}))
+
+
+@pytest.mark.parametrize(
+    ("sampling", "lookup", "with_head"),
+    [
+        (Sampling(0.8), False, True),
+        (Sampling(1.5, top_k=9, top_p=0.9, repetition_penalty=1.2), True, True),
+        (Sampling(0.3), True, False),
+    ],
+    ids=["sampled", "truncated", "lookup alone"],
+)
+def test_replay_is_exact_when_sampling(tiny, trained_head, sampling, lookup, with_head):
+    decoder = Decoder(tiny, trained_head if with_head else None, {"nodes": 16}, lookup=lookup)
+    prompts, seeds = random_prompts(1, 4, 4, 20, 150), [0, 7, 7, 2**63 - 1, 123456789012]
+    results = decoder.generate(prompts, max_new_tokens=24, seed=seeds, **vars(sampling))
+    corpus = Corpus.of(zip(prompts, (result.token_ids for result in results), strict=True))
+    runs = Replayer(tiny.model, corpus, sampling, seeds).runs(decoder.head, decoder.tree)
+    assert list(runs.values()) == [result.runs for result in results]
+    assert max(run for answer in runs.values() for run in answer) > 1
+
+
+def test_the_base_model_reads_the_text_once_for_all_trees(tiny, trained_head, monkeypatch):
+    replayer = Replayer(tiny.model, Corpus.of([([5, 6], [7, 8, 9, 10]), ([5], [7])]))
+    monkeypatch.setattr(tiny.model, "forward", forward := Mock(wraps=tiny.model.forward))
+    for nodes in (16, 1, 8):
+        decoder = Decoder(tiny, trained_head, {"nodes": nodes})
+        assert [sum(runs) for runs in replayer.runs(decoder.head, decoder.tree).values()] == [3, 0]
+    assert forward.call_count == 1
