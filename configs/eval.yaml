@@ -4,6 +4,7 @@ defaults:
   - model: of_head
   - bench: default
   - tree: auto
+  - logger: local
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -13,6 +14,10 @@ lookup: false # also draft what followed earlier occurrences of the latest token
 invariant: false # in half precision too, give plain decoding's output to the bit; a little slower
 allow_code: false # let the head import a drafter from outside this package
 allow_other_base: false # let it run on other weights of the same sizes, such as a fine-tune
+
+mode: live # replay only counts steps, against answers that are written once
+cache_dir: outputs/cache # for those answers
+report: true # write report.html and its figures
 
 max_new_tokens: ${by_device:64,256}
 temperature: 0.0

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from tqdm.auto import tqdm
@@ -10,13 +11,14 @@ from tqdm.auto import tqdm
 from drafthead.data.conversations import Conversation
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling, penalize
-from drafthead.eval.prompts import BenchSettings
+from drafthead.eval.prompts import BenchSettings, Interview, Question
 from drafthead.eval.timing import Timed, Transformers, time_decoder
 from drafthead.kernels.twins.top import gumbel
 from drafthead.models.base import BaseModel
+from drafthead.models.processes import ALONE, Processes
 
 WARM_UP_TOKENS = 4
-BATCHES_A_TURN = 8  # in one call, so that finished rows take new prompts, as they do in use
+BATCHES_A_CALL = 8  # so that finished rows take new prompts, as they do in use
 
 
 @dataclass(frozen=True)
@@ -29,17 +31,26 @@ class Difference:
 
 @dataclass(frozen=True)
 class Trial:
-    prompt: Conversation
-    seed: int
+    question: Question
     text: str
     speculative: Timed
-    plain: Timed
-    transformers: Timed | None
-    difference: Difference | None
+    plain: Timed | None = None  # None in replay, where nothing is timed
+    transformers: Timed | None = None
+    difference: Difference | None = None
 
     @property
     def group(self) -> str:
-        return self.prompt.category or "other"
+        return self.question.prompt.category or "other"
+
+
+# What no head or tree changes, by (conversation, turn): plain decoding, and transformers if it ran
+Baseline = dict[tuple[int, int], tuple[Timed, Timed | None]]
+
+
+def calls(questions: Sequence[Question], batch_size: int) -> list[Sequence[Question]]:
+    """The questions that go to the decoder together."""
+    count = 1 if batch_size == 1 else batch_size * BATCHES_A_CALL
+    return [questions[start : start + count] for start in range(0, len(questions), count)]
 
 
 def run_benchmark(
@@ -49,45 +60,106 @@ def run_benchmark(
     sampling: Sampling,
     max_new_tokens: int,
     seed: int,
+    baseline: Baseline | None = None,
+    processes: Processes = ALONE,
 ) -> list[Trial]:
-    """The decoders take turns on each prompt, so that a drift in speed meets them alike."""
-    encoded = [decoder.encode(p.messages, f"The prompt at {p.place}") for p in prompts]
-    plain = TreeDecoder(decoder.base)
-    # Speed is always set against the fastest plain decoding, which an invariant one is not.
-    exact = TreeDecoder(decoder.base, invariant=True) if decoder.invariant else None
-    size = settings.batch_size
-    turn = 1 if size == 1 else size * BATCHES_A_TURN
-    peer = Transformers(decoder.base) if settings.transformers_prompts and size == 1 else None
-    by_length, startup = sorted(encoded, key=len), 0.0
-    for batch in (by_length[-size:], by_length[:size]):
-        warm = time_decoder(decoder, batch, WARM_UP_TOKENS, sampling, seed, size)
-        startup += sum(answer.setup_seconds for answer in warm)
-        time_decoder(plain, batch, WARM_UP_TOKENS, sampling, seed, size)
-    if peer:
-        peer.time(encoded[0], WARM_UP_TOKENS, sampling, seed)
-
-    trials = []
-    seen: Counter[str | None] = Counter()
-    for start in tqdm(range(0, len(prompts), turn), "Evaluating"):
-        call = (encoded[start : start + turn], max_new_tokens, sampling, seed + start, size)
-        sides = (decoder, plain) if start // turn % 2 else (plain, decoder)
-        timed = {side: time_decoder(side, *call) for side in sides}
-        wanted = time_decoder(exact, *call) if exact else timed[plain]
-        answers = zip(timed[decoder], timed[plain], wanted, strict=True)
-        for index, (ours, baseline, reference) in enumerate(answers, start):
-            if index == 0:
-                ours = replace(ours, setup_seconds=ours.setup_seconds + startup)
-            prompt, ids, theirs = prompts[index], encoded[index], None
-            seen[prompt.category] += 1
-            if peer and seen[prompt.category] <= settings.transformers_prompts:
-                tokens = min(max_new_tokens, settings.transformers_tokens)
-                theirs = peer.time(ids, tokens, sampling, seed + index)
-            difference = first_difference(
-                decoder.base.model, ids, ours.token_ids, reference.token_ids, sampling, seed + index
-            )
-            text = decoder.base.chat.decode(ours.token_ids)
-            trials.append(Trial(prompt, seed + index, text, ours, baseline, theirs, difference))
+    """This process's trials. What `baseline` lacks is timed too, and added to it."""
+    interview = Interview(decoder, prompts, seed, processes)
+    race = _Race(decoder, settings, sampling, max_new_tokens, {} if baseline is None else baseline)
+    questions, trials = interview.first, list[Trial]()
+    while questions:
+        startup = race.warm_up(questions)
+        task = "Evaluating" + f" turn {questions[0].turn}" * (questions[0].turn > 1)
+        shown = tqdm(calls(questions, settings.batch_size), task, disable=not processes.is_main)
+        new = [trial for n, asked in enumerate(shown) for trial in race.run(asked, n % 2 == 1)]
+        ours = new[0].speculative
+        ours = replace(ours, setup_seconds=ours.setup_seconds + startup)
+        trials += [replace(new[0], speculative=ours), *new[1:]]
+        # Plain decoding's answers, so that every head is asked the same.
+        questions = interview.after([(t.question, t.plain.token_ids) for t in new if t.plain])
     return trials
+
+
+class _Race:
+    """The decoders take turns on each prompt, so that a drift in speed meets them alike."""
+
+    def __init__(
+        self,
+        decoder: TreeDecoder,
+        settings: BenchSettings,
+        sampling: Sampling,
+        tokens: int,
+        baseline: Baseline,
+    ) -> None:
+        self.decoder, self.settings, self.baseline = decoder, settings, baseline
+        self.sampling, self.tokens = sampling, tokens
+        self.plain = TreeDecoder(decoder.base)
+        # Speed is always set against the fastest plain decoding, which an invariant one is not.
+        self.exact = TreeDecoder(decoder.base, invariant=True) if decoder.invariant else None
+        self.seen: Counter[str | None] = Counter()
+
+    @cached_property
+    def peer(self) -> Transformers:
+        return Transformers(self.decoder.base)
+
+    def _time(self, decoder: TreeDecoder, asked: Sequence[Question], tokens: int) -> list[Timed]:
+        prompts, seeds = [q.ids for q in asked], [q.seed for q in asked]
+        return time_decoder(
+            decoder, prompts, tokens, self.sampling, seeds, self.settings.batch_size
+        )
+
+    def _known(self, asked: Sequence[Question]) -> bool:
+        return all((q.conversation, q.turn) in self.baseline for q in asked)
+
+    def _peer_runs(self, question: Question) -> bool:
+        wanted = self.settings.transformers_prompts * (self.settings.batch_size == 1)
+        return self.seen[question.prompt.category] < wanted
+
+    def warm_up(self, questions: Sequence[Question]) -> float:
+        """The seconds that speculative decoding took to compile and capture."""
+        by_length, size = sorted(questions, key=lambda q: len(q.ids)), self.settings.batch_size
+        startup, known = 0.0, self._known(questions)
+        for batch in (by_length[-size:], by_length[:size]):
+            startup += sum(a.setup_seconds for a in self._time(self.decoder, batch, WARM_UP_TOKENS))
+            if not known:
+                self._time(self.plain, batch, WARM_UP_TOKENS)
+        if not known and self._peer_runs(first := questions[0]):
+            self.peer.time(first.ids, WARM_UP_TOKENS, self.sampling, first.seed)
+        return startup
+
+    def run(self, asked: Sequence[Question], ours_first: bool) -> list[Trial]:
+        sides = [self.decoder] if self._known(asked) else [self.plain, self.decoder]
+        timed = {s: self._time(s, asked, self.tokens) for s in sides[:: -1 if ours_first else 1]}
+        for question, answer in zip(asked, timed.get(self.plain, []), strict=False):
+            self.baseline[question.conversation, question.turn] = answer, self._theirs(question)
+        baselines = [self.baseline[q.conversation, q.turn] for q in asked]
+        wanted = [plain for plain, _ in baselines]
+        if self.exact:
+            wanted = self._time(self.exact, asked, self.tokens)
+        base, trials = self.decoder.base, []
+        for q, ours, others, right in zip(
+            asked, timed[self.decoder], baselines, wanted, strict=True
+        ):
+            difference = first_difference(
+                base.model, q.ids, ours.token_ids, right.token_ids, self.sampling, q.seed
+            )
+            trials.append(Trial(q, base.chat.decode(ours.token_ids), ours, *others, difference))
+        return trials
+
+    def _theirs(self, question: Question) -> Timed | None:
+        if not self._peer_runs(question):
+            return None
+        self.seen[question.prompt.category] += 1
+        tokens = min(self.tokens, self.settings.transformers_tokens)
+        return self.peer.time(question.ids, tokens, self.sampling, question.seed)
+
+
+def gathered(trials: list[Trial], processes: Processes) -> list[Trial]:
+    """Every process's trials, in the order of one process's. They start up side by side."""
+    if not processes.is_main:
+        trials = [replace(t, speculative=replace(t.speculative, setup_seconds=0)) for t in trials]
+    everyone = [trial for share in processes.gather(trials) for trial in share]
+    return sorted(everyone, key=lambda t: (t.question.turn, t.question.conversation))
 
 
 @torch.no_grad()

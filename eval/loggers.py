@@ -59,6 +59,9 @@ class Logger:
     def share_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Send on a table of results. Their files are in the folder already."""
 
+    def share_figures(self, figures: Mapping[str, Any]) -> None:
+        """Send on the final figures of a run that has no steps."""
+
     def share_head(self, folder: Path) -> None:
         """Send on a saved head."""
 
@@ -112,6 +115,9 @@ class WandbLogger(Logger):
         data = [[row.get(column) for column in columns] for row in rows]
         with _wandb_errors():
             self.run.log({name: wandb.Table(columns, data, allow_mixed_types=True)})
+
+    def share_figures(self, figures: Mapping[str, Any]) -> None:
+        self.run.summary.update(dict(figures))
 
     def share_head(self, folder: Path) -> None:
         with _wandb_errors():

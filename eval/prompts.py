@@ -1,4 +1,4 @@
-"""Benchmark prompts: the built-in set, or the first turns of a user's file."""
+"""Benchmark prompts: the built-in set, a data set on the Hub, or a user's file."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from importlib.resources import as_file, files
 
 from drafthead.data.conversations import Conversation, read_conversations
-from drafthead.errors import InputError, require_count
+from drafthead.decoding.decoder import TreeDecoder
+from drafthead.errors import InputError, require_count, require_flag
+from drafthead.models.processes import ALONE, Processes
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,9 @@ class BenchSettings:
     columns: Sequence[str] | None
     limit: int | None
     built_in_limit: int | None
+    turns: int
     batch_size: int
+    share_baseline: bool
     transformers_prompts: int
     transformers_tokens: int
 
@@ -27,12 +31,26 @@ class BenchSettings:
         for name in ("limit", "built_in_limit"):
             if getattr(self, name) is not None:
                 require_count(f"bench.{name}", getattr(self, name))
+        require_count("bench.turns", self.turns)
         require_count("bench.batch_size", self.batch_size)
+        require_flag("bench.share_baseline", self.share_baseline)
         require_count("bench.transformers_prompts", self.transformers_prompts, least=0)
         require_count("bench.transformers_tokens", self.transformers_tokens, least=2)
 
 
+@dataclass(frozen=True)
+class Question:
+    """One turn of a conversation, ready to be answered."""
+
+    prompt: Conversation  # up to this turn, with the model's own answers to the earlier ones
+    ids: list[int]
+    seed: int
+    conversation: int  # its place in the benchmark, from 0
+    turn: int  # from 1
+
+
 def load_prompts(settings: BenchSettings) -> list[Conversation]:
+    """Conversations that hold the user's turns to be asked, and no answers to them."""
     limit = settings.limit
     with as_file(files(__package__) / "prompts.jsonl") as built_in:
         if settings.path is None:
@@ -43,12 +61,52 @@ def load_prompts(settings: BenchSettings) -> list[Conversation]:
             subset=settings.subset,
             columns=settings.columns,
         )
-        return [_first_turn(found) for found in itertools.islice(conversations, limit)]
+        chosen = itertools.islice(conversations, limit)
+        return [_user_side(found, settings.turns) for found in chosen]
 
 
-def _first_turn(conversation: Conversation) -> Conversation:
+def _user_side(conversation: Conversation, turns: int) -> Conversation:
     roles = [message["role"] for message in conversation.messages]
     if "user" not in roles:
         raise InputError(f"{conversation.place} has no user message to answer.")
-    asked = conversation.messages[: roles.index("user") + 1]
-    return Conversation(asked, conversation.category, conversation.place)
+    asked = [message for message in conversation.messages if message["role"] == "user"]
+    messages = conversation.messages[: roles.index("user")] + asked[:turns]
+    return Conversation(messages, conversation.category, conversation.place)
+
+
+class Interview:
+    """The questions of a benchmark, a turn at a time: each turn needs the answers to the last."""
+
+    def __init__(
+        self,
+        decoder: TreeDecoder,
+        prompts: Sequence[Conversation],
+        seed: int,
+        processes: Processes = ALONE,
+    ) -> None:
+        self.decoder, self.prompts, self.seed = decoder, prompts, seed
+        everyone = [self._ask(number, self._opening(number), 1) for number in range(len(prompts))]
+        self.first = everyone[processes.rank :: processes.count]
+
+    def after(self, answered: Sequence[tuple[Question, Sequence[int]]]) -> list[Question]:
+        """The next turn of those conversations that have one."""
+        following, chat = [], self.decoder.base.chat
+        for question, ids in answered:
+            number, turn = question.conversation, question.turn
+            if later := self.prompts[number].messages[len(self._opening(number)) + turn - 1 :]:
+                text = chat.decode(ids[:-1] if ids[-1] in chat.stop_ids else ids)
+                reply = {"role": "assistant", "content": text}
+                messages = [*question.prompt.messages, reply, later[0]]
+                following.append(self._ask(number, messages, turn + 1))
+        return following
+
+    def _opening(self, number: int) -> list[dict[str, str]]:
+        messages = self.prompts[number].messages
+        return messages[: [message["role"] for message in messages].index("user") + 1]
+
+    def _ask(self, number: int, messages: list[dict[str, str]], turn: int) -> Question:
+        source = self.prompts[number]
+        name = f"The prompt at {source.place}" + f", turn {turn}," * (turn > 1)
+        seed = self.seed + (turn - 1) * len(self.prompts) + number
+        prompt = Conversation(messages, source.category, source.place)
+        return Question(prompt, self.decoder.encode(messages, name), seed, number, turn)

@@ -9,13 +9,17 @@ from rich.table import Table
 from rich.text import Text
 
 NOISE = 0.03  # a speedup this near 1 is within the spread between runs
+LIVE_TITLES = ["tokens/s", "plain\ntokens/s", "speedup\nover plain", "over\ntransformers"]
+LIVE_TITLES += ["equal\nto plain"]
 
 
 def _shown(value: float | None, form: str) -> str:
     return "-" if value is None else form.format(value)
 
 
-def _cells(row: Mapping[str, Any]) -> list[str]:
+def _cells(row: Mapping[str, Any], live: bool) -> list[str]:
+    if not live:
+        return [_shown(row["tokens_per_step"], "{:.2f}"), f"{row['steps']:,}", str(row["prompts"])]
     return [
         _shown(row["tokens_per_step"], "{:.2f}"),
         _shown(row["tokens_per_second"], "{:,.1f}"),
@@ -26,24 +30,27 @@ def _cells(row: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def print_results(results: Mapping[str, Any]) -> None:
-    table = Table("task", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    titles = ("tokens\nper step", "tokens/s", "plain\ntokens/s", "speedup\nover plain")
-    for title in (*titles, "over\ntransformers", "equal\nto plain"):
-        table.add_column(title, justify="right")
-    for group, row in results["groups"].items():
-        table.add_row(Text(group), *_cells(row))  # as Text, a user's brackets are not markup
-    table.add_section()
-    table.add_row("all", *_cells(results), style="bold")
-    console = Console(highlight=False, markup=False, emoji=False)
+def heading(results: Mapping[str, Any]) -> str:
     tree = results["tree"]
     shape = "{kind} tree of {nodes} nodes".format(**tree) if tree else "no tree"
     if tree and tree["depth"]:
         shape += ", width {width}, depth {depth}".format(**tree)
     shape += ", with lookup" * results["lookup"] + "; invariant" * results["invariant"]
     shape += f"; batches of {results['batch_size']}" * (results["batch_size"] > 1)
-    heading = f"{results['model']}, {results['dtype']}, {results['hardware']}; {shape}"
-    console.print(heading, soft_wrap=True)
+    return f"{results['model']}, {results['dtype']}, {results['hardware']}; {shape}"
+
+
+def print_results(results: Mapping[str, Any]) -> None:
+    table = Table("task", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    live = results["mode"] == "live"
+    for title in ("tokens\nper step", *(LIVE_TITLES if live else ("steps", "prompts"))):
+        table.add_column(title, justify="right")
+    for group, row in results["groups"].items():
+        table.add_row(Text(group), *_cells(row, live))  # as Text, brackets are not markup
+    table.add_section()
+    table.add_row("all", *_cells(results, live), style="bold")
+    console = Console(highlight=False, markup=False, emoji=False)
+    console.print(heading(results), soft_wrap=True)
     console.print(table)
     for line in _remarks(results):
         console.print(line, soft_wrap=True)
@@ -55,6 +62,19 @@ def _remarks(results: Mapping[str, Any]) -> Iterator[str]:
     if looping := results["looping_answers"]:
         rest = _shown(results["tokens_per_step_without_loops"], "{:.2f}")
         yield f"Answers that loop: {looping}. Tokens per step without them: {rest}."
+    if (rate := results.get("rejection_sampling_acceptance")) is not None:
+        yield f"Acceptance at depth 1 under classic rejection sampling: {rate:.2f}."
+    if ranges := [
+        f"{name.replace('_', ' ')} {span[0]:.2f} to {span[1]:.2f}"
+        for name, span in results["intervals"].items()
+        if span
+    ]:
+        yield f"95% intervals over prompts: {', '.join(ranges)}."
+    if results["mode"] == "replay":
+        yield "These steps were replayed against plain decoding's text, so nothing was timed."
+        return
+    if results.get("baseline_shared"):
+        yield "Plain decoding was timed at an earlier point of this sweep."
     yield (
         f"Start-up took {results['startup_seconds']:.1f} s. First token after "
         f"{results['time_to_first_token'] * 1000:.1f} ms. Speedup with the prefill counted: "

@@ -26,7 +26,7 @@ def time_decoder(
     prompts: list[list[int]],
     tokens: int,
     sampling: Sampling,
-    seed: int,
+    seed: int | list[int],
     batch_size: int = 1,
 ) -> list[Timed]:
     """One call. Each answer is charged the call's time in proportion to its tokens."""

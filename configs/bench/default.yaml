@@ -4,7 +4,9 @@ subset: null
 columns: null
 limit: null # only the first so many prompts
 built_in_limit: ${by_device:12,null} # the same for the built-in 60, unless a limit is given
+turns: 1 # how many of a conversation's user turns are asked
 batch_size: 1 # prompts decoded together
+share_baseline: true # in a sweep, time plain decoding once for all the heads and trees
 
 # transformers is slow, and its speed hardly depends on the prompt, so it runs on a sample,
 # and only at a batch size of 1.

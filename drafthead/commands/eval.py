@@ -1,10 +1,11 @@
 """`python eval.py` and `drafthead eval`."""
 
 import logging
+import uuid
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from omegaconf import OmegaConf
 
@@ -14,11 +15,13 @@ from drafthead.commands.common import (
     Config,
     Figures,
     check_keys,
+    in_sweep,
     output_dir,
     run,
     settings_of,
 )
 from drafthead.errors import InputError, require_count, require_flag
+from drafthead.eval.loggers import LoggerSettings, check_installed, make_logger
 from drafthead.files import write_json
 
 if TYPE_CHECKING:
@@ -26,12 +29,15 @@ if TYPE_CHECKING:
     from drafthead.decoding.sampling import Sampling
     from drafthead.drafters.base import Drafter
     from drafthead.eval.prompts import BenchSettings
+    from drafthead.eval.session import Session
+    from drafthead.loading import Decoder
+    from drafthead.models.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 
 HEADLINE = ("tokens_per_step", "tokens_per_second", "speedup", "equal_to_plain", "prompts")
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "repetition_penalty")
-KEYS = (
+DECODING_KEYS = (
     *COMMON_KEYS,
     *SAMPLING_KEYS,
     "max_new_tokens",
@@ -42,20 +48,43 @@ KEYS = (
     "allow_code",
     "allow_other_base",
 )
+KEYS = (*DECODING_KEYS, "mode", "cache_dir", "report", "logger")
 
 
 def main() -> None:
-    run("eval", job)
+    sessions: list[Session] = []  # one, made by the first job: --help need not wait for torch
+
+    def launched_job(config: Config) -> Figures:
+        from drafthead.eval.session import Session
+        from drafthead.models.processes import launched
+
+        with launched(config["device"]) as processes:
+            if not processes.is_main:
+                logging.getLogger("drafthead").setLevel(logging.ERROR)
+            sessions[:] = sessions or [Session(processes)]
+            return job(config, session=sessions[0])
+
+    run("eval", launched_job)
 
 
 def check(config: Config) -> tuple["BenchSettings", list["Conversation"], "Sampling"]:
     """All that can be found wrong without a model or a head."""
+    check_keys(config, KEYS)
+    require_flag("report", config["report"])
+    if config["mode"] not in ("live", "replay"):
+        raise InputError(f"mode must be live or replay, not {config['mode']!r}.")
+    if config["cache_dir"] is None:
+        raise InputError("cache_dir must name a folder.")
+    check_installed(settings_of(LoggerSettings, config, "logger"))
+    return check_decoding(config)
+
+
+def check_decoding(config: Config) -> tuple["BenchSettings", list["Conversation"], "Sampling"]:
     from drafthead.decoding.sampling import Sampling
     from drafthead.decoding.trees import make_tree
     from drafthead.eval.prompts import BenchSettings, load_prompts
     from drafthead.models.hardware import pick_device
 
-    check_keys(config, KEYS)
     for flag in ("allow_code", "allow_other_base", "invariant"):
         require_flag(flag, config[flag])
     require_count("max_new_tokens", config["max_new_tokens"], least=2)
@@ -66,40 +95,68 @@ def check(config: Config) -> tuple["BenchSettings", list["Conversation"], "Sampl
     return bench, load_prompts(bench), sampling
 
 
-def job(config: Config, folder: Path | None = None) -> Figures:
-    from transformers.utils.logging import disable_progress_bar
-
-    from drafthead.eval.benchmark import run_benchmark
-    from drafthead.eval.results import collect
+def job(config: Config, folder: Path | None = None, session: "Session | None" = None) -> Figures:
+    """Evaluate, into `folder` or the config's. Jobs with one `session` share what they can."""
+    from drafthead.eval.definitions import NAME
+    from drafthead.eval.session import Session, Task
     from drafthead.eval.table import print_results
-    from drafthead.loading import Decoder, load_head
 
-    disable_progress_bar()
+    session = session or Session()
     bench, prompts, sampling = check(config)
-    config["head"] = _head_source(config["head"])
-    head = config["head"] and load_head(config["head"], allow_code=config["allow_code"])
-    decoder = Decoder.from_pretrained(
-        _model_name(config, head),
-        head=head,
-        dtype=config["model"]["dtype"],
-        device=config["device"],
-        tree=config["tree"],
-        lookup=config["lookup"],
-        invariant=config["invariant"],
-        allow_other_base=config["allow_other_base"],
-    )
+    decoder = load_decoder(config, session)
     if config["repetition_penalty"] is None:
         sampling = replace(sampling, repetition_penalty=decoder.base.repetition_penalty)
-    path = (folder or output_dir(config, "eval")) / "results.json"
-    trials = run_benchmark(
-        decoder, prompts, bench, sampling, config["max_new_tokens"], config["seed"]
-    )
-    results: dict[str, Any] = collect(trials, decoder, bench.batch_size) | {"config": config}
-    print(f"{len(prompts)} prompts of {bench.path or 'the built-in set'}")
+    folder = folder or session.processes.on_main(lambda: output_dir(config, "eval"))
+    task = Task(prompts, bench, sampling, config["max_new_tokens"], config["seed"])
+    if config["mode"] == "live":
+        results = session.live(decoder, task)
+    else:
+        results = session.replayed(decoder, task, Path(str(config["cache_dir"])).expanduser())
+    if results is None:  # the main process has them
+        return {}
+    results["config"] = config
+    print(f"{results['prompts']} prompts of {bench.path or 'the built-in set'}")
     print_results(results)
-    write_json(path, results, keep_earlier=True)
-    print(f"The results are in {path}")
+    write_json(folder / NAME, results, keep_earlier=True)
+    print(f"The results are in {folder / NAME}")
+    if config["report"] and not in_sweep():  # a sweep has one report for all its points
+        from drafthead.eval.report import Run, write_report
+
+        write_report([Run(results)], folder)
+    _log(results, config, folder)
     return {name: results[name] for name in HEADLINE}
+
+
+def _log(results: Config, config: Config, folder: Path) -> None:
+    def numbers(row: Config) -> Config:
+        return {name: value for name, value in row.items() if type(value) in (int, float)}
+
+    with make_logger(settings_of(LoggerSettings, config, "logger"), folder) as logger:
+        logger.start(uuid.uuid4().hex[:12], "eval", config)
+        logger.share_figures(numbers(results))
+        groups = results["groups"].items()
+        logger.share_table("tasks", [{"task": name, **numbers(row)} for name, row in groups])
+
+
+def load_decoder(config: Config, session: "Session") -> "Decoder":
+    from transformers.utils.logging import disable_progress_bar
+
+    from drafthead.loading import Decoder
+
+    disable_progress_bar()
+    head, base = load_parts(config, session)
+    flags = {key: config[key] for key in ("allow_other_base", "lookup", "invariant")}
+    return Decoder(base, head, config["tree"], **flags)
+
+
+def load_parts(config: Config, session: "Session") -> tuple["Drafter | None", "Pretrained"]:
+    """The config's head and base model. Its `head` is set to the one that was taken."""
+    from drafthead.loading import load_head
+
+    config["head"] = _head_source(config["head"])
+    head = config["head"] and load_head(config["head"], allow_code=config["allow_code"])
+    name = _model_name(config, head)
+    return head, session.base(name, config["model"]["dtype"], config["device"])
 
 
 def _head_source(given: object) -> str | None:

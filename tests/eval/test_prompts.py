@@ -1,10 +1,12 @@
+import sys
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 
-from drafthead import InputError
-from drafthead.eval.prompts import BenchSettings, load_prompts
-from tests.helpers import chat_of, composed, shared, write_jsonl
+from drafthead import Decoder, InputError
+from drafthead.eval.prompts import BenchSettings, Interview, load_prompts
+from tests.helpers import STOP, chat_of, composed, shared, write_jsonl
 
 
 def load(**changes):
@@ -42,3 +44,46 @@ def test_a_conversation_with_no_question_is_refused_with_its_place(tmp_path):
     records = [{"messages": chat_of("hi")}, {"messages": chat_of("hi", "hello")[1:]}]
     with pytest.raises(InputError, match="line 2"):
         load(path=str(write_jsonl(tmp_path / "a.jsonl", records)))
+
+
+def test_a_second_turn_follows_the_models_own_answer(tiny, tmp_path):
+    records = [{"messages": chat_of("one", "theirs", "two", "theirs", "three")}, {"turns": ["x"]}]
+    prompts = load(path=str(write_jsonl(tmp_path / "a.jsonl", records)), turns=2)
+    interview = Interview(Decoder(tiny), prompts, seed=10)
+    answer = [*tiny.chat.encode_continuations(["ours"])[0], STOP]
+    (second,) = interview.after([(question, answer) for question in interview.first])
+    assert second.prompt.messages == chat_of("one", "ours", "two")
+    assert [question.seed for question in (*interview.first, second)] == [10, 11, 12]
+    assert interview.after([(second, answer)]) == []
+
+
+# Each data set's name, subset and splits, and a row with its columns
+ON_THE_HUB = {
+    "mt_bench": (
+        ("HuggingFaceH4/mt_bench_prompts", None, ["train"]),
+        {"prompt_id": 1, "category": "math", "prompt": ["a", "b"], "reference": ["1", "2"]},
+        ["a", "b"],
+    ),
+    "gsm8k": (("openai/gsm8k", "main", ["train", "test"]), {"question": "a", "answer": "1"}, ["a"]),
+    "humaneval": (
+        ("openai/openai_humaneval", None, ["test"]),
+        {"task_id": "0", "prompt": "a", "canonical_solution": "1", "test": "t", "entry_point": "f"},
+        ["a"],
+    ),
+    "alpaca": (
+        ("tatsu-lab/alpaca", None, ["train"]),
+        {"instruction": "a", "input": "b", "output": "1", "text": "all of these"},
+        ["a\n\nb"],
+    ),
+}
+
+
+@pytest.mark.parametrize("bench", ON_THE_HUB)
+def test_a_named_benchmark_asks_its_questions_and_shows_no_answer(bench, monkeypatch):
+    (name, subset, splits), row, asked = ON_THE_HUB[bench]
+    opened = Mock(return_value={split: [row] for split in splits})
+    monkeypatch.setitem(sys.modules, "datasets", Mock(load_dataset=opened))
+    (prompt,) = load_prompts(BenchSettings(**composed("eval", f"bench={bench}")["bench"]))
+    assert opened.call_args.args == (name, subset)
+    assert prompt.place == f"{name}, split {splits[-1]}, row 1"
+    assert prompt.messages == [{"role": "user", "content": text} for text in asked]

@@ -1,0 +1,57 @@
+"""The format of results.json: its version, what its figures mean, and reading it."""
+
+from pathlib import Path
+from typing import Any
+
+from drafthead.errors import InputError, require_count
+from drafthead.files import read_json_object
+
+FORMAT_VERSION = 1
+NAME = "results.json"
+
+DEFINITIONS = {
+    "tokens_per_step": "(New tokens - 1) / base-model passes after the prefill, each summed over "
+    "the answers. Plain decoding scores 1.",
+    "tokens_per_second": "New tokens / seconds of decoding, without the prefill and its token.",
+    "speedup": "tokens_per_second / plain_tokens_per_second.",
+    "plain_tokens_per_second": "The rate of the same code with a tree of one node.",
+    "transformers_tokens_per_second": "The rate of transformers' eager generate, on a sample.",
+    "speedup_over_transformers": "tokens_per_second / transformers_tokens_per_second.",
+    "time_to_first_token": "The median prefill, in seconds.",
+    "end_to_end_speedup": "As speedup, with the prefill and its token counted.",
+    "acceptance_by_depth": "Of the steps that accepted the depth before, the share that accepted "
+    "this one.",
+    "rejection_sampling_acceptance": "When sampling, the chance that classic rejection sampling "
+    "accepts one token drawn from the head at depth 1: the sum over the vocabulary of min(p, q), "
+    "averaged over the positions of a sample of the answers. Both distributions have the run's "
+    "temperature, top-k and top-p; only the base model's has the repetition penalty.",
+    "tokens_per_step_without_loops": "tokens_per_step, leaving out the looping_answers.",
+    "looping_answers": "Answers where three quarters of the last 64 8-grams came earlier.",
+    "prompts": "How many answers were written: one for each turn of each conversation.",
+    "equal_to_plain": "How many of them have plain decoding's tokens.",
+    "new_tokens": "The answers' tokens, with their first ones and their stop tokens.",
+    "steps": "Base-model passes after the prefill, summed over the answers.",
+    "intervals": "95% percentile intervals, from drawing the conversations again with "
+    "replacement. They say nothing of how timings vary between runs.",
+    "drafting_share": "The share of a step's time that goes to drafting its tree, timed apart "
+    "from the answers, at the end of the last one.",
+    "startup_seconds": "Allocating, compiling and capturing, which no other figure counts.",
+}
+
+# What a file of this version has from the start. Each later key is read as optional.
+REQUIRED = ("tokens_per_step", "speedup", "groups", "answers", "tree", "model", "batch_size")
+
+
+def read_results(source: Path) -> dict[str, Any]:
+    """A results file, or the one in a run's folder."""
+    path = source / NAME if source.is_dir() else source
+    results = read_json_object(path)
+    require_count(f"format_version in {path}", version := results.get("format_version"))
+    if version > FORMAT_VERSION:  # type: ignore[operator]
+        raise InputError(
+            f"{path} holds results of format version {version}, and this drafthead reads up to "
+            f"{FORMAT_VERSION}; upgrade drafthead."
+        )
+    if missing := [key for key in REQUIRED if key not in results]:
+        raise InputError(f"{path} is not the result of an evaluation: it lacks {missing[0]}.")
+    return results

@@ -1,0 +1,96 @@
+"""`mode=replay`: plain decoding answers a benchmark once, and heads are scored on its text."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from drafthead.data.corpus import Corpus
+from drafthead.decoding.decoder import TreeDecoder
+from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.trees import TreeBuilder
+from drafthead.drafters.base import Drafter
+from drafthead.errors import InputError
+from drafthead.eval.benchmark import Trial, calls
+from drafthead.eval.prompts import Interview, Question
+from drafthead.eval.replay import Replayer
+from drafthead.eval.timing import Timed
+from drafthead.files import make_folder
+
+log = logging.getLogger(__name__)
+
+BATCH_SIZE = {"cpu": 16, "cuda": 64}
+
+
+class Transcript:
+    def __init__(self, interview: Interview, sampling: Sampling, tokens: int, cache: Path) -> None:
+        self.base, self.sampling, self.tokens = interview.decoder.base, sampling, tokens
+        self.turns: list[list[Question]] = []
+        self.answered: list[tuple[Question, Sequence[int]]] = []
+        questions = interview.first
+        while questions:
+            answered = list(zip(questions, self._answers(questions, cache), strict=True))
+            self.turns.append(questions)
+            self.answered += answered
+            questions = interview.after(answered)
+        if self.answered:  # a process may have been given no prompt
+            corpus = Corpus.of((question.ids, answer) for question, answer in self.answered)
+            seeds = [question.seed for question, _ in self.answered]
+            self.replayer = Replayer(self.base.model, corpus, sampling, seeds)
+
+    def _answers(self, questions: Sequence[Question], cache: Path) -> list[Sequence[int]]:
+        path = cache / f"answers-{self._key(questions)}.safetensors"
+        if path.exists():
+            try:
+                corpus = Corpus.load(path)
+                log.info("Using the answers cached in %s.", path)
+                return [corpus.example(index)[1] for index in range(len(corpus))]
+            except InputError as error:
+                log.warning("%s It is made again.", error)
+        make_folder(cache)  # before the work, which it would be a pity to lose
+        plain, size = TreeDecoder(self.base), BATCH_SIZE[self.base.model.device.type]
+        answers: list[Sequence[int]] = []
+        for asked in tqdm(calls(questions, size), "Answering"):
+            results = plain.generate(
+                [question.ids for question in asked],
+                max_new_tokens=self.tokens,
+                seed=[question.seed for question in asked],
+                batch_size=size,
+                **vars(self.sampling),
+            )
+            answers += [result.token_ids for result in results]
+        Corpus.of(zip((q.ids for q in questions), answers, strict=True)).save(path)
+        return answers
+
+    def _key(self, questions: Sequence[Question]) -> str:
+        """A hash of everything that decides the answers."""
+        model = self.base.model
+        # Such settings as rope's change the answers and are in no weight.
+        config = [path.read_bytes().hex() for path in self.base.folder.glob("config.json")]
+        made_by = [model.spec.fingerprint, config, str(model.dtype), model.device.type]
+        asked = [(q.ids, None if self.sampling.greedy else q.seed) for q in questions]
+        text = json.dumps(
+            [made_by, self.base.chat.stop_ids, vars(self.sampling), self.tokens, asked]
+        )
+        return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+    def score(self, decoder: TreeDecoder, batch_size: int) -> list[Trial]:
+        """The trials that the decoder would give, without their times."""
+        shares: dict[str, tuple[Drafter | None, TreeBuilder, list[int]]] = {}
+        done = 0
+        for asked in (call for turn in self.turns for call in calls(turn, batch_size)):
+            # Nothing is decoded, but an automatic tree takes the size that it would have.
+            decoder.generate([q.ids for q in asked], max_new_tokens=0, batch_size=batch_size)
+            *_, share = shares.setdefault(repr(decoder.tree), (decoder.head, decoder.tree, []))
+            share += range(done, done + len(asked))
+            done += len(asked)
+        runs: dict[int, list[int]] = {}
+        for head, tree, share in shares.values():
+            runs |= self.replayer.runs(head, tree, share)
+        return [
+            Trial(question, self.base.chat.decode(ids), Timed(list(ids), runs[index], 0.0, 0.0))
+            for index, (question, ids) in enumerate(self.answered)
+        ]
