@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -27,15 +28,38 @@ class Point:
     error: str | None = None
 
 
+def swept(points: Sequence[Point]) -> list[str]:
+    """The settings that differ between points."""
+    keys = dict.fromkeys(key for point in points for key in point.settings)
+    return [key for key in keys if len({point.settings.get(key) for point in points}) > 1]
+
+
+def records(points: Sequence[Point]) -> list[dict[str, Any]]:
+    """The table with its numbers as numbers, for a logger."""
+    keys = swept(points)
+    return [
+        {"point": point.number, **{key: as_number(point.settings.get(key)) for key in keys}}
+        | {name: value for name, value in point.figures.items() if value is not None}
+        | ({"error": point.error} if point.error else {})
+        for point in points
+    ]
+
+
+def as_number(setting: str | None) -> float | str | None:
+    if setting and re.fullmatch(r"-?\d+(\.\d+)?(e-?\d+)?", setting):
+        return int(setting) if setting.isdecimal() else float(setting)
+    return setting
+
+
 def tabulate(points: Sequence[Point]) -> Rows:
     """The settings that differ between points, then the figures, then any errors."""
-    keys = dict.fromkeys(key for point in points for key in point.settings)
-    swept = [key for key in keys if len({point.settings.get(key) for point in points}) > 1]
-    figures = list(dict.fromkeys(name for point in points for name in point.figures))
+    keys = swept(points)
+    measured = (name for p in points for name, value in p.figures.items() if value is not None)
+    figures = list(dict.fromkeys(measured))
     failed = any(point.error for point in points)
-    rows = [["point", *swept, *figures] + ["error"] * failed]
+    rows = [["point", *keys, *figures] + ["error"] * failed]
     for point in points:
-        cells = [str(point.number), *(point.settings.get(key, "") for key in swept)]
+        cells = [str(point.number), *(point.settings.get(key, "") for key in keys)]
         cells += [_number(point.figures.get(name)) for name in figures]
         rows.append(cells + [point.error or ""] * failed)
     return rows
@@ -75,11 +99,15 @@ def as_latex(rows: Rows) -> str:
 def report(points: Sequence[Point], folder: Path) -> None:
     rows = tabulate(points)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for title in rows[0]:
+    failed = [point for point in points if point.error]
+    titles, *body = (row[:-1] if failed else row for row in rows)  # errors would crowd it
+    for title in titles:
         table.add_column(Text(title.replace("_", " ")), overflow="fold")
-    for row in rows[1:]:
+    for row in body:
         table.add_row(*map(Text, row))
     Console(highlight=False).print(table)
+    for point in failed:
+        print(f"Point {point.number} failed: {point.error}")
     for suffix, render in (("csv", as_csv), ("md", as_markdown), ("tex", as_latex)):
         write_text(folder / f"table.{suffix}", render(rows), keep_earlier=True)
     print(f"The table is in {folder / 'table.csv'}, and beside it as .md and .tex")

@@ -1,11 +1,12 @@
 """What the commands share: starting Hydra, reading settings from it, and reporting errors."""
 
 import logging
+import os
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,8 +18,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from drafthead.commands.sweeps import Note, Notes, conclude
 from drafthead.errors import InputError, first_line
-from drafthead.eval.sweep import Point, report
+from drafthead.eval.sweep import Point
 from drafthead.files import make_folder
 
 Config = dict[str, Any]
@@ -36,6 +38,7 @@ PATH_KEYS = (
     "model.name",
     "data.path",
     "data.cache_dir",
+    "cache_dir",
     "bench.path",
     "questions",
 )
@@ -52,30 +55,42 @@ OmegaConf.register_new_resolver("by_device", _by_device, replace=True)
 
 def run(name: str, job: Callable[[Config], Figures]) -> None:
     """Run `job` on configs/NAME.yaml with the command line's overrides, or on each of a sweep's."""
-    sweep: list[tuple[Path, Point]] = []
+    started, notes = _STARTED, Notes(OUTPUTS.resolve())
 
-    def task(config: DictConfig) -> None:
+    def task(config: DictConfig) -> None:  # which a launcher may send to another machine
+        _set_up(started)
         if HydraConfig.get().mode == RunMode.MULTIRUN:
-            sweep.append((_root(config.output_dir, name), _run_point(job, config)))
+            _run_point(job, config, _root(config.output_dir, name), notes)
             return
         with _one_sentence():  # inside Hydra, which would print a traceback
             job(resolved(config))
 
+    _set_up(started)
+    sys.argv[1:] = map(_quoted, sys.argv[1:])
+    with _one_sentence():
+        if int(os.environ.get("WORLD_SIZE") or 1) > 1 and {"-m", "--multirun"} & set(sys.argv):
+            raise InputError("A sweep runs in one process, so launch each of its points by itself.")
+        try:
+            hydra.main("pkg://drafthead.configs", name, version_base="1.3")(task)()
+        finally:  # an interrupted sweep still gets the table of its finished points
+            points = conclude(notes.take())
+        if failed := sum(point.error is not None for point in points):
+            raise InputError(f"{failed} of the sweep's {len(points)} points failed.")
+
+
+def _set_up(started: str) -> None:
+    global _STARTED
+    _STARTED = started
     logger = logging.getLogger("drafthead")
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler())
         logger.setLevel(logging.INFO)
     if "" not in sys.path:
         sys.path.append("")  # where a user's own drafter may be
-    sys.argv[1:] = map(_quoted, sys.argv[1:])
-    with _one_sentence():
-        try:
-            hydra.main("pkg://drafthead.configs", name, version_base="1.3")(task)()
-        finally:  # an interrupted sweep still gets the table of its finished points
-            if sweep:
-                report([point for _, point in sweep], sweep[0][0])
-        if failed := sum(point.error is not None for _, point in sweep):
-            raise InputError(f"{failed} of the sweep's {len(sweep)} points failed.")
+
+
+def in_sweep() -> bool:
+    return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
 
 
 @contextmanager
@@ -89,20 +104,27 @@ def _one_sentence() -> Iterator[None]:
         sys.exit(130)
 
 
-def _run_point(job: Callable[[Config], Figures], config: DictConfig) -> Point:
+def _run_point(
+    job: Callable[[Config], Figures], config: DictConfig, root: Path, notes: Notes
+) -> None:
     """A point that fails is reported, and the sweep goes on."""
     launch = HydraConfig.get()
     print(f"\nPoint {launch.job.num}: {' '.join(launch.overrides.task)}")
     overrides = OverridesParser.create().parse_overrides(list(launch.overrides.task))
-    settings = {o.key_or_group: str(o.value()) for o in overrides}
+    point = Point(launch.job.num, {o.key_or_group: str(o.value()) for o in overrides})
+    note = Note(root, replace(point, error="It did not finish."))
+    notes.leave(note)
     try:
-        return Point(launch.job.num, settings, job(resolved(config)))
+        settings = resolved(config)
+        point = replace(point, figures=job(settings))
+        note = replace(note, logger=settings.get("logger"), report=settings.get("report", True))
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
-        return Point(launch.job.num, settings, error=str(error))
+        point = replace(point, error=str(error))
     except Exception as error:  # such as running out of memory, or a fault in a user's drafter
         traceback.print_exc()
-        return Point(launch.job.num, settings, error=f"{type(error).__name__}: {first_line(error)}")
+        point = replace(point, error=f"{type(error).__name__}: {first_line(error)}")
+    notes.leave(replace(note, point=point))
 
 
 def _quoted(argument: str) -> str:
@@ -145,8 +167,12 @@ def settings_of(cls: type[Settings], config: Mapping[str, Any], group: str) -> S
         raise InputError(f"The settings under {group} are not complete: {error}.") from error
 
 
+def new_folder(command: str) -> Path:
+    return OUTPUTS / f"{command}-{_STARTED}"
+
+
 def _root(given: object, command: str) -> Path:
-    return OUTPUTS / f"{command}-{_STARTED}" if given is None else Path(str(given)).expanduser()
+    return new_folder(command) if given is None else Path(str(given)).expanduser()
 
 
 def output_dir(config: Config, command: str) -> Path:

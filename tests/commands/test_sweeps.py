@@ -5,6 +5,7 @@ import pytest
 
 from drafthead import load_head
 from tests.commands.running import EVAL, TRAIN, command, succeed
+from tests.commands.test_loggers import as_dict, of_kind, offline, records  # noqa: F401
 
 
 def sweep_table(folder):
@@ -13,7 +14,7 @@ def sweep_table(folder):
 
 def test_a_sweep_goes_on_past_a_failing_point_and_ends_in_one_table(tiny_folder, tmp_path):
     points = ["-m", "tree.nodes=0,4", "lookup=true,false", "head=none", "output_dir=sweep"]
-    outcome = command(tmp_path, "eval", *points, f"model.name={tiny_folder}", *EVAL)
+    outcome = command(tmp_path, "eval", *points, f"model.name={tiny_folder}", *EVAL, "report=true")
     assert outcome.status == 1
     assert "Traceback" not in outcome.err
     rows = sweep_table(tmp_path / "sweep")
@@ -23,6 +24,12 @@ def test_a_sweep_goes_on_past_a_failing_point_and_ends_in_one_table(tiny_folder,
     results = json.loads((tmp_path / "sweep/2/results.json").read_bytes())
     assert float(rows[2]["tokens_per_step"]) == pytest.approx(results["tokens_per_step"], abs=1e-3)
     assert rows[3]["tokens_per_step"] == "1.000"
+    last = json.loads((tmp_path / "sweep/3/results.json").read_bytes())
+    assert (results["baseline_shared"], last["baseline_shared"]) == (False, True)
+    assert last["plain_tokens_per_second"] == results["plain_tokens_per_second"]
+    (report,) = tmp_path.rglob("report.html")
+    assert "Point 1 failed" in report.read_text("utf-8")
+    assert not list(tmp_path.glob("outputs/.sweep-*"))
 
 
 def test_a_training_sweep_has_a_head_and_a_row_for_each_point(tiny_folder, tmp_path):
@@ -34,3 +41,19 @@ def test_a_training_sweep_has_a_head_and_a_row_for_each_point(tiny_folder, tmp_p
         assert float(row["quick_tokens_per_step"]) >= 1
         assert (folder / "quick/results.json").exists()
     assert number == 1
+    assert "drafter=eagle3 evaluation=quick" in (tmp_path / "sweep/report.html").read_text("utf-8")
+
+
+def test_wandb_gets_each_points_figures_and_the_sweeps_table(tiny_folder, tmp_path, offline):  # noqa: F811
+    points = ["-m", "tree.nodes=4,8", "head=none", "lookup=true", "mode=replay", "logger=wandb"]
+    succeed(tmp_path, "eval", *points, f"model.name={tiny_folder}", *EVAL, "output_dir=sweep")
+    results = json.loads((tmp_path / "sweep/1/results.json").read_bytes())
+    (path,) = tmp_path.glob("sweep/1/wandb/offline-*/*.wandb")
+    sent = as_dict(item for found in of_kind(records(path), "summary") for item in found.update)
+    assert sent["tokens_per_step"] == results["tokens_per_step"]
+
+    (path,) = tmp_path.glob("sweep/wandb/offline-*/*.wandb")
+    (logged,) = of_kind(records(path), "history")
+    table = json.loads((path.parent / "files" / as_dict(logged.item)["sweep.path"]).read_bytes())
+    assert table["columns"] == ["point", "tree.nodes", "tokens_per_step", "prompts"]
+    assert table["data"][1] == [1, 8, results["tokens_per_step"], 2]
