@@ -9,6 +9,8 @@ from drafthead.data.prepare import DataSettings
 from drafthead.decoding.trees import make_tree
 from drafthead.drafters.base import Drafter
 from drafthead.eval.prompts import BenchSettings
+from drafthead.eval.tuning import TuneSettings
+from drafthead.eval.verification import VerifySettings
 from drafthead.models import hardware
 from drafthead.training.loop import TrainSettings
 from drafthead.training.objective import LossSettings
@@ -52,3 +54,13 @@ def test_every_config_composes_into_valid_settings(monkeypatch, choice, device):
             for overrides in config["evals"].values():
                 assert composed("eval", *overrides.split())["head"] is None
             assert issubclass(get_class(config["drafter"]["_target_"]), Drafter)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(("name", "own"), [("tune", TuneSettings), ("verify", VerifySettings)])
+def test_tune_and_verify_compose_into_valid_settings(monkeypatch, name, own, device):
+    monkeypatch.setattr(hardware, "pick_device", lambda _: torch.device(device))
+    config = composed(name)
+    assert config.keys() == set(import_module(f"drafthead.commands.{name}").KEYS)
+    for key, cls in (SETTINGS | {name: own}).items():
+        assert key not in config or settings_of(cls, config, key)

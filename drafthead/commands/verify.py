@@ -1,0 +1,72 @@
+"""`drafthead verify`."""
+
+from dataclasses import replace
+from typing import Any
+
+from drafthead.commands.common import Config, Figures, check_keys, output_dir, run, settings_of
+from drafthead.commands.eval import DECODING_KEYS, check_decoding, load_decoder
+from drafthead.errors import InputError
+from drafthead.files import write_json
+
+KEYS = (*DECODING_KEYS, "verify")
+FORMAT_VERSION = 1
+
+
+def main() -> None:
+    run("verify", job)
+
+
+def job(config: Config) -> Figures:
+    from drafthead.eval.prompts import Interview
+    from drafthead.eval.results import provenance
+    from drafthead.eval.session import Session
+    from drafthead.eval.verification import Verifier, VerifySettings
+
+    check_keys(config, KEYS)
+    settings = settings_of(VerifySettings, config, "verify")
+    bench, prompts, sampling = check_decoding(config)
+    if sampling.greedy:
+        raise InputError("temperature is for the tests that sample, so it must be above 0.")
+    decoder = load_decoder(config, Session())
+    if config["repetition_penalty"] is None:
+        sampling = replace(sampling, repetition_penalty=decoder.base.repetition_penalty)
+    questions = Interview(decoder, prompts, config["seed"]).first
+    decoder.generate([q.ids for q in questions], max_new_tokens=0, batch_size=bench.batch_size)
+    if not decoder.tree.reach(decoder.head):  # as an automatic tree is for these prompts
+        raise InputError("Nothing is drafted, so there is nothing to verify: set head= and tree=.")
+    path = output_dir(config, "verify") / "verify.json"
+    verifier, tokens = Verifier(decoder, questions, bench.batch_size), config["max_new_tokens"]
+    tests = {}
+    for name, how in (("greedy", replace(sampling, temperature=0.0)), ("seeded", sampling)):
+        tests[name] = verifier.equality(how, tokens)
+        _print_equality(name, tests[name])
+    tests["fit"] = fit = verifier.fit(sampling, settings, config["seed"])
+    print(
+        f"{_verdict(fit)} fit: {fit['tokens']:,} sampled tokens against the base model's "
+        f"probabilities, p = {fit['p_value']:.3g}; {fit['impossible_tokens']} had none."
+    )
+    failed = [name for name, test in tests.items() if not test["passed"]]
+    record = {"format_version": FORMAT_VERSION, "passed": not failed, **tests}
+    write_json(path, record | provenance(decoder) | {"config": config}, keep_earlier=True)
+    if failed:
+        raise InputError(f"The output is not the base model's ({', '.join(failed)}); see {path}.")
+    print(f"All three tests passed. The details are in {path}")
+    return {f"{name}_equal": tests[name]["equal"] for name in ("greedy", "seeded")} | {
+        "p_value": fit["p_value"]
+    }
+
+
+def _verdict(test: dict[str, Any]) -> str:
+    return "pass " if test["passed"] else "FAIL "
+
+
+def _print_equality(name: str, test: dict[str, Any]) -> None:
+    print(
+        f"{_verdict(test)} {name}: {test['equal']} of {test['prompts']} answers equal plain "
+        f"decoding's, at {test['tokens_per_step']:.2f} tokens per step."
+    )
+    for found in test["differences"]:
+        margin = found["logit_margin"]
+        how = "one ends early" if margin is None else f"logit margin {margin:.3g}"
+        tie = ", a near tie" * found["near_tie"]
+        print(f"        {found['place']}: token {found['position']}, {how}{tie}")

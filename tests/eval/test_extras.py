@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from drafthead.decoding.sampling import Sampling
+from drafthead.eval.extras import overlaps
+from drafthead.eval.verification import exact_chances
+from tests.helpers import DEVICE, random_head
+
+PROMPT, ANSWER = [5, 6, 7], [8, 5, 9, 10]
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0.7), Sampling(1.3, 12, 0.9, 1.4)], ids=str)
+@torch.no_grad()
+def test_the_rejection_rate_is_how_often_that_rule_accepts(tiny, sampling):
+    head = random_head(tiny, "eagle3", draft_vocab_size=24)
+    frozen = head.for_decoding(tiny.model)
+    frozen.output_bias = torch.randn(24, device=DEVICE)
+    found = overlaps(tiny.model, frozen, PROMPT, ANSWER, sampling)
+
+    _, wanted = exact_chances(tiny.model, PROMPT, ANSWER, sampling)
+    for count in range(1, len(ANSWER)):  # each prefix alone, ending at its root
+        text = torch.tensor([PROMPT + ANSWER[:count]], device=DEVICE)
+        positions = torch.arange(text.shape[1] - 1, device=DEVICE)[None]
+        _, features = tiny.model.forward(text[:, :-1], positions, layers=frozen.layers)
+        following = tiny.model.embed(text[:, 1:])
+        state, context = frozen.begin(features, following, positions, None)
+        vector = frozen.step(state, following, 0, context)[1][0, -1]
+        logits, order = (frozen.output(0) @ vector + frozen.output_bias).sort(descending=True)
+        q = (logits[: sampling.top_k] / sampling.temperature).softmax(0)
+        q = q[q.cumsum(0) - q < (sampling.top_p or 2)]
+        drafts = torch.multinomial(q, 40_000, replacement=True)
+        ratio = wanted[count, frozen.token_ids[order[drafts]]] / (q / q.sum())[drafts]
+        accepted = (torch.rand_like(ratio) < ratio).float().mean()
+        assert float(found[count - 1]) == pytest.approx(float(accepted), abs=0.01)  # 4 deviations
+    assert found.max() > 0.1

@@ -1,0 +1,91 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from drafthead import Decoder
+from drafthead.decoding import step
+from drafthead.decoding.sampling import Sampling
+from drafthead.eval.prompts import Interview
+from drafthead.eval.verification import Verifier, VerifySettings, exact_chances, uniformity
+from tests.eval.evaluating import PROMPTS
+from tests.helpers import DEVICE, reference_model
+
+SETTINGS = VerifySettings(samples=48, sample_tokens=24, significance=0.001)
+WARM, CUT = Sampling(1.0), Sampling(0.8, top_k=10, top_p=0.9, repetition_penalty=1.3)
+
+
+@pytest.fixture
+def verifier(tiny, trained_head):
+    decoder = Decoder(tiny, trained_head, {"nodes": 16})
+    return Verifier(decoder, Interview(decoder, PROMPTS, 0).first, batch=48)
+
+
+def accept_near_misses(monkeypatch, slack=1.0):
+    """A lenient rule: a node takes its first child's token if that is nearly its best."""
+    choose = step.Stepper._choose
+
+    def lenient(self, batch, tree, hidden, positions, sampling):
+        chosen = choose(self, batch, tree, hidden, positions, sampling)
+        nodes = torch.arange(chosen.shape[1], device=chosen.device)
+        children = (tree.parents[:, None] == nodes[:, None]) & (nodes > 0)
+        drafted = tree.tokens.gather(1, children.byte().argmax(-1))
+        logits = self.model.output(hidden)
+        near = logits.gather(2, drafted[..., None])[..., 0] > logits.amax(-1) - slack
+        return torch.where(near & children.any(-1), drafted, chosen)
+
+    monkeypatch.setattr(step.Stepper, "_choose", lenient)
+
+
+@pytest.mark.parametrize("sampling", [WARM, CUT], ids=["plain", "truncated"])
+def test_the_real_rule_passes(verifier, sampling):
+    equality, fit = verifier.equality(sampling, 16), verifier.fit(sampling, SETTINGS, 0)
+    assert (equality["passed"], equality["equal"], fit["passed"]) == (True, 3, True)
+    assert fit["tokens"] > 500
+    assert fit["tokens_per_step"] > 1.2
+
+
+def test_a_rule_that_accepts_near_misses_fails_all_three_tests(verifier, monkeypatch):
+    accept_near_misses(monkeypatch)
+    greedy = verifier.equality(Sampling(), 24)
+    assert not greedy["passed"]
+    assert all(0.001 < found["logit_margin"] < 1 for found in greedy["differences"])
+    assert not verifier.equality(WARM, 24)["passed"]
+    assert verifier.fit(WARM, SETTINGS, 0)["p_value"] < 1e-9
+
+
+def test_only_the_fit_sees_a_bias_that_plain_decoding_shares(verifier, monkeypatch):
+    noise = step._noise
+    monkeypatch.setattr(step, "_noise", lambda *given: noise(*given)._replace(temperature=0.75))
+    assert verifier.equality(WARM, 16)["passed"]
+    assert not verifier.fit(WARM, SETTINGS, 0)["passed"]
+
+
+def test_a_token_that_top_k_rules_out_fails_the_fit(verifier, monkeypatch):
+    monkeypatch.setattr("drafthead.decoding.sampling.truncate", lambda logits, _: logits)
+    fit = verifier.fit(Sampling(1.0, top_k=20), replace(SETTINGS, significance=1e-300), 0)
+    assert fit["impossible_tokens"] > 0
+    assert not fit["passed"]
+
+
+def test_a_near_tie_is_reported_and_forgiven(verifier, monkeypatch):
+    accept_near_misses(monkeypatch, slack=0.5)
+    verifier.rounding = 0.5
+    found = verifier.equality(Sampling(), 24)
+    assert found["passed"]
+    assert found["equal"] < found["prompts"]
+
+
+def test_the_exact_chances_are_those_that_transformers_samples_from(tiny):
+    prompt = torch.tensor([[5, 6, 7]], device=DEVICE)
+    settings = {"do_sample": True, "output_scores": True, "return_dict_in_generate": True}
+    out = reference_model(tiny).generate(prompt, max_new_tokens=5, **settings, **vars(CUT))
+    _, chances = exact_chances(tiny.model, [5, 6, 7], out.sequences[0, 3:].tolist(), CUT)
+    torch.testing.assert_close(
+        chances.float(), torch.cat(out.scores).softmax(-1), atol=1e-4, rtol=0
+    )
+
+
+def test_the_p_value_is_that_of_pearsons_test():
+    points = torch.tensor([0.1] * 16 + [0.9] * 4)  # (6 ** 2 + 6 ** 2) / 10, in two bins
+    assert uniformity(points) == (pytest.approx(7.2), 2, pytest.approx(0.00729, abs=1e-5))
