@@ -37,17 +37,20 @@ class Session:
     _transcript: tuple[object, Transcript] | None = None
     _baselines: list[tuple[object, Baseline]] = field(default_factory=list)
 
-    def base(self, *source: Any) -> Pretrained:
+    def base(self, **source: Any) -> Pretrained:
         """The arguments are those of `load_pretrained`."""
         if self._base is None or self._base[0] != source:
             self._base = self._transcript = None  # frees the old model first
-            self._base = source, load_pretrained(*source)
+            self._base = source, load_pretrained(**source)
         return self._base[1]
+
+    @property
+    def _source(self) -> object:
+        return self._base and self._base[0]
 
     def _key(self, task: Task) -> object:
         seed = None if task.sampling.greedy else task.seed
-        source = self._base and self._base[0]
-        return source, task.prompts, task.sampling, task.max_new_tokens, seed
+        return self._source, task.prompts, task.sampling, task.max_new_tokens, seed
 
     def live(self, decoder: TreeDecoder, task: Task) -> dict[str, Any] | None:
         """The results, which only the main process gets."""
@@ -72,7 +75,8 @@ class Session:
         if self._transcript is None or self._transcript[0] != key:
             self._transcript = None
             interview = Interview(decoder, task.prompts, task.seed, self.processes)
-            self._transcript = key, Transcript(interview, task.sampling, task.max_new_tokens, cache)
+            made = Transcript(interview, task.sampling, task.max_new_tokens, cache, self._source)
+            self._transcript = key, made
         return self._results(
             self._transcript[1].score(decoder, task.bench.batch_size), decoder, task
         )

@@ -26,7 +26,11 @@ BATCH_SIZE = {"cpu": 16, "cuda": 64}
 
 
 class Transcript:
-    def __init__(self, interview: Interview, sampling: Sampling, tokens: int, cache: Path) -> None:
+    def __init__(
+        self, interview: Interview, sampling: Sampling, tokens: int, cache: Path, source: object
+    ) -> None:
+        """`source` is how the model was loaded, which is part of the cache's key."""
+        self.source = source
         self.base, self.sampling, self.tokens = interview.decoder.base, sampling, tokens
         self.turns: list[list[Question]] = []
         self.answered: list[tuple[Question, Sequence[int]]] = []
@@ -69,8 +73,10 @@ class Transcript:
         """A hash of everything that decides the answers."""
         model = self.base.model
         # Such settings as rope's change the answers and are in no weight.
-        config = [path.read_bytes().hex() for path in self.base.folder.glob("config.json")]
-        made_by = [model.spec.fingerprint, config, str(model.dtype), model.device.type]
+        config = [
+            path.read_bytes().hex() for path in Path(self.base.folder or "").glob("config.json")
+        ]
+        made_by = [model.spec.fingerprint, config, str(model.dtype), model.device.type, self.source]
         asked = [(q.ids, None if self.sampling.greedy else q.seed) for q in questions]
         text = json.dumps(
             [made_by, self.base.chat.stop_ids, vars(self.sampling), self.tokens, asked]

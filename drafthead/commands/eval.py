@@ -155,8 +155,8 @@ def load_parts(config: Config, session: "Session") -> tuple["Drafter | None", "P
 
     config["head"] = _head_source(config["head"])
     head = config["head"] and load_head(config["head"], allow_code=config["allow_code"])
-    name = _model_name(config, head)
-    return head, session.base(name, config["model"]["dtype"], config["device"])
+    source = config["model"] | {"name": _model_name(config, head), "device": config["device"]}
+    return head, session.base(**source)
 
 
 def _head_source(given: object) -> str | None:

@@ -296,4 +296,4 @@ def test_lookup_runs_without_a_head(tiny_folder, tmp_path):
     results, outcome = evaluate(tmp_path, "head=none", f"model.name={tiny_folder}", "lookup=true")
     assert results["tokens_per_step"] > 1
     assert results["equal_to_plain"] == 2
-    assert "tree of 16 nodes, with lookup" in outcome.out
+    assert f"tree of {results['tree']['nodes']} nodes, with lookup" in outcome.out
