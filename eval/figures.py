@@ -172,11 +172,13 @@ def _milliseconds(results: Mapping[str, Any], plain: bool) -> list[float]:
 def time_by_phase(runs: Sequence[Run]) -> Figure | None:
     if not (runs := leaders([r for r in runs if "drafting_share" in r.results], MOST_LINES)):
         return None
-    bars: list[tuple[str, list[float]]] = []
+    baselines: dict[tuple[float, ...], list[Run]] = {}  # each with the runs that share it
     for run in runs:
-        if (plain := ("plain decoding", _milliseconds(run.results, plain=True))) not in bars:
-            bars.append(plain)  # once for the runs that share it
-        bars.append((run.label() or "speculative", _milliseconds(run.results, plain=False)))
+        baselines.setdefault(tuple(_milliseconds(run.results, plain=True)), []).append(run)
+    bars: list[tuple[str, Sequence[float]]] = []
+    for plain, sharing in baselines.items():
+        bars.append(("plain decoding", plain))
+        bars += [(r.label() or "speculative", _milliseconds(r.results, False)) for r in sharing]
     figure = Figure((WIDTH, 0.8 + 0.36 * len(bars)))
     axes, times = figure.subplots(), np.array([times for _, times in bars])
     parts = zip(times.T, (times.cumsum(1) - times).T, (REJECTED, "C1", "C0"), strict=True)
