@@ -12,6 +12,7 @@ from torch import Tensor
 
 from drafthead.decoding.auto import node_budget
 from drafthead.decoding.expansion import Embed, Roots, expand, new_pool
+from drafthead.decoding.tuned import tuned_sizes
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.kernels import ops
@@ -152,7 +153,8 @@ def make_tree(
     if not isinstance(kind, str) or kind not in keys:
         raise InputError(f"The tree kind must be auto, best_first or beam, not {kind!r}.")
     if kind == AUTO and not given:
-        given["nodes"] = node_budget(device, batch, length)
+        tuned = tuned_sizes(head, device, batch, length, lookup)
+        given = tuned or {"nodes": node_budget(device, batch, length)}
     if unknown := given.keys() - keys[kind]:
         known = ", ".join(sorted(keys[kind]))
         raise InputError(f"The {kind} tree has no setting {min(unknown)!r}, only {known}.")

@@ -35,6 +35,7 @@ class Drafter(nn.Module, ABC):
     max_depth: int | None = None
     usual_depth = 5  # of a default tree: about where one more depth stops paying for itself
     calibration: Sequence[Confidence] = (UNCALIBRATED,)  # by depth; training fits it
+    tuned: Sequence[Any] = ()  # the trees that `drafthead tune` stored beside it
     output_bias: Tensor | None = None  # of the logits; only `freeze` may set one
     token_ids: Tensor | None  # the draft vocabulary: the token that each output row stands for
 

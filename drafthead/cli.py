@@ -9,6 +9,9 @@ from drafthead import __version__
 COMMANDS = {
     "train": "train a head against a frozen base model",
     "eval": "measure a head's acceptance and speedup",
+    "report": "write one report on earlier evaluations",
+    "tune": "find a head's fastest tree on this hardware, for tree=auto",
+    "verify": "check that a head leaves the base model's output as it is",
     "export": "write a head or a base model in another engine's format",
 }
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from drafthead.decoding.decoder import TreeDecoder
+from drafthead.decoding.tuned import with_tuned
 from drafthead.drafters import storage
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError
@@ -25,11 +26,11 @@ def load_head(source: str | os.PathLike[str], *, allow_code: bool = False) -> Dr
         folder /= "head"
     config = read_json_object(folder / storage.CONFIG)
     if "format_version" in config:
-        return storage.read_head(folder, config, allow_code)
+        return with_tuned(storage.read_head(folder, config, allow_code), folder)
     if config.get("model_type") == apple.MODEL_TYPE:
-        return apple.read_head(folder, config)
+        return with_tuned(apple.read_head(folder, config), folder)
     if speculators.TYPE_KEY in config:
-        return speculators.read_head(folder, config)
+        return with_tuned(speculators.read_head(folder, config), folder)
     raise InputError(
         f"{source} is not a head: its config.json is not drafthead's, Apple's or speculators'."
     )

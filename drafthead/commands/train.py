@@ -2,8 +2,6 @@
 
 import inspect
 import logging
-import os
-import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -44,8 +42,6 @@ KEYS = (*COMMON_KEYS, *GROUPS, *FLAGS, "init_head", "evals", "questions")
 
 
 def main() -> None:
-    if int(os.environ.get("WORLD_SIZE") or 1) > 1 and {"-m", "--multirun"} & set(sys.argv):
-        sys.exit("Error: A sweep runs in one process, so launch each of its points by itself.")
     run("train", job)
 
 

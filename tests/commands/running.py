@@ -19,7 +19,7 @@ TRAIN = [
     "train.batch_tokens=256",
     "train.max_steps=4",
 ]
-EVAL = ["bench.limit=2", "bench.transformers_prompts=0", "max_new_tokens=16"]
+EVAL = ["bench.limit=2", "bench.transformers_prompts=0", "max_new_tokens=16", "report=false"]
 CHATS = [{"messages": chat_of(f"question {i}", f"the answer is {i}, as ever.")} for i in range(20)]
 
 
