@@ -10,6 +10,9 @@ COMMANDS = {
     "train": "train a head against a frozen base model",
     "eval": "measure a head's acceptance and speedup",
     "bench": "time the kernels, a step, training, and transformers' decoders",
+    "report": "write one report on earlier evaluations",
+    "tune": "find a head's fastest tree on this hardware, for tree=auto",
+    "verify": "check that a head leaves the base model's output as it is",
     "export": "write a head or a base model in another engine's format",
     "generate": "answer a prompt, printing the text as it is accepted",
 }
