@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,17 +35,25 @@ class ModelSpec:
 class Projection:
     """From final hidden states to logits."""
 
-    weight: Tensor  # [V, H]
+    weight: Tensor  # [V, H], with any scale of the logits folded in
+    bias: Tensor | None = None
+    cap: float | None = None  # a soft one: `cap * tanh(logits / cap)`
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return ops.linear(hidden, self.weight)
+        logits = ops.linear(hidden, self.weight, self.bias)
+        return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
 
     def best(self, hidden: Tensor, noise: Noise | None) -> Tensor:
         """The token [B, N] with the highest logit, or with `noise` the sampled one."""
+        if self.bias is not None or self.cap is not None:
+            return ops.top_tokens(self(hidden), 1, noise)[1][..., 0]
         return ops.top_tokens(hidden, 1, noise, weight=self.weight)[1][..., 0]
 
     def restricted_to(self, token_ids: Tensor | None) -> "Projection":
-        return self if token_ids is None else Projection(self.weight[token_ids])
+        if token_ids is None:
+            return self
+        bias = None if self.bias is None else self.bias[token_ids]
+        return Projection(self.weight[token_ids], bias, self.cap)
 
 
 class BaseModel(ABC):
@@ -53,6 +62,13 @@ class BaseModel(ABC):
     spec: ModelSpec
     context_length: int
     output: Projection
+    quant: str | None = None
+    image_count = 0  # a prompt may also hold so many ids after the vocabulary's; see images.py
+    # Whether a CUDA graph can hold a pass over a tree, and one over a prompt or a training row
+    captures_trees = captures_texts = True
+    why_not_invariant: str | None = None
+    in_transformers = True  # which can then run it as a baseline
+    module: Any = None  # the transformers model, if that is what runs
 
     @property
     def device(self) -> torch.device:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.kernels import ops
@@ -35,6 +36,10 @@ class KVCache:
             return Visible(self.lengths[:, None] + 1)
         return ops.ancestry(tree_mask, self.lengths, max(1 << (max_depth - 1).bit_length(), 8))
 
+    def next_slots(self, nodes: int) -> Tensor:
+        """[B, N]: where a pass writes."""
+        return self.lengths[:, None] + torch.arange(nodes, device=self.lengths.device)
+
     def keep(self, path: Tensor) -> None:
         """Move the nodes `path` [B, P] of the last pass to the slots after the verified ones."""
         if path.shape[1] > 1:
@@ -46,3 +51,13 @@ class KVCache:
         self.data[..., :slots, :].index_copy_(2, rows, other.data[..., :slots, :])
         self.data[..., slots:, :].index_fill_(2, rows, 0)  # the last prompt may have overflowed
         self.lengths.index_copy_(0, rows, other.lengths)
+
+
+def within(visible: Visible, window: int, positions: Tensor) -> Visible:
+    """Only the last `window` positions of each node's text, its own among them."""
+    end, first, recent = visible
+    start = (end if recent is None else positions + 1) - window
+    start = start.clamp(min=0) if first is None else start.maximum(first)
+    if recent is not None and window < recent.shape[2]:
+        recent = F.pad(recent[..., -window:], (recent.shape[2] - window, 0), value=-1)
+    return Visible(end, start.minimum(end), recent)

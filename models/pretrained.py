@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,14 +13,27 @@ from tqdm.auto import tqdm
 
 from drafthead.errors import InputError, first_line
 from drafthead.files import read_json_object
+from drafthead.kernels.quantized import LARGEST
 from drafthead.models.base import BaseModel
 from drafthead.models.chat import Chat
-from drafthead.models.hardware import pick_device, pick_dtype
+from drafthead.models.cogvlm import CogVLM
+from drafthead.models.families import NOT_IN_TRANSFORMERS, family_of, read_config
+from drafthead.models.hardware import named_dtype, pick_device, pick_dtype
+from drafthead.models.images import ImageChat, ImageSource
+from drafthead.models.jais import Jais
 from drafthead.models.llama import Llama
+from drafthead.models.native import Native
 from drafthead.models.weights import read_weights
 
 log = logging.getLogger(__name__)
 
+NATIVE: dict[str, type[Native]] = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Llama),
+    "jais": Jais,
+    "cogvlm": CogVLM,
+}
+DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+TOKENIZER_FILES = ("*token*", "vocab*", "*.model", "tekken.json")
 # Generation settings that would change transformers' output, with the value that does nothing.
 NOT_APPLIED: dict[str, Any] = {
     "bad_words_ids": None,
@@ -42,7 +57,7 @@ NOT_APPLIED: dict[str, Any] = {
 class Pretrained:
     model: BaseModel
     chat: Chat
-    folder: Path
+    folder: Path | None  # a model object may have none
     repetition_penalty: float  # the generation config's
 
 
@@ -57,7 +72,7 @@ class _SlowOnly(tqdm):  # type: ignore[type-arg]
         return self.format_dict["elapsed"] > 2 and super().display(*args, **kwargs)
 
 
-def find_folder(name: str | os.PathLike[str], what: str) -> Path:
+def find_folder(name: str | os.PathLike[str], what: str, weights: bool = True) -> Path:
     """A local folder, or the download of a Hub repository's configs and safetensors."""
     if not isinstance(name, str | os.PathLike) or name == "":
         raise InputError(f"The {what} must be a folder or a Hub name, not {name!r}.")
@@ -72,7 +87,7 @@ def find_folder(name: str | os.PathLike[str], what: str) -> Path:
         raise InputError(f"{missing}.")
     from huggingface_hub import snapshot_download
 
-    patterns = ["*.json", "model*.safetensors", "*.txt", "*.jinja", "*.model"]
+    patterns = ["*.json", "*.txt", "*.jinja", "*.model"] + ["model*.safetensors"] * weights
     try:
         return Path(
             snapshot_download(
@@ -84,38 +99,116 @@ def find_folder(name: str | os.PathLike[str], what: str) -> Path:
 
 
 def load_pretrained(
-    name: str | os.PathLike[str],
+    name: "str | os.PathLike[str] | torch.nn.Module",
     dtype: str | torch.dtype | None = None,
     device: str | torch.device | None = None,
+    *,
+    quant: str | None = None,
+    tokenizer: Any = None,
+    images: ImageSource | None = None,
+    device_map: str | None = None,
 ) -> Pretrained:
+    """`name` is a folder, a Hub name or a transformers model. See docs/models.md."""
+    if quant not in (None, *LARGEST):
+        raise InputError(f"quant must be int8, int4 or fp8, not {quant!r}.")
+    if device_map not in (None, *DEVICE_MAPS):
+        raise InputError(f"device_map must be one of {', '.join(DEVICE_MAPS)}, not {device_map!r}.")
+    if isinstance(name, torch.nn.Module):
+        if quant or device_map or images is not None:
+            raise InputError("quant, device_map and images need a checkpoint, not a model object.")
+        return _held(name, dtype, device, tokenizer)
     device = pick_device(device)
     dtype = pick_dtype(dtype, device)
     folder = find_folder(name, "model")
-    # A head stores this name, and must find the model again from any working directory.
-    name = str(folder.resolve()) if Path(name).expanduser().is_dir() else str(name)
-    raw = read_json_object(folder / "config.json")
-    if raw.get("model_type") != "llama":
-        raise InputError(f"{name} has the model_type {raw.get('model_type')!r}; only llama runs.")
+    name, raw = _lasting(name), read_json_object(folder / "config.json")
     if raw.get("quantization_config"):
         raise InputError(f"{name} is a quantized checkpoint; use the unquantized one.")
+    family = family_of(raw)
+    if images is not None and family != "cogvlm":
+        raise InputError(f"Only CogVLM takes images, and {name} is of the type {family!r}.")
+    if device_map and family in NOT_IN_TRANSFORMERS:
+        raise InputError(f"device_map needs a model that transformers has, and {family} is none.")
 
-    from transformers import AutoTokenizer, LlamaConfig
+    model: BaseModel
+    if isinstance(family, str) and family in NATIVE and not device_map:
+        config = read_config(name, family, raw)
+        model = NATIVE[family](name, config, read_weights(folder), dtype, device, quant)
+    elif quant:
+        raise InputError(f"quant works on one device, for the model types {', '.join(NATIVE)}.")
+    else:
+        from drafthead.models.adapting import adapt, load_module
 
+        module = load_module(name, folder, raw, dtype, device_map or device)
+        model, config = adapt(name, module, folder, device), module.config
+    if isinstance(model, CogVLM) and images is not None:
+        model.take_images(images)
+    generation_config = folder / "generation_config.json"
+    settings = read_json_object(generation_config) if generation_config.exists() else raw
+    return _with_chat(model, _tokenizer(tokenizer, folder, name, config), folder, settings)
+
+
+def _lasting(name: str | os.PathLike[str]) -> str:
+    """A head stores this name, and must find the model again from any working directory."""
+    path = Path(name).expanduser()
+    return str(path.resolve() if name and path.is_dir() else name)
+
+
+def _held(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretrained:
+    """A model object stays where it is, and keeps its dtype."""
+    from huggingface_hub import try_to_load_from_cache
+    from transformers import PreTrainedModel
+
+    from drafthead.models.adapting import adapt
+
+    if not isinstance(module, PreTrainedModel) or not module.can_generate():
+        raise InputError(f"{type(module).__name__} is not a causal language model of transformers.")
+    name = _lasting(module.name_or_path) or type(module).__name__
+    if named_dtype(module.dtype) != (
+        module.dtype if dtype in (None, "auto") else named_dtype(dtype)
+    ):
+        raise InputError(f"The model object has {module.dtype}, so leave out dtype or convert it.")
+    places = [weight.device for weight in module.parameters() if not weight.is_meta]
+    own = pick_device(next((place for place in places if place.type != "cpu"), "cpu"))
+    is_sharded = hasattr(module, "hf_device_map") and len(set(module.hf_device_map.values())) > 1
+    chosen = own if device in (None, "auto") else pick_device(device)
+    if chosen != own and not is_sharded:
+        raise InputError(f"The model object is on {own}, so leave out device or move it.")
+
+    folder = Path(name) if module.name_or_path and Path(name).is_dir() else None
+    if module.name_or_path and folder is None:
+        with suppress(ValueError):  # not a Hub name either
+            cached = try_to_load_from_cache(name, "config.json")
+            folder = Path(cached).parent if isinstance(cached, str) else None
+    tokenizer = _tokenizer(tokenizer, folder, name, module.config)
+    generation: Any = module.generation_config
+    return _with_chat(adapt(name, module, folder, chosen), tokenizer, folder, generation.to_dict())
+
+
+def _tokenizer(given: Any, folder: Path | None, name: str, config: Any) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+    if isinstance(given, PreTrainedTokenizerBase):
+        return given
+    if given is not None:
+        folder, name = find_folder(given, "tokenizer", weights=False), given
+    # Without its files, transformers makes up an empty tokenizer.
+    if folder is None or not any(next(folder.glob(files), None) for files in TOKENIZER_FILES):
+        raise InputError(f"{name} comes with no tokenizer, so name one with tokenizer=.")
     try:
-        config = LlamaConfig.from_dict(dict(raw))
-    except Exception as error:  # transformers' validation has no common base class
-        raise InputError(f"The config of {name} is not valid: {first_line(error)}.") from error
-    model = Llama(name, config, read_weights(folder), dtype, device)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"Cannot load the tokenizer of {name}: {first_line(error)}.") from error
 
-    generation_config = folder / "generation_config.json"
-    settings = read_json_object(generation_config) if generation_config.exists() else raw
+
+def _with_chat(
+    model: BaseModel, tokenizer: Any, folder: Path | None, settings: Mapping[str, Any]
+) -> Pretrained:
     if ignored := [key for key, idle in NOT_APPLIED.items() if (settings.get(key) or idle) != idle]:
+        name = model.spec.name
         log.warning("The generation settings %s of %s are not applied.", ", ".join(ignored), name)
     stops = settings.get("eos_token_id")
     stop_ids = [] if stops is None else [stops] if isinstance(stops, int) else stops
-    penalty = settings.get("repetition_penalty") or 1.0
-    return Pretrained(model, Chat(tokenizer, stop_ids), folder, penalty)
+    chat = Chat(tokenizer, stop_ids)
+    if isinstance(model, CogVLM):
+        chat = ImageChat(tokenizer, stop_ids, model.images)
+    return Pretrained(model, chat, folder, settings.get("repetition_penalty") or 1.0)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from drafthead.errors import InputError
 from drafthead.kernels import ops
+from drafthead.kernels.structs import Norm
 from drafthead.kernels.twins import rope
 
 # "dynamic" departs from "default" only past the context length, where decoding stops.
@@ -19,6 +20,15 @@ UNSCALED = ("default", "dynamic")
 class Rope:
     frequencies: Tensor  # [D/2], fp32
     gain: float = 1.0  # YaRN's factor on queries and keys
+    theta: float | None = None  # if the frequencies are its plain powers
+
+    def turn(self, positions: Tensor, x: Tensor, norm: Norm | None) -> Tensor:
+        """x [B, N, heads, D], with each head normed and then rotated."""
+        if self.theta is not None:
+            return ops.rotate(x, positions, self.theta, norm=norm)
+        low, high = (x if norm is None else ops.rms_norm(x, *norm)).chunk(2, dim=-1)
+        cos, sin = (angles[:, :, None] for angles in self(positions))
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """cos and sin, [B, N, D/2]."""
@@ -35,7 +45,7 @@ def rope_of(config: Any, device: torch.device) -> Rope:
         raise InputError(f"The rope type {kind!r} is not supported; those that are: {known}.")
     if kind in SCALED:
         frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
-    else:
-        theta = config.rope_parameters["rope_theta"]
-        frequencies, gain = rope.frequencies(theta, config.head_dim, torch.device("cpu")), 1.0
-    return Rope(frequencies.to(device), float(gain))
+        return Rope(frequencies.to(device), float(gain))
+    theta = config.rope_parameters["rope_theta"]
+    frequencies = rope.frequencies(theta, config.head_dim, torch.device("cpu"))
+    return Rope(frequencies.to(device), theta=theta)

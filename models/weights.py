@@ -67,11 +67,14 @@ def check_shapes(
             )
 
 
+def sample_of(tensor: Tensor) -> Tensor:
+    return tensor.flatten()[tensor.numel() // 2 :][:256]
+
+
 def fingerprint(tensors: Mapping[str, Tensor]) -> str:
     """A hash of a sample of every tensor, in bf16, so that sharding and widening keep it."""
     digest = hashlib.sha256()
     for name in sorted(tensors):
-        flat = tensors[name].flatten()
-        sample = flat[len(flat) // 2 :][:256].to("cpu", torch.bfloat16)
+        sample = sample_of(tensors[name]).to("cpu", torch.bfloat16)
         digest.update(name.encode() + sample.view(torch.int16).numpy().astype("<i2").tobytes())
     return digest.hexdigest()[:16]
