@@ -1,1 +1,1 @@
-"""Frozen base models: loading, the native runner and the KV cache."""
+"""Frozen base models: loading, the native runners, the transformers adapter and the KV cache."""

@@ -3,10 +3,12 @@
 import inspect
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache
 
 from drafthead.errors import InputError
@@ -15,6 +17,8 @@ from drafthead.models.cache import MAX_DEPTH, KVCache
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 PIECE = 1024  # tokens of a packed row in one pass, since its mask grows with the square
+# Not cuDNN's, which plans anew for each length
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 LONG_CONTEXT = 1 << 17  # of a model whose config names none
 
 
@@ -56,8 +60,10 @@ class Adapter(BaseModel):
         self._cache_key = "cache" if "cache" in takes else "past_key_values"  # by version
         self.context_length = _context_length(self.config)
         self.output = _projection(module.get_output_embeddings(), self.config, device)
+        table = module.get_input_embeddings().weight
+        self.entry = device if table.is_meta else table.device  # accelerate moves things on from it
 
-        seen, token = DynamicCache(), torch.zeros(1, 1, dtype=torch.int64, device=device)
+        seen, token = DynamicCache(), torch.zeros(1, 1, dtype=torch.int64, device=self.entry)
         self.body(input_ids=token, use_cache=True, **{self._cache_key: seen})
         layers: Any = seen.layers
         held = [x.shape for layer in layers for x in (layer.keys, layer.values) if x is not None]
@@ -65,8 +71,8 @@ class Adapter(BaseModel):
             raise InputError(f"{name} cannot verify a tree: it keeps no keys and values.")
         self._sizes = len(layers), max(s[1] for s in held), max(s[3] for s in held)
 
-        (vocab, hidden), heads = self.output.weight.shape, self.config.num_attention_heads
-        inner = getattr(self.config, "intermediate_size", None)
+        vocab, hidden = self.output.weight.shape
+        heads = self.config.num_attention_heads
         rope = getattr(self.config, "rope_parameters", None) or {}
         self.spec = ModelSpec(
             name,
@@ -75,17 +81,15 @@ class Adapter(BaseModel):
             vocab,
             self.config.num_hidden_layers,
             heads,
-            getattr(self.config, "num_key_value_heads", None) or heads,
-            getattr(self.config, "head_dim", None) or hidden // heads,
-            inner if isinstance(inner, int) else 4 * hidden,
+            _size(self.config, "num_key_value_heads", heads),
+            _size(self.config, "head_dim", hidden // heads),
+            _size(self.config, "intermediate_size", 4 * hidden),
             (rope.get(FULL) or rope).get("rope_theta", 1e4),
         )
 
     @torch.no_grad()
     def embed(self, tokens: Tensor) -> Tensor:
-        table = self.module.get_input_embeddings()
-        sent = tokens if table.weight.is_meta else tokens.to(table.weight.device)
-        return table(sent).to(self.device, self.dtype)
+        return self.module.get_input_embeddings()(tokens.to(self.entry)).to(self.device, self.dtype)
 
     def new_cache(self, batch: int, slots: int) -> KVCache:
         return KVCache.empty(*self._sizes, batch, slots, self.output.weight)
@@ -116,27 +120,24 @@ class Adapter(BaseModel):
         tree_mask: Tensor | None,
         layers: Sequence[int],
     ) -> Tensor:
-        batch, nodes = tokens.shape
-        behind = positions[:, :, None] - positions[:, None]  # [B, N, N]: how far a key is
-        if tree_mask is None:
-            order = torch.arange(nodes, device=self.device)
-            tree_mask = (behind >= 0) & (behind == order[:, None] - order)
-        behind, view = behind.masked_fill(~tree_mask, -1), None  # negative where it is not seen
-        if cache is not None:
-            slots, used = cache.next_slots(nodes), int(cache.lengths.max()) + nodes
-            text = positions[..., None] - torch.arange(used, device=self.device)
-            text.masked_fill_(torch.arange(used, device=self.device) >= slots[:, None, :1], -1)
-            behind = text.scatter(2, slots[:, None].expand(batch, nodes, nodes), behind)
+        nodes, view, masks = tokens.shape[1], None, None
+        used = nodes if cache is None else int(cache.lengths.max()) + nodes
+        slots = None if cache is None else cache.next_slots(nodes)
+        if cache is not None and slots is not None:
             view = _View(cache.data, slots, used)
-        out = self.body(
-            input_ids=tokens,
-            attention_mask=self._masks(behind),
-            position_ids=positions.clamp(max=self.context_length - 1),  # none past it is accepted
-            use_cache=view is not None,
-            output_hidden_states=bool(layers),
-            return_dict=True,
-            **{self._cache_key: view},
-        )
+        if tree_mask is not None or (positions[:, -1] != nodes - 1).any():  # or it is plain causal
+            masks = self._masks(_distances(positions, tree_mask, slots, used).to(self.entry))
+        with sdpa_kernel(BACKENDS):
+            out = self.body(
+                input_ids=tokens.to(self.entry),
+                attention_mask=masks,
+                # A tree may reach past the context, where no node is accepted.
+                position_ids=positions.clamp(max=self.context_length - 1).to(self.entry),
+                use_cache=view is not None,
+                output_hidden_states=bool(layers),
+                return_dict=True,
+                **{self._cache_key: view},
+            )
         states = [*(out.hidden_states[index] for index in layers), out.last_hidden_state]
         return torch.cat([state.to(self.device, self.dtype) for state in states], dim=-1)
 
@@ -148,6 +149,19 @@ class Adapter(BaseModel):
             unseen = (behind < 0) | (behind >= window) if kind == SLIDING and window else behind < 0
             masks[kind] = unseen[:, None].to(self.dtype) * torch.finfo(self.dtype).min
         return masks if len(masks) > 1 else masks.popitem()[1]
+
+
+def _distances(positions: Tensor, sees: Tensor | None, slots: Tensor | None, used: int) -> Tensor:
+    """[B, N, used]: how far each key lies behind each node; negative where it is not seen."""
+    positions, order = positions.int(), torch.arange(used, device=positions.device).int()
+    behind = positions[:, :, None] - positions[:, None]
+    if sees is None:  # a packed row
+        sees = behind == order[:, None] - order
+    behind = behind.masked_fill(~sees, -1)
+    if slots is None:
+        return behind
+    text = (positions[..., None] - order).masked_fill(order >= slots[:, None, :1], -1)
+    return text.scatter(2, slots[:, None].expand_as(behind), behind)
 
 
 def _obstacle(module: Any, config: Any, takes_positions: bool) -> str | None:
@@ -165,6 +179,14 @@ def _obstacle(module: Any, config: Any, takes_positions: bool) -> str | None:
     if (backend := config._attn_implementation) not in ("sdpa", "eager"):
         return f"{backend} takes no tree mask, so call model.set_attn_implementation('sdpa')"
     return None
+
+
+def _size(config: Any, key: str, usual: int) -> int:
+    """For a drafter that copies a layer, so any will do where there is no one size for all."""
+    with suppress(Exception):  # some configs raise for a size that differs by layer
+        if isinstance(size := getattr(config, key), int):
+            return size
+    return usual
 
 
 def _context_length(config: Any) -> int:

@@ -13,7 +13,13 @@ from drafthead.kernels.structs import Visible
 from drafthead.models.cache import KVCache
 from drafthead.models.images import Images, ImageSource
 from drafthead.models.llama import Llama
-from drafthead.models.native import Block, Layer, Loader
+from drafthead.models.native import Block, Loader
+
+
+def _parts(expert: str) -> tuple[list[str], list[str], list[str], list[str]]:
+    attention, mlp = f"self_attn.{expert}_expert", f"mlp.{expert}_mlp"
+    gate_up = [f"{mlp}.gate_proj", f"{mlp}.up_proj"]
+    return [f"{attention}_query_key_value"], [f"{attention}_dense"], gate_up, [f"{mlp}.down_proj"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class ShiftedCache(KVCache):
 class CogVLM(Llama):
     """Only a prompt has images, so a tree goes through the language expert alone."""
 
-    family = "cogvlm"
+    family, parts = "cogvlm", _parts("language")
 
     def _load(self, config: Any, load: Loader) -> None:
         super()._load(config, load)
@@ -40,18 +46,7 @@ class CogVLM(Llama):
         self.images = Images(source, self.spec)
         self.image_count, self.captures_texts = len(self.images.features), False
         places = (f"model.layers.{index}" for index in range(self.layer_count))
-        self.vision = [self._layer(self._loader, at, "vision") for at in places]
-
-    def _layer(self, load: Loader, at: str, expert: str = "language") -> Layer:
-        attention, mlp = f"{at}.self_attn.{expert}_expert", f"{at}.mlp.{expert}_mlp"
-        return Layer(
-            load.merged(f"{attention}_query_key_value", after=f"{at}.input_layernorm"),
-            load.merged(f"{attention}_dense"),
-            load.merged(
-                f"{mlp}.gate_proj", f"{mlp}.up_proj", after=f"{at}.post_attention_layernorm"
-            ),
-            load.merged(f"{mlp}.down_proj"),
-        )
+        self.vision = [self._loader.layer(at, self.eps, *_parts("vision")) for at in places]
 
     def embed(self, tokens: Tensor) -> Tensor:
         """A head reads an image as token 0, which holds its place in CogVLM's own input."""
@@ -84,7 +79,8 @@ class CogVLM(Llama):
         def block(index: int, x: Tensor, kv: Tensor) -> Tensor:
             qkv = x.new_empty(*tokens.shape, (self.heads + 2 * self.kv_heads) * self.head_size)
             for layers, own in experts:
-                qkv[own] = ops.linear(x[own], *layers[index].qkv, norm=self.norm)
+                layer = layers[index]
+                qkv[own] = ops.linear(x[own], *layer.qkv, norm=layer.attention_norm)
             q = self._turn_and_cache(qkv, turn, slots, kv)
             seen, out = ops.tree_attention(q, kv[0], kv[1], visible), torch.empty_like(x)
             for layers, own in experts:

@@ -17,15 +17,20 @@ Turn = Callable[[Tensor, Norm | None], Tensor]  # norms and rotates heads [B, N,
 
 
 class Llama(Native):
-    """The gains of a layer's two norms are folded into the matrices that follow them."""
+    parts = (  # of a layer's four matrices
+        ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+        ["self_attn.o_proj"],
+        ["mlp.gate_proj", "mlp.up_proj"],
+        ["mlp.down_proj"],
+    )
 
     def _load(self, config: Any, load: Loader) -> None:
         self.rope = rope_of(config, load.device)
-        self.norm, self.final_gain = Norm(None, config.rms_norm_eps), load("model.norm.weight")
+        self.eps, self.final_gain = config.rms_norm_eps, load("model.norm.weight")
         places = [f"model.layers.{index}" for index in range(self.layer_count)]
-        self.layers = [self._layer(load, at) for at in places]
+        self.layers = [load.layer(at, self.eps, *self.parts) for at in places]
         self.head_norms = [
-            [Norm(load(f"{at}.self_attn.{name}_norm.weight"), self.norm.eps) for name in "qk"]
+            [Norm(load(f"{at}.self_attn.{name}_norm.weight"), self.eps) for name in "qk"]
             for at in (places if self.family == "qwen3" else ())
         ]
         has_window = self.family in ("mistral", "qwen2", "qwen3")
@@ -35,16 +40,6 @@ class Llama(Native):
         self.slides = [not kinds or kinds[i] == "sliding_attention" for i in range(len(places))]
         if self.window and any(self.slides) and ops.uses_triton(load.device):
             self.why_not_invariant = "a tree shifts the kernel's sums over its sliding window"
-
-    def _layer(self, load: Loader, at: str) -> Layer:
-        qkv = (f"{at}.self_attn.{name}_proj" for name in "qkv")
-        gate_up = f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj"
-        return Layer(
-            load.merged(*qkv, after=f"{at}.input_layernorm"),
-            load.merged(f"{at}.self_attn.o_proj"),
-            load.merged(*gate_up, after=f"{at}.post_attention_layernorm"),
-            load.merged(f"{at}.mlp.down_proj"),
-        )
 
     def _begin(
         self, tokens: Tensor, positions: Tensor, cache: KVCache, visible: Visible, is_tree: bool
@@ -57,11 +52,12 @@ class Llama(Native):
 
         def block(index: int, x: Tensor, kv: Tensor) -> Tensor:  # five launches, for a few rows
             layer = self.layers[index]
+            norm = layer.attention_norm
             if self.head_norms:  # which come between the product and the rotation: three more
-                qkv = ops.linear(x, *layer.qkv, norm=self.norm)
+                qkv = ops.linear(x, *layer.qkv, norm=norm)
                 q = self._turn_and_cache(qkv, turn, slots, kv, *self.head_norms[index])
             else:
-                q = ops.rope_and_cache(x, *layer.qkv, self.norm, angles, kv, cache.lengths)
+                q = ops.rope_and_cache(x, *layer.qkv, norm, angles, kv, cache.lengths)
             seen = ops.tree_attention(q, kv[0], kv[1], near if self.slides[index] else visible)
             return self._after_attention(layer, x, seen)
 
@@ -83,11 +79,11 @@ class Llama(Native):
 
     def _after_attention(self, layer: Layer, x: Tensor, seen: Tensor) -> Tensor:
         x = ops.linear(seen.flatten(-2), *layer.attention_out, residual=x)
-        gated = ops.linear(x, *layer.gate_up, norm=self.norm, activation="swiglu")
+        gated = ops.linear(x, *layer.gate_up, norm=layer.mlp_norm, activation="swiglu")
         return ops.linear(gated, *layer.down, residual=x)
 
     def _final_norm(self, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self.final_gain, self.norm.eps)
+        return ops.rms_norm(x, self.final_gain, self.eps)
 
 
 def _shapes(config: Any, tied: bool) -> Shapes:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from drafthead.kernels import ops
 from drafthead.kernels.quantized import Weight, quantize
-from drafthead.kernels.structs import Visible
+from drafthead.kernels.structs import Norm, Visible
 from drafthead.kernels.twins.norm import fold_gain
 from drafthead.models.base import BaseModel, ModelSpec, Projection
 from drafthead.models.cache import MAX_DEPTH, KVCache
@@ -27,6 +27,8 @@ class Layer:
     attention_out: Linear
     gate_up: Linear
     down: Linear
+    attention_norm: Norm | None = None  # the RMSNorms that `qkv` and `gate_up` apply on the way
+    mlp_norm: Norm | None = None
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,23 @@ class Loader:
     def __call__(self, *keys: str) -> Tensor:
         return torch.cat([self.tensors[key].to(self.device, self.dtype) for key in keys])
 
-    def merged(self, *names: str, after: str = "") -> Linear:
-        """These linear layers as one, with the gain of the norm `after` folded in."""
-        weight, biases = self(*(f"{n}.weight" for n in names)), [f"{n}.bias" for n in names]
-        weight = fold_gain(weight, self(f"{after}.weight")) if after else weight
-        return self.linear(weight, self(*biases) if biases[0] in self.tensors else None)
+    def layer(self, at: str, eps: float, *parts: Sequence[str]) -> Layer:
+        """Each of its four matrices joins the linear layers that a part names.
+
+        The norms' gains are folded into the matrices that follow them. int4 has too few levels
+        for that, and its kernel takes its norm in a launch of its own anyway.
+        """
+        gains = [self(f"{at}.{name}_layernorm.weight") for name in ("input", "post_attention")]
+        folds, linears = self.quant != "int4", []
+        for names, gain in zip(parts, (gains[0], None, gains[1], None), strict=True):
+            weights, biases = ([f"{at}.{n}.{end}" for n in names] for end in ("weight", "bias"))
+            weight = self(*weights)
+            weight = fold_gain(weight, gain) if folds and gain is not None else weight
+            linears.append(
+                self.linear(weight, self(*biases) if biases[0] in self.tensors else None)
+            )
+        qkv, out, gate_up, down = linears
+        return Layer(qkv, out, gate_up, down, *(Norm(None if folds else g, eps) for g in gains))
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         weight = weight.to(self.dtype).contiguous()

@@ -139,12 +139,14 @@ def load_pretrained(
         from drafthead.models.adapting import adapt, load_module
 
         module = load_module(name, folder, raw, dtype, device_map or device)
-        model, config = adapt(name, module, folder, device), module.config
+        model, config = adapt(name, module, folder, device), None
     if isinstance(model, CogVLM) and images is not None:
         model.take_images(images)
     generation_config = folder / "generation_config.json"
     settings = read_json_object(generation_config) if generation_config.exists() else raw
-    return _with_chat(model, _tokenizer(tokenizer, folder, name, config), folder, settings)
+    # Given no config, transformers would look for Jais's or CogVLM's own code.
+    tokenizer = _tokenizer(tokenizer, folder, name, None if model.in_transformers else config)
+    return _with_chat(model, tokenizer, folder, settings)
 
 
 def _lasting(name: str | os.PathLike[str]) -> str:
@@ -162,14 +164,14 @@ def _held(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretrained:
 
     if not isinstance(module, PreTrainedModel) or not module.can_generate():
         raise InputError(f"{type(module).__name__} is not a causal language model of transformers.")
-    name = _lasting(module.name_or_path) or type(module).__name__
+    name = _lasting(module.name_or_path or "") or type(module).__name__
     if named_dtype(module.dtype) != (
         module.dtype if dtype in (None, "auto") else named_dtype(dtype)
     ):
         raise InputError(f"The model object has {module.dtype}, so leave out dtype or convert it.")
     places = [weight.device for weight in module.parameters() if not weight.is_meta]
     own = pick_device(next((place for place in places if place.type != "cpu"), "cpu"))
-    is_sharded = hasattr(module, "hf_device_map") and len(set(module.hf_device_map.values())) > 1
+    is_sharded = len(set(getattr(module, "hf_device_map", {}).values())) > 1
     chosen = own if device in (None, "auto") else pick_device(device)
     if chosen != own and not is_sharded:
         raise InputError(f"The model object is on {own}, so leave out device or move it.")
@@ -179,18 +181,18 @@ def _held(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretrained:
         with suppress(ValueError):  # not a Hub name either
             cached = try_to_load_from_cache(name, "config.json")
             folder = Path(cached).parent if isinstance(cached, str) else None
-    tokenizer = _tokenizer(tokenizer, folder, name, module.config)
+    tokenizer = _tokenizer(tokenizer, folder, name)
     generation: Any = module.generation_config
     return _with_chat(adapt(name, module, folder, chosen), tokenizer, folder, generation.to_dict())
 
 
-def _tokenizer(given: Any, folder: Path | None, name: str, config: Any) -> Any:
+def _tokenizer(given: Any, folder: Path | None, name: str, config: Any = None) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
     if isinstance(given, PreTrainedTokenizerBase):
         return given
     if given is not None:
-        folder, name = find_folder(given, "tokenizer", weights=False), given
+        folder, name, config = find_folder(given, "tokenizer", weights=False), given, None
     # Without its files, transformers makes up an empty tokenizer.
     if folder is None or not any(next(folder.glob(files), None) for files in TOKENIZER_FILES):
         raise InputError(f"{name} comes with no tokenizer, so name one with tokenizer=.")

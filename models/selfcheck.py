@@ -35,7 +35,7 @@ def check_tree(model: Adapter) -> None:
     with _short_window(model.config):
         found = _tree_pass(model, prompts, tokens).flatten(0, 1)
         padded = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True, padding_value=vocab // 8)
-        hidden, logits = _own_pass(model, padded)
+        hidden, logits = _own_pass(model, padded.to(model.entry))
     last = list(range(len(texts))), [len(text) - 1 for text in texts]
     hidden, logits, tolerance = hidden[last], logits[last], TOLERANCES[model.dtype]
 

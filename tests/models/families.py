@@ -27,6 +27,7 @@ SIZES = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
+BRIEFLY = ("train.max_steps=1", "data.conversations=8", "data.answer_tokens=8")
 TREE = {"nodes": 12, "width": 3, "depth": 4}
 
 

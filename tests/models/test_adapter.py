@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import drafthead
 from drafthead import Decoder, InputError
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.models import adapter
@@ -8,11 +9,12 @@ from drafthead.models.pretrained import load_pretrained
 from tests.commands.running import evaluate, train
 from tests.helpers import (
     DEVICE,
+    REAL_MODEL,
+    ROOT,
     editing_config,
     editing_tensors,
     random_head,
     random_prompts,
-    reference_greedy,
     reference_model,
     without_stops,
 )
@@ -94,7 +96,8 @@ def test_real_gpt2_decodes_as_transformers_does():
     decoder = TreeDecoder(base, None, TREE, lookup=True)
     prompt = decoder.encode("One, two, three. One, two, three. One,")
     (result,) = decoder.generate([prompt], max_new_tokens=12)
-    assert result.token_ids == reference_greedy(reference_model(base), prompt, 12, pad_token_id=0)
+    logits = module_logits(base.model.module)(prompt + result.token_ids[:-1])
+    assert result.token_ids == logits[-12:].argmax(-1).tolist()
     assert result.tokens_per_step > 1
 
 
@@ -231,7 +234,7 @@ def test_a_model_sharded_by_accelerate_decodes_and_trains(tiny, trained_head, tm
 
 def test_the_commands_run_a_model_through_the_adapter(folder, tmp_path):
     saved(folder, "gemma2")
-    train(tmp_path, folder, "train.max_steps=1")
+    train(tmp_path, folder, *families.BRIEFLY)
     results, _ = evaluate(tmp_path, "bench.transformers_prompts=1")
     assert results["equal_to_plain"] == 2
     with pytest.raises(InputError, match="quant works"):
@@ -243,3 +246,12 @@ def test_device_map_sends_a_native_family_through_the_adapter(tiny):
     assert isinstance(model, adapter.Adapter)
     assert model.spec == tiny.model.spec
     check_tree_pass(model, module_logits(reference_model(tiny)))
+
+
+@pytest.mark.usefixtures("real")
+def test_the_manuals_example_of_a_held_model_runs(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    code = (ROOT / "docs/models.md").read_text().split("```python\n")[1].split("```")[0]
+    names = {"drafthead": drafthead}
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", REAL_MODEL), names)
+    assert names["result"].tokens_per_step > 1

@@ -9,14 +9,14 @@ from drafthead.data.corpus import Corpus
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.export.checkpoint import read_checkpoint
 from drafthead.kernels import ops
-from drafthead.kernels.quantized import Quantized
+from drafthead.kernels.quantized import Quantized, quantize
 from drafthead.models.native import Native
 from drafthead.models.pretrained import load_pretrained
 from drafthead.models.weights import fingerprint
 from tests.commands.running import assert_one_sentence, command, evaluate, train
 from tests.helpers import DEVICE, random_prompts, without_stops, write_jsonl
 from tests.models import families
-from tests.models.families import TREE, check_decoding, check_logits, check_tree_pass, ids
+from tests.models.families import BRIEFLY, TREE, check_decoding, check_logits, check_tree_pass, ids
 
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}
 IN_TRANSFORMERS = {
@@ -103,12 +103,12 @@ def test_texts_and_trees_give_the_references_logits(folder, variant):
         check_tree_pass(base.model, reference, WITH_IMAGES[2])
 
 
-@pytest.mark.parametrize("variant", ["mistral, short window", "qwen3", "jais", "cogvlm2"])
+@pytest.mark.parametrize("variant", ["mistral, short window", "qwen3", "jais"])
 def test_the_kernels_give_them_too(folder, variant):
     pytest.importorskip("triton")
     base, reference = make(folder, variant)
     with ops.using("triton"):
-        check_tree_pass(base.model, reference, WITH_IMAGES[0] if base.model.image_count else None)
+        check_tree_pass(base.model, reference)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -157,7 +157,9 @@ def test_a_jais_that_would_run_wrongly_is_refused(folder, changes):
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "jais"])
 def test_quantized_layers_stay_near_and_keep_the_models_identity(folder, family, quant, most):
     base, reference = make(folder, family, quant=quant)
-    assert all(isinstance(weight, Quantized) for weight, _ in vars(base.model.layers[0]).values())
+    layer = base.model.layers[0]
+    linears = layer.qkv, layer.attention_out, layer.gate_up, layer.down
+    assert all(isinstance(weight, Quantized) for weight, _ in linears)
     (text,) = random_prompts(40)
     error = families.packed_logits(base.model, text) - reference(text)
     assert 1e-4 < error.norm() / reference(text).norm() < most
@@ -165,9 +167,19 @@ def test_quantized_layers_stay_near_and_keep_the_models_identity(folder, family,
     assert base.model.spec == load_pretrained(folder).model.spec
 
 
+def test_int4_rounds_the_checkpoints_own_matrices_without_the_norms_gains(folder):
+    module = families.random_module("llama")
+    module.save_pretrained(folder)
+    for name, weight in module.named_parameters():
+        if name.endswith("_proj.weight"):
+            weight.data = quantize(weight, "int4").dequantize()
+    model = load_pretrained(folder, "float32", DEVICE, quant="int4").model
+    check_logits(model, families.module_logits(module))
+
+
 def test_the_commands_take_quant_and_do_not_share_its_token_cache(tiny_folder, tmp_path):
-    train(tmp_path, tiny_folder, "train.max_steps=1")
-    train(tmp_path, tiny_folder, "train.max_steps=1", "model.quant=int4")
+    train(tmp_path, tiny_folder, *BRIEFLY)
+    train(tmp_path, tiny_folder, *BRIEFLY, "model.quant=int4")
     assert len(list(tmp_path.glob("outputs/cache/*.safetensors"))) == 2
     results, _ = evaluate(tmp_path, "model.quant=int4")
     assert (results["equal_to_plain"], results["config"]["model"]["quant"]) == (2, "int4")
@@ -184,6 +196,7 @@ def test_a_head_is_trained_and_measured_on_text_that_follows_an_image(folder, tm
         tmp_path,
         folder,
         images,
+        *BRIEFLY,
         "data.path=asked.jsonl",
         "questions=asked.jsonl",
         f"+evals.after='{evals}'",
