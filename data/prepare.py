@@ -131,7 +131,7 @@ def _cache_key(base: Pretrained, settings: DataSettings) -> str:
     made_by = [
         model.spec.fingerprint,
         model.context_length,
-        str(model.dtype),
+        str(model.dtype) + (model.quant or ""),
         base.repetition_penalty,
     ]
     text = json.dumps([described, made_by, base.chat.fingerprint()], sort_keys=True)

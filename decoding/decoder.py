@@ -57,6 +57,8 @@ class TreeDecoder:
         require_flag("invariant", invariant)
         if invariant and model.device.type == "cuda" and not ops.uses_triton(model.device):
             raise InputError("On a GPU, invariant needs the Triton kernels, which do not run here.")
+        if invariant and (reason := model.why_not_invariant):
+            raise InputError(f"{model.spec.name} cannot be invariant: {reason}.")
         self.head_parameters = 0
         if head is not None:
             check_fits(head.base, model.spec, allow_other_base)
@@ -163,7 +165,7 @@ class TreeDecoder:
                 f"{name} has {len(ids)} tokens, which leaves no room for an answer in the "
                 f"model's context of {model.context_length}."
             )
-        if min(ids) < 0 or max(ids) >= model.spec.vocab_size:
+        if min(ids) < 0 or max(ids) >= model.spec.vocab_size + model.image_count:
             raise InputError(f"{name} has a token id outside 0 to {model.spec.vocab_size - 1}.")
         return ids
 

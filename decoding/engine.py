@@ -87,7 +87,7 @@ class Engine:
             self._ready = None  # frees the old cache first
             batch = self.stepper.new_batch(rows, slots)
             step: Work = partial(self.stepper.step, batch, sampling)
-            if self.device.type == "cuda":
+            if self.device.type == "cuda" and self.stepper.model.captures_trees:
                 compile_together([*works, step], self.device)
                 step = capture(step, self.device)
             self._ready = (rows, slots, sampling), batch, step

@@ -17,7 +17,8 @@ MOST_ALONE = 32  # for more prompts, one uncaptured pass over them all takes les
 class Prefiller:
     def __init__(self, stepper: Stepper, sampling: Sampling) -> None:
         self.stepper, self.sampling, self.device = stepper, sampling, stepper.model.device
-        self._graphs = Graphs(self.device) if self.device.type == "cuda" else None
+        captures = self.device.type == "cuda" and stepper.model.captures_texts
+        self._graphs = Graphs(self.device) if captures else None
         self._captured: dict[int, tuple[Batch, Work]] = {}
 
     def _padded(self, request: Request) -> int | None:

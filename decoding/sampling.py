@@ -37,6 +37,7 @@ class Sampling:
 def penalize(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
     """Lower the logits [B, N, V] of the tokens `seen` [B, N, M] on each node's own path."""
     logits = logits.float()
+    seen = seen.where(seen < logits.shape[-1], 0)  # an image counts as token 0
     old = logits.gather(-1, seen)
     return logits.scatter(-1, seen, torch.where(old < 0, old * penalty, old / penalty))
 

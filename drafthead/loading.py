@@ -12,6 +12,7 @@ from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError
 from drafthead.export import apple, speculators
 from drafthead.files import read_json_object
+from drafthead.models.images import ImageSource
 from drafthead.models.pretrained import find_folder, load_pretrained
 
 
@@ -41,7 +42,7 @@ class Decoder(TreeDecoder):
     @classmethod
     def from_pretrained(
         cls,
-        name: str | os.PathLike[str],
+        name: str | os.PathLike[str] | torch.nn.Module,
         *,
         head: Drafter | str | os.PathLike[str] | None = None,
         dtype: str | torch.dtype | None = None,
@@ -50,15 +51,20 @@ class Decoder(TreeDecoder):
         lookup: bool = False,
         allow_other_base: bool = False,
         invariant: bool = False,
+        quant: str | None = None,
+        tokenizer: Any = None,
+        images: ImageSource | None = None,
+        device_map: str | None = None,
     ) -> Self:
-        """Load the base model `name`, a folder or a Hub name. With no head, decoding is plain.
+        """Load the base model `name`, a folder, a Hub name or a transformers model.
 
+        With no head, decoding is plain. The last four options are in docs/models.md.
         `lookup` also drafts what followed earlier occurrences of the latest tokens.
         `allow_other_base` lets a head run on other weights of the same sizes, such as a fine-tune.
         With `invariant`, the output is the same for any head, tree and batch in half precision too.
         """
         if isinstance(head, str | os.PathLike):
             head = load_head(head)
-        return cls(
-            load_pretrained(name, dtype, device), head, tree, allow_other_base, lookup, invariant
-        )
+        options: Any = {"quant": quant, "tokenizer": tokenizer, "device_map": device_map}
+        base = load_pretrained(name, dtype, device, images=images, **options)
+        return cls(base, head, tree, allow_other_base, lookup, invariant)

@@ -57,7 +57,8 @@ def run_benchmark(
     exact = TreeDecoder(decoder.base, invariant=True) if decoder.invariant else None
     size = settings.batch_size
     turn = 1 if size == 1 else size * BATCHES_A_TURN
-    peer = Transformers(decoder.base) if settings.transformers_prompts and size == 1 else None
+    compared = settings.transformers_prompts and size == 1 and decoder.base.model.in_transformers
+    peer = Transformers(decoder.base) if compared else None
     by_length, startup = sorted(encoded, key=len), 0.0
     for batch in (by_length[-size:], by_length[:size]):
         warm = time_decoder(decoder, batch, WARM_UP_TOKENS, sampling, seed, size)

@@ -48,10 +48,10 @@ class Transformers:
         from transformers import AutoModelForCausalLM
 
         self.base, self.device = base, base.model.device
-        model: Any = AutoModelForCausalLM.from_pretrained(
-            base.folder, dtype=base.model.dtype, use_safetensors=True, trust_remote_code=False
+        model: Any = base.model.module or AutoModelForCausalLM.from_pretrained(
+            str(base.folder), dtype=base.model.dtype, use_safetensors=True, trust_remote_code=False
         )
-        self.model = model.to(self.device)
+        self.model = base.model.module or model.to(self.device)
 
     def _generate(self, *args: Any, **settings: Any) -> torch.Tensor:
         # cuDNN's attention plans anew for each length, which would slow this baseline unfairly.

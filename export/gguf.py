@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from drafthead.errors import InputError
-from drafthead.export.checkpoint import SLOPES, Checkpoint
+from drafthead.export.checkpoint import Checkpoint
 from drafthead.export.gguf_tokenizer import add_tokenizer
 from drafthead.export.writing import cast, raw_bytes
+from drafthead.models.families import SLOPES
 
 FAMILIES = ("llama", "jais", "jais2")
 FILE = "model.gguf"

@@ -77,7 +77,7 @@ class Learner:
         head.to(model.device).attach(model)
 
         objective = Objective(model, head.train(), loss)
-        captured = settings.capture and model.device.type == "cuda"
+        captured = settings.capture and model.device.type == "cuda" and model.captures_texts
         self.rows = settings.accumulate * processes.count
         self.shape = row_shape(corpus, settings.batch_tokens)
         self.step: TrainStep | SummedStep

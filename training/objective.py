@@ -45,10 +45,10 @@ def unroll(
         yield vectors[0]
 
 
-def output_rows(head: Drafter, device: torch.device) -> Tensor:
+def output_rows(head: Drafter, device: torch.device, images: int = 0) -> Tensor:
     """For each of the base model's tokens, its row in the head's output; -1 where it has none."""
     ids = torch.arange(head.vocab_size, device=device)
-    rows = ids.new_full((head.base.vocab_size,), -1)
+    rows = ids.new_full((head.base.vocab_size + images,), -1)
     rows[ids if head.token_ids is None else head.token_ids] = ids
     return rows
 
@@ -63,7 +63,7 @@ class Objective(nn.Module):
         # Weights stay fp32. Products are bf16, which needs no loss scaling, beside a half model.
         self.mixed = model.dtype != torch.float32 and has_bf16(model.device)
         self.project = model.output.restricted_to(head.token_ids)
-        self.rows = output_rows(head, model.device)
+        self.rows = output_rows(head, model.device, model.image_count)
 
     def count(self, row: Packed) -> Tensor:
         """[depth]: the tokens that each depth's loss covers."""

@@ -29,11 +29,14 @@ _STARTED = f"{datetime.now():%Y%m%d-%H%M%S}"
 OUTPUTS = Path("outputs")
 LATEST = OUTPUTS / "latest_head.txt"
 COMMON_KEYS = ("device", "seed", "output_dir", "model", "tree")
+MODEL_OPTIONS = ("quant", "tokenizer", "images", "device_map")
 PATH_KEYS = (
     "head",
     "init_head",
     "output_dir",
     "model.name",
+    "model.tokenizer",
+    "model.images",
     "data.path",
     "data.cache_dir",
     "bench.path",
@@ -118,7 +121,7 @@ def _quoted(argument: str) -> str:
 def resolved(config: DictConfig) -> Config:
     from drafthead.models.hardware import pick_device
 
-    check_keys(config.model, ("name", "dtype"), "model")
+    check_keys(config.model, ("name", "dtype", *MODEL_OPTIONS), "model")
     for key in PATH_KEYS:  # an unset shell variable, as a rule
         if OmegaConf.select(config, key) == "":
             raise InputError(f"{key}= is empty.")
@@ -127,6 +130,10 @@ def resolved(config: DictConfig) -> Config:
         return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except OmegaConfBaseException as error:
         raise InputError(f"The config is not valid: {first_line(error)}.") from error
+
+
+def model_options(config: Config) -> dict[str, Any]:
+    return {key: config["model"].get(key) for key in MODEL_OPTIONS}
 
 
 def check_keys(given: object, known: Collection[str], group: str = "") -> None:

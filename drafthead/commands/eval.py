@@ -14,6 +14,7 @@ from drafthead.commands.common import (
     Config,
     Figures,
     check_keys,
+    model_options,
     output_dir,
     run,
     settings_of,
@@ -87,6 +88,7 @@ def job(config: Config, folder: Path | None = None) -> Figures:
         lookup=config["lookup"],
         invariant=config["invariant"],
         allow_other_base=config["allow_other_base"],
+        **model_options(config),
     )
     if config["repetition_penalty"] is None:
         sampling = replace(sampling, repetition_penalty=decoder.base.repetition_penalty)

@@ -21,6 +21,7 @@ from drafthead.commands.common import (
     Config,
     Figures,
     check_keys,
+    model_options,
     output_dir,
     resolved,
     run,
@@ -100,7 +101,9 @@ def _train(
         earlier = load_head(str(config["init_head"]), allow_code=config["allow_code"])
         config["drafter"] = _drafter_config(earlier, config["drafter"])
         name = name or earlier.base.name
-    base = load_pretrained(name and str(name), config["model"]["dtype"], device)
+    base = load_pretrained(
+        name and str(name), config["model"]["dtype"], device, **model_options(config)
+    )
     torch.manual_seed(seed)
     head = make_head(config["drafter"], base.model.spec)
     if earlier is not None:
@@ -166,6 +169,8 @@ def _eval_configs(config: Config) -> dict[str, Config]:
         composed[name] = evaluation = resolved(raw)
         evaluation["allow_code"] = True  # the code that was just trained
         evaluation["model"]["dtype"] = config["model"]["dtype"]
+        for key, value in model_options(config).items():
+            evaluation["model"][key] = evaluation["model"][key] or value
         evaluation["bench"]["path"] = evaluation["bench"]["path"] or config["questions"]
         eval_command.check(evaluation)
     return composed
