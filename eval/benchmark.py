@@ -113,7 +113,8 @@ class _Race:
 
     def _peer_runs(self, question: Question) -> bool:
         wanted = self.settings.transformers_prompts * (self.settings.batch_size == 1)
-        return self.seen[question.prompt.category] < wanted
+        known = self.decoder.base.model.in_transformers
+        return known and self.seen[question.prompt.category] < wanted
 
     def warm_up(self, questions: Sequence[Question]) -> float:
         """The seconds that speculative decoding took to compile and capture."""

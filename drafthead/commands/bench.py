@@ -10,6 +10,7 @@ from drafthead.commands.common import (
     Config,
     Figures,
     check_keys,
+    model_options,
     output_dir,
     run,
     settings_of,
@@ -124,6 +125,7 @@ class Bench:
         source = _head_source(self.config["head"])
         self.head = load_head(source, allow_code=self.config["allow_code"]) if source else None
         settings = {key: self.config[key] for key in ("device", "tree", "lookup")}
+        settings |= model_options(self.config)
         name = _model_name(self.config, self.head)
         return settings | {"name": name, "head": source, "dtype": self.config["model"]["dtype"]}
 

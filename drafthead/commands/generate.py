@@ -7,7 +7,7 @@ import sys
 from functools import partial
 
 from drafthead.commands import eval as eval_command
-from drafthead.commands.common import COMMON_KEYS, Config, Figures, check_keys, run
+from drafthead.commands.common import COMMON_KEYS, Config, Figures, check_keys, model_options, run
 from drafthead.errors import InputError, require_flag
 
 SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
@@ -47,6 +47,7 @@ def job(config: Config, prompt: str | None) -> Figures:
     decoder = Decoder.from_pretrained(
         eval_command._model_name(config, head),
         head=head,
+        **model_options(config),
         dtype=config["model"]["dtype"],
         **{key: config[key] for key in OPTIONS},
     )

@@ -108,20 +108,20 @@ def linear(
 
 
 def add_linear(
-    x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor, norm: Norm
-) -> tuple[Tensor, Norm]:
+    x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor
+) -> tuple[Tensor, Tensor | None]:
     added = as_rows(residual)
     trained = needs_grad(x, weight if isinstance(weight, Tensor) else None, bias, residual)
     prepared = INVARIANT or 1 < len(added) <= MOST_PREPARED  # one row's norm costs nothing
     if trained or torch.is_autocast_enabled(x.device.type) or not prepared:
-        return linear(x, weight, bias, residual=residual), norm
+        return linear(x, weight, bias, residual=residual), None
     operands, rows, layout = prepare(x, weight, bias)
     squares = x.new_empty(rows, layout.tiles(1), dtype=torch.float32)
     ends = Ends(residual.new_empty(residual.shape), added, added.stride(0), squares)
     launch(
         _linear, (layout.tiles(rows),), operands, ends, rows, None, None, layout, **layout.options
     )
-    return ends.out, norm._replace(squares=squares)
+    return ends.out, squares
 
 
 def _in_pieces(

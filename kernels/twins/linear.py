@@ -51,10 +51,10 @@ def linear(
 
 
 def add_linear(
-    x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor, norm: Norm
-) -> tuple[Tensor, Norm]:
-    """`x @ weight.T + bias + residual`, and the norm to read that with, which a kernel prepares."""
-    return linear(x, weight, bias, residual=residual), norm
+    x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """`x @ weight.T + bias + residual`, and from a kernel its `Norm.squares`, where they help."""
+    return linear(x, weight, bias, residual=residual), None
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -66,7 +66,8 @@ def test_a_sum_prepares_the_norm_that_reads_it(path):
     reader = randn(20, 38, dtype=torch.float16)
 
     def two_layers(x, weight, bias, residual, reader):
-        total, norm = ops.add_linear(x, weight, bias, residual, Norm(None, 1e-5))
+        total, squares = ops.add_linear(x, weight, bias, residual)
+        norm = Norm(None, 1e-5, squares)
         return torch.cat([total, ops.linear(total, reader, norm=norm)], dim=-1)
 
     args = (x, weight, bias, residual, reader)
