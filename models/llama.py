@@ -54,7 +54,7 @@ class Llama(Native):
         def block(index: int, x: Tensor, kv: Tensor) -> Tensor:  # five launches, for a few rows
             nonlocal squares
             layer = self.layers[index]
-            norm = layer.attention_norm._replace(squares=squares)
+            norm = _given(layer.attention_norm, squares)
             if self.head_norms:  # which come between the product and the rotation: three more
                 qkv = ops.linear(x, *layer.qkv, norm=norm)
                 q = self._turn_and_cache(qkv, turn, slots, kv, *self.head_norms[index])
@@ -84,12 +84,16 @@ class Llama(Native):
         self, layer: Layer, x: Tensor, seen: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         x, squares = ops.add_linear(seen.flatten(-2), *layer.attention_out, x)
-        norm = layer.mlp_norm._replace(squares=squares)
+        norm = _given(layer.mlp_norm, squares)
         gated = ops.linear(x, *layer.gate_up, norm=norm, activation="swiglu")
         return ops.add_linear(gated, *layer.down, x)
 
     def _final_norm(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x, self.final_gain, self.eps)
+
+
+def _given(norm: Norm | None, squares: Tensor | None) -> Norm | None:
+    return norm and norm._replace(squares=squares)
 
 
 def _shapes(config: Any, tied: bool) -> Shapes:

@@ -55,7 +55,10 @@ def test_a_wrong_or_unknown_command_fails(stand_ins, tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("real")
-@pytest.mark.parametrize(("page", "name"), [("README.md", "result"), ("docs/api.md", "results")])
+@pytest.mark.parametrize(
+    ("page", "name"),
+    [("README.md", "result"), ("docs/api.md", "results"), ("docs/models.md", "result")],
+)
 def test_the_decoding_examples_run(page, name, monkeypatch):
     monkeypatch.chdir(ROOT)
     code = (ROOT / page).read_text().split("```python\n")[1].split("```")[0]

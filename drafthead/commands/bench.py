@@ -45,7 +45,7 @@ def job(config: Config) -> Figures:
     from drafthead.models.hardware import describe
 
     disable_progress_bar()
-    bench = Bench(_checked(config))
+    bench = Bench(checked(config))
     path = output_dir(config, "bench") / "bench.json"
     results: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
@@ -69,7 +69,7 @@ def job(config: Config) -> Figures:
     return {}
 
 
-def _checked(config: Config) -> Config:
+def checked(config: Config) -> Config:
     from drafthead.eval.bench import decoders, shapes
 
     check_keys(config, (*COMMON_KEYS, *COUNTS, *LISTS, *GROUPS, *OTHERS))

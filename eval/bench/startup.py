@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import drafthead
 from drafthead.errors import InputError
 from drafthead.eval.bench.timer import Row
 
@@ -33,7 +32,7 @@ print(json.dumps([*marks, time.time()]))
 
 def time_startup(settings: Mapping[str, Any]) -> Iterator[Row]:
     """`settings` are those of `Decoder.from_pretrained`. Its head must be trusted."""
-    paths = [str(Path(drafthead.__file__).parents[1]), *filter(None, sys.path)]
+    paths = [str(Path(__file__).parents[3]), *filter(None, sys.path)]  # this very package first
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"TRITON_CACHE_DIR": cache, "PYTHONPATH": os.pathsep.join(paths)}
         for kernels in ("not compiled", "cached"):

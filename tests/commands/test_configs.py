@@ -4,6 +4,7 @@ import pytest
 import torch
 from hydra.utils import get_class
 
+from drafthead.commands import bench
 from drafthead.commands.common import check_keys, settings_of
 from drafthead.data.prepare import DataSettings
 from drafthead.decoding.trees import make_tree
@@ -43,6 +44,9 @@ def test_every_config_composes_into_valid_settings(monkeypatch, choice, device):
             if "\nhead:" in (ROOT / f"configs/{choice.replace('=', '/')}.yaml").read_text()
             else "train"
         ]
+    if group == "shape":
+        assert bench.checked(composed("speed", choice))["shape"]["hidden_size"] > 0
+        return
     assert users, f"no command has the group {group}"
     for name in users:
         config = composed(name, choice)

@@ -4,6 +4,21 @@ import pytest
 from tests.helpers import DEVICE
 
 
+@pytest.fixture(autouse=True)
+def numbers_are_numbers(monkeypatch):
+    """A GPU's launcher refuses None for a `float` argument, which the interpreter lets pass."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    run = InterpretedFunction.run
+
+    def checked(self, *args, **options):
+        for name, value in zip(self.arg_names, args, strict=False):
+            assert value is not None or self.fn.__annotations__[name] is not float, name
+        return run(self, *args, **options)
+
+    monkeypatch.setattr(InterpretedFunction, "run", checked)
+
+
 @pytest.fixture
 def ordered_sums(monkeypatch):
     """A GPU sums a product's terms in order. The interpreter leaves them to BLAS, in any order."""
