@@ -154,7 +154,7 @@ class Stepper:
     def step(self, batch: Batch, sampling: Sampling, watch: Watch | None = None) -> None:
         """Draft a tree, verify it in one pass of the base model, and keep the accepted path."""
         text = batch.text
-        tree = self._draft(batch, sampling)
+        tree = self.draft(batch, sampling)
         positions = text.lengths[:, None] + tree.depths
         with INVARIANT.on(self.invariant):  # drafts change no output, so they need not be
             hidden, features = self.model.forward(
@@ -172,7 +172,7 @@ class Stepper:
             unread.last.copy_(depth)
         ops.append(text, tokens, depth, self.stops)
 
-    def _draft(self, batch: Batch, sampling: Sampling) -> Tree:
+    def draft(self, batch: Batch, sampling: Sampling) -> Tree:
         at = batch.text.lengths[:, None]
         (tokens,), unread, embed = reorder((batch.text.tokens,), at), batch.unread, self.model.embed
         if not self.depth:

@@ -38,7 +38,8 @@ class Drafter(nn.Module, ABC):
     usual_depth = 5  # of a default tree: about where one more depth stops paying for itself
     calibration: Sequence[Confidence] = (UNCALIBRATED,)  # by depth; training fits it
     tuned: Sequence[Any] = ()  # the trees that `drafthead tune` stored beside it
-    output_bias: Tensor | None = None  # of the logits; only `freeze` may set one
+    is_frozen = False
+    frozen_bias: Tensor | None = None  # of the logits; only `freeze` may set one
     token_ids: Tensor | None  # the draft vocabulary: the token that each output row stands for
     _history: Mapping[str, Any] | None = None  # what its config.json says of its training
 
@@ -119,8 +120,10 @@ class Drafter(nn.Module, ABC):
     def for_decoding(self, model: BaseModel) -> "Drafter":
         """A frozen copy, with the model's device and dtype."""
         head = copy.deepcopy(self).to(model.device, model.dtype).eval()
-        head.attach(model)
-        head.freeze()
+        if not head.is_frozen:
+            head.attach(model)
+            head.freeze()
+            head.is_frozen = True
         return head
 
     def confidence(self, depth: int) -> Confidence:

@@ -108,7 +108,7 @@ class ReDrafterAttn(Drafter):
         q = ops.rotate(q, positions, ROPE_THETA, norm=self.query_norm.inline)
         seen = ops.tree_attention(q, *context, Visible(end, first))
         x = self.last_mlp(self.attention_out(seen.flatten(2), residual=x), self.last_norm)
-        s, merged = self.state_norm(x), self.output_bias is not None
+        s, merged = self.state_norm(x), self.frozen_bias is not None
         return (s, anchor, positions, end, first), s if merged else self.to_hidden(s)
 
     def output(self, depth: int) -> Tensor:
@@ -128,7 +128,7 @@ class ReDrafterAttn(Drafter):
         if self.options["width"] <= self.base.hidden_size:  # one product then reads less than two
             rows = self.lm_head.float()
             rows = rows - rows.mean(0)  # no probability changes, and less is lost to rounding
-            self.output_bias = rows @ self.to_hidden.bias.float()
+            self.frozen_bias = rows @ self.to_hidden.bias.float()
             merged = (rows @ self.to_hidden.weight.float()).to(self.lm_head.dtype)
             del self.lm_head
             self.lm_head = merged

@@ -70,6 +70,10 @@ def save_head(
     keep_earlier: bool = False,
 ) -> None:
     """Replace `folder` with the head. `training` is a record for people and model cards."""
+    if head.is_frozen:
+        raise InputError(
+            "A decoder's copy of a head cannot be saved; save the one that it was given."
+        )
     tensors = {
         name: tensor.to(dtype) if tensor.is_floating_point() else tensor
         for name, tensor in head.state_dict().items()

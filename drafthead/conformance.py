@@ -161,7 +161,7 @@ def consistent(specimen: Specimen) -> Iterator[str]:
 
     def watched(state: Any, embeddings: Tensor, depth: int, context: Any) -> Any:
         state, vectors = step(state, embeddings, depth, context)
-        logits.extend(F.linear(vectors[0], head.output(depth), head.output_bias))
+        logits.extend(F.linear(vectors[0], head.output(depth), head.frozen_bias))
         return state, vectors
 
     head.step = watched  # type: ignore[method-assign]

@@ -88,7 +88,7 @@ def drafting_share(
 
     @CHAINED.on()
     def draft() -> None:
-        engine.stepper._draft(batch, sampling)
+        engine.stepper.draft(batch, sampling)
 
     # Launched one by one, its kernels would take longer than they do in the step's graph.
     alone = draft if isinstance(step, partial) else capture(draft, model.device)
@@ -138,6 +138,6 @@ def overlaps(
         seen = torch.where(positions <= roots[:, None], tokens, tokens[0, 0])[None]
         p = chances(penalize(model.output(hidden[:, roots]), seen, sampling.repetition_penalty))
         logits = ops.linear(vectors[:, roots - 1], head.output(0)).float()
-        q = chances(logits if head.output_bias is None else logits + head.output_bias)
+        q = chances(logits if head.frozen_bias is None else logits + head.frozen_bias)
         found.append(q.minimum(p if head.token_ids is None else p[:, head.token_ids]).sum(-1))
     return torch.cat(found)

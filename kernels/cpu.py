@@ -4,6 +4,7 @@ BLAS repacks the weight in every call, which costs more than multiplying by it. 
 packed copy, and then eight rows take little longer than one.
 """
 
+import threading
 from functools import cache
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 ROWS = 8  # that the layout is chosen for; it serves other counts too
 MOST_BYTES = 4 << 30  # of all the copies; the rest of a larger model goes to BLAS
 _copies = WeakIdKeyDictionary()  # a weight -> its version, and its packed copy or None
+_lock = threading.Lock()  # decoders in several threads share the copies
 
 
 @cache
@@ -28,13 +30,14 @@ def packed_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | N
     suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() > 0
     if not (suits and _available()) or weight.is_inference():
         return None
-    version, packed = _copies.get(weight, (None, None))
-    if version != weight._version:
-        held = sum(key.nbytes for key, (_, copy) in _copies.items() if copy is not None)
-        fits = held + weight.nbytes <= MOST_BYTES
-        dense = weight.detach().contiguous()
-        packed = torch.ops.mkldnn._reorder_linear_weight(dense, ROWS) if fits else None
-        _copies[weight] = weight._version, packed
+    with _lock:
+        version, packed = _copies.get(weight, (None, None))
+        if version != weight._version:
+            held = sum(key.nbytes for key, (_, copy) in _copies.items() if copy is not None)
+            fits = held + weight.nbytes <= MOST_BYTES
+            dense = weight.detach().contiguous()
+            packed = torch.ops.mkldnn._reorder_linear_weight(dense, ROWS) if fits else None
+            _copies[weight] = weight._version, packed
     if packed is None:
         return None
     return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), packed, bias, "none", [], "")

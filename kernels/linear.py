@@ -40,9 +40,9 @@ def linear(
         raise InputError("out= cannot be used where a gradient is needed.")
 
     # One block would overwrite what another has yet to read.
-    shared = out is not None and any(
-        _memory(t) == _memory(out) and not (t is residual and t.is_set_to(out)) for t in inputs
-    )
+    in_place = out is not None and residual is not None and residual.is_set_to(out)
+    read = [t for t in (x, weight, bias, None if in_place else residual) if isinstance(t, Tensor)]
+    shared = out is not None and any(_memory(t) == _memory(out) for t in read)
     with torch.autocast(x.device.type, enabled=False):
         result = ops.linear(
             x,

@@ -9,7 +9,6 @@ from torch import Tensor
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Norm, Visible
 from drafthead.models.cache import KVCache, within
-from drafthead.models.families import Shapes, shapes
 from drafthead.models.native import Block, Layer, Loader, Native
 from drafthead.models.rope import rope_of
 
@@ -94,8 +93,3 @@ class Llama(Native):
 
 def _given(norm: Norm | None, squares: Tensor | None) -> Norm | None:
     return norm and norm._replace(squares=squares)
-
-
-def _shapes(config: Any, tied: bool) -> Shapes:
-    """The checkpoint's tensors, by transformers' names."""
-    return shapes(config.model_type, config, tied)

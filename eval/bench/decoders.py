@@ -68,13 +68,14 @@ def time_peers(
     sides: dict[str, Callable[[list[int], int], Timed]] = {
         "plain": partial(ours, TreeDecoder(base))
     }
-    if decoder.tree.nodes > 1 and (decoder.head or decoder.lookup):
+    if decoder.head_parameters or decoder.lookup:
         sides["speculative"] = partial(ours, decoder)
     for mode in modes:
         peer = Peer(base, mode, assistant, max(map(len, prompts)) + max(tokens, WARM_UP_TOKENS))
         sides[PEERS[mode]] = partial(peer.time, sampling=GREEDY, seed=0)
     startup = {}
-    for name, side in sides.items():
+    # Ours come last: torch.compile frees every cuBLAS workspace, even one that a graph points into.
+    for name, side in reversed(sides.items()):
         started = clock(base.model.device)
         side(prompts[0], WARM_UP_TOKENS)
         startup[name] = clock(base.model.device) - started

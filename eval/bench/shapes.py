@@ -7,7 +7,8 @@ import torch
 
 from drafthead.errors import InputError, first_line, require_count
 from drafthead.models.base import ModelSpec
-from drafthead.models.llama import Llama, _shapes
+from drafthead.models.families import shapes
+from drafthead.models.llama import Llama
 
 SIZES = (
     "vocab_size",
@@ -35,7 +36,7 @@ def random_model(shape: Mapping[str, Any], dtype: torch.dtype, device: torch.dev
         raise InputError(f"The shape is not valid: {first_line(error)}.") from error
     tensors = {
         name: torch.empty(size, dtype=dtype, device=device).normal_(float(len(size) == 1), 0.02)
-        for name, size in _shapes(config, config.tie_word_embeddings).items()
+        for name, size in shapes("llama", config, config.tie_word_embeddings).items()
     }
     return Llama("random weights", config, tensors, dtype, device)
 

@@ -35,10 +35,10 @@ def time_steps(
 
     @CHAINED.on()
     def draft() -> None:
-        drafting._draft(state, sampling)
+        drafting.draft(state, sampling)
 
     with torch.no_grad():
-        drafted = drafting._draft(state, sampling)
+        drafted = drafting.draft(state, sampling)
     positions = state.text.lengths[:, None] + drafted.depths
 
     @CHAINED.on()
@@ -48,7 +48,7 @@ def time_steps(
         )
         model.output.best(hidden, None)
 
-    shape = "{nodes} nodes, depth {depth}".format(**builder.describe())
+    shape = f"{builder.nodes} nodes, depth {builder.depth}" if frozen else "one node"
     works: dict[str, Work] = {
         "plain step": partial(plain.step, plain_state, sampling),
         f"step of {shape}": partial(drafting.step, state, sampling),

@@ -34,12 +34,13 @@ def linear(
     max_blocks: int | None = None,
 ) -> Tensor:
     """`activation(norm(x) @ weight.T + bias) + residual`; `max_blocks` concerns only a kernel."""
-    if isinstance(weight, Quantized):
-        weight = weight.dequantize(x.dtype)
+    # Unpacked weights last for one call, so there is no use in a packed copy of them.
+    multiply = F.linear if isinstance(weight, Quantized) else product
+    matrix = weight.dequantize(x.dtype) if isinstance(weight, Quantized) else weight
 
     def layer(rows: Tensor) -> Tensor:
         rows = rows if norm is None else rms_norm(rows, norm.weight, norm.eps)
-        return ACTIVATIONS[activation](product(rows, weight, bias))
+        return ACTIVATIONS[activation](multiply(rows, matrix, bias))
 
     if INVARIANT:
         rows = [layer(row.clone()) for row in x.reshape(-1, 1, x.shape[-1])]

@@ -41,7 +41,7 @@ def test_peers_and_batches_run_on_a_real_model_and_head(tiny, trained_head, tmp_
     write_jsonl(tmp_path / "q.jsonl", [{"prompt": f"question {i}"} for i in range(3)])
     settings = ["head=head", "bench.path=q.jsonl", "max_new_tokens=8", "contexts=[0,60]"]
     peers = ["peers=[eager,prompt_lookup,assisted]", f"assistant={tiny.folder}"]
-    results = bench(tmp_path, "parts=[peers,batches]", "batch_sizes=[1,8]", *settings, *peers)
+    results = bench(tmp_path, "parts=[batches,peers]", "batch_sizes=[1,8]", *settings, *peers)
     assert [row["decoder"] for row in results["peers"]][:2] == ["plain", "speculative"]
     assert [row["tokens/s"] > 0 for row in results["peers"]] == [True] * 5
     assert [row["nodes"] for row in results["batches"]] == [8, 1, 8, 1]

@@ -1,7 +1,10 @@
+import pytest
 import torch
 
+from drafthead import InputError
 from drafthead.drafters import layers
 from drafthead.models.cache import KVCache
+from tests.helpers import random_head
 
 
 def test_a_head_attends_as_far_back_in_training_as_in_decoding(monkeypatch):
@@ -12,3 +15,23 @@ def test_a_head_attends_as_far_back_in_training_as_in_decoding(monkeypatch):
     cache = KVCache.empty(1, 1, 4, 1, 8, keys)
     _, span = layers.remember(keys[:, :5], keys[:, :5], positions[:, :5], cache)
     assert [x.tolist() for x in span] == [end[:, :5].tolist(), first[:, :5].tolist()]
+
+
+def test_a_frozen_copy_is_not_frozen_again_or_saved(tiny, tmp_path):
+    head = random_head(tiny, "redrafter_attn", train_output=True)
+    head.options["width"] = 0  # so that its output is merged, as a narrow head's is
+    once = head.for_decoding(tiny.model)
+    assert once.frozen_bias is not None
+    assert torch.equal(once.for_decoding(tiny.model).output(0), once.output(0))
+    with pytest.raises(InputError, match="cannot be saved"):
+        once.save_pretrained(tmp_path / "head")
+    assert not (tmp_path / "head" / "model.safetensors").exists()
+
+
+def test_a_merged_output_gives_the_same_probabilities(tiny):
+    head = random_head(tiny, "redrafter_attn")
+    head.options["width"] = 0
+    frozen, s = head.for_decoding(tiny.model), torch.randn(3, 64, device=tiny.model.device)
+    want = (head.to_hidden(s) @ head.output(0).T).log_softmax(-1)
+    got = (s @ frozen.output(0).T + frozen.frozen_bias).log_softmax(-1)
+    torch.testing.assert_close(got, want)

@@ -14,7 +14,7 @@ PROMPT, ANSWER = [5, 6, 7], [8, 5, 9, 10]
 def test_the_rejection_rate_is_how_often_that_rule_accepts(tiny, sampling):
     head = random_head(tiny, "eagle3", draft_vocab_size=24)
     frozen = head.for_decoding(tiny.model)
-    frozen.output_bias = torch.randn(24, device=DEVICE)
+    frozen.frozen_bias = torch.randn(24, device=DEVICE)
     found = overlaps(tiny.model, frozen, PROMPT, ANSWER, sampling)
 
     _, wanted = exact_chances(tiny.model, PROMPT, ANSWER, sampling)
@@ -25,7 +25,7 @@ def test_the_rejection_rate_is_how_often_that_rule_accepts(tiny, sampling):
         following = tiny.model.embed(text[:, 1:])
         state, context = frozen.begin(features, following, positions, None)
         vector = frozen.step(state, following, 0, context)[1][0, -1]
-        logits, order = (frozen.output(0) @ vector + frozen.output_bias).sort(descending=True)
+        logits, order = (frozen.output(0) @ vector + frozen.frozen_bias).sort(descending=True)
         q = (logits[: sampling.top_k] / sampling.temperature).softmax(0)
         q = q[q.cumsum(0) - q < (sampling.top_p or 2)]
         drafts = torch.multinomial(q, 40_000, replacement=True)

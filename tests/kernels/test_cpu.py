@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -19,3 +21,10 @@ def test_a_packed_copy_follows_its_weight_and_dies_with_it():
 def test_no_copy_is_made_past_the_limit(monkeypatch):
     monkeypatch.setattr(cpu, "MOST_BYTES", 0)
     assert cpu.packed_product(torch.randn(1, 8), torch.randn(4, 8), None) is None
+
+
+def test_threads_pack_their_weights_at_the_same_time():
+    x, weights = torch.randn(1, 8), [torch.randn(4, 8) for _ in range(400)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda weight: cpu.packed_product(x, weight, None), weights))
+    torch.testing.assert_close(results, [x @ weight.T for weight in weights])

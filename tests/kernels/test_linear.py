@@ -151,12 +151,13 @@ def test_the_persistent_kernel_keeps_to_its_blocks(rows, monkeypatch):
 
 
 @every_backend
-@pytest.mark.parametrize("target", ["dense", "gapped", "residual", "x"])
+@pytest.mark.parametrize("target", ["dense", "gapped", "residual", "x", "both"])
 def test_out_receives_the_result_even_where_it_is_an_input(backend, target):
     x, weight, bias, residual = operands(torch.float32, outputs=70, inputs=70)
+    residual = x if target == "both" else residual
     want = reference(x, weight, bias, residual)
-    out = {"residual": residual, "x": x}.get(target, randn(2, 3, 70, layout=target))
-    with ops.using(backend):
+    out = {"residual": residual, "x": x, "both": x}.get(target, randn(2, 3, 70, layout=target))
+    with ops.using(backend), forced("tiled"):
         assert linear(x, weight, bias, activation="silu", residual=residual, out=out) is out
     assert_near(out, want, torch.float32)
 
