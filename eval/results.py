@@ -89,6 +89,7 @@ def provenance(decoder: TreeDecoder) -> dict[str, Any]:
     return {
         "model": model.spec.name,
         "dtype": str(model.dtype).removeprefix("torch."),
+        "quant": model.quant,
         "hardware": describe(model.device),
         "versions": versions | {"python": platform.python_version()},
     }

@@ -37,7 +37,10 @@ def heading(results: Mapping[str, Any]) -> str:
         shape += ", width {width}, depth {depth}".format(**tree)
     shape += ", with lookup" * results["lookup"] + "; invariant" * results["invariant"]
     shape += f"; batches of {results['batch_size']}" * (results["batch_size"] > 1)
-    return f"{results['model']}, {results['dtype']}, {results['hardware']}; {shape}"
+    dtype = results["dtype"]
+    if quant := results.get("quant"):
+        dtype += f" with {quant} weights (not in transformers)"
+    return f"{results['model']}, {dtype}, {results['hardware']}; {shape}"
 
 
 def print_results(results: Mapping[str, Any]) -> None:

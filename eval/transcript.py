@@ -77,6 +77,7 @@ class Transcript:
             path.read_bytes().hex() for path in Path(self.base.folder or "").glob("config.json")
         ]
         made_by = [model.spec.fingerprint, config, str(model.dtype), model.device.type, self.source]
+        made_by.append(self.base.chat.fingerprint())  # which covers the features of images
         asked = [(q.ids, None if self.sampling.greedy else q.seed) for q in questions]
         text = json.dumps(
             [made_by, self.base.chat.stop_ids, vars(self.sampling), self.tokens, asked]

@@ -58,6 +58,7 @@ def train(
     """
     step_tokens = settings.batch_tokens * settings.accumulate * processes.count
     decisive = {"model": model.spec.fingerprint, "drafter": kind_of(head), "seed": seed}
+    decisive |= {"model.quant": model.quant}
     decisive |= {"data": resuming.fingerprint(corpus), resuming.STEP_TOKENS: step_tokens}
     decisive |= resuming.dotted(
         drafter=head.options,

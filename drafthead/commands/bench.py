@@ -108,7 +108,8 @@ class Bench:
     def model(self) -> "BaseModel":
         from drafthead.eval.bench.shapes import random_model
 
-        return random_model(self.config["shape"], self.dtype, self.device)
+        quant = self.config["model"].get("quant")
+        return random_model(self.config["shape"], self.dtype, self.device, quant)
 
     @cached_property
     def random_head(self) -> "Drafter":

@@ -1,6 +1,7 @@
 """Real prompts through our decoder: beside transformers' ways to decode, and in batches."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -17,6 +18,9 @@ from drafthead.eval.timing import Timed, Transformers, time_decoder
 from drafthead.models.hardware import clock
 from drafthead.models.pretrained import Pretrained
 
+log = logging.getLogger(__name__)
+
+LOOKUP_TOKENS = 10
 PEERS = {
     "eager": "transformers, eager",
     "compiled": "transformers, compiled with a static cache",
@@ -42,7 +46,7 @@ class Peer(Transformers):
             self.settings["compile_config"] = compiling = CompileConfig()
             vars(compiling)["_compile_all_devices"] = True  # or a CPU would silently stay eager
         elif mode == "prompt_lookup":
-            self.settings["prompt_lookup_num_tokens"] = 10
+            self.settings["prompt_lookup_num_tokens"] = LOOKUP_TOKENS
         elif mode == "assisted" and assistant:
             self.settings["assistant_model"] = Transformers(assistant).model
 
@@ -61,6 +65,9 @@ def time_peers(
 ) -> Iterator[Row]:
     """All take turns on each prompt. A first call, timed apart, warms each up."""
     base = decoder.base
+    if "prompt_lookup" in modes:  # which drafts past the end of the context, and then fails
+        room = base.model.context_length - max(map(len, prompts)) - LOOKUP_TOKENS
+        tokens = max(min(tokens, room), 2)
 
     def ours(side: TreeDecoder, prompt: list[int], count: int) -> Timed:
         return time_decoder(side, [prompt], count, GREEDY, 0)[0]
@@ -70,6 +77,9 @@ def time_peers(
     }
     if decoder.head_parameters or decoder.lookup:
         sides["speculative"] = partial(ours, decoder)
+    if modes and not base.model.in_transformers:
+        log.warning("transformers has no code for this model, so its decoders are left out.")
+        modes = ()
     for mode in modes:
         peer = Peer(base, mode, assistant, max(map(len, prompts)) + max(tokens, WARM_UP_TOKENS))
         sides[PEERS[mode]] = partial(peer.time, sampling=GREEDY, seed=0)

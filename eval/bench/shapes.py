@@ -22,7 +22,9 @@ SIZES = (
 KEYS = (*SIZES, "head_dim", "tie_word_embeddings")
 
 
-def random_model(shape: Mapping[str, Any], dtype: torch.dtype, device: torch.device) -> Llama:
+def random_model(
+    shape: Mapping[str, Any], dtype: torch.dtype, device: torch.device, quant: str | None = None
+) -> Llama:
     """`shape` has the keys of a Llama's config.json."""
     from transformers import LlamaConfig
 
@@ -38,7 +40,7 @@ def random_model(shape: Mapping[str, Any], dtype: torch.dtype, device: torch.dev
         name: torch.empty(size, dtype=dtype, device=device).normal_(float(len(size) == 1), 0.02)
         for name, size in shapes("llama", config, config.tie_word_embeddings).items()
     }
-    return Llama("random weights", config, tensors, dtype, device)
+    return Llama("random weights", config, tensors, dtype, device, quant)
 
 
 def layer_sizes(spec: ModelSpec) -> list[int]:

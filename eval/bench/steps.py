@@ -66,7 +66,11 @@ def time_steps(
     floor = read / bytes_per_millisecond(device)
     for name, spread in times.items():
         yield {"work": name, "ms": spread, "plain steps": spread.median / unit}
-    yield {"work": "reading weights and cache once", "ms": floor, "plain steps": floor / unit}
+    yield {
+        "work": f"reading {'unquantized ' * bool(model.quant)}weights and cache once",
+        "ms": floor,
+        "plain steps": floor / unit,
+    }
 
 
 def _midway(stepper: Stepper, rows: int, context: int) -> Batch:

@@ -76,6 +76,7 @@ def test_the_floor_counts_every_matrix_that_a_step_reads(tiny_folder, tiny):
         ("peers=assisted", "assistant="),
         ("rows=[1,0]", "rows"),
         ("shape.num_key_value_heads=3", "multiple"),
+        ("model.quant=int3", "int3"),
         ("+shape.experts=2", "shape.experts"),
     ],
 )
