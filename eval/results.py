@@ -13,18 +13,13 @@ from drafthead.eval.benchmark import Trial
 from drafthead.eval.definitions import DEFINITIONS, FORMAT_VERSION
 from drafthead.eval.intervals import intervals
 from drafthead.eval.metrics import acceptance_by_depth, tokens_per_step
-from drafthead.eval.timing import Timed
+from drafthead.eval.timing import Timed, decode_rate
 from drafthead.kernels import ops
 from drafthead.models.hardware import describe
 
 
 def _ratio(above: float | None, below: float | None) -> float | None:
     return above / below if above and below else None
-
-
-def _rate(answers: Sequence[Timed]) -> float | None:
-    """Tokens per second, without the prefill and its token."""
-    return _ratio(sum(sum(a.runs) for a in answers), sum(a.decode_seconds for a in answers))
 
 
 def _whole_rate(answers: Sequence[Timed]) -> float | None:
@@ -41,11 +36,11 @@ def summarize(trials: Sequence[Trial], depth: int, batch_size: int = 1) -> dict[
     first_token = statistics.median(a.prefill_seconds for a in ours) * batch_size
     return {
         "tokens_per_step": tokens_per_step(runs),
-        "tokens_per_second": _rate(ours),
-        "speedup": _ratio(_rate(ours), _rate(plain)),
-        "plain_tokens_per_second": _rate(plain),
-        "transformers_tokens_per_second": _rate(theirs),
-        "speedup_over_transformers": _ratio(_rate(ours), _rate(theirs)),
+        "tokens_per_second": decode_rate(ours),
+        "speedup": _ratio(decode_rate(ours), decode_rate(plain)),
+        "plain_tokens_per_second": decode_rate(plain),
+        "transformers_tokens_per_second": decode_rate(theirs),
+        "speedup_over_transformers": _ratio(decode_rate(ours), decode_rate(theirs)),
         "time_to_first_token": first_token if plain else None,
         "end_to_end_speedup": _ratio(_whole_rate(ours), _whole_rate(plain)),
         "acceptance_by_depth": acceptance_by_depth(runs, depth),

@@ -1,5 +1,6 @@
 """One timed answer, from our decoder or from transformers' `generate`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,12 @@ class Timed:
     prefill_seconds: float
     decode_seconds: float
     setup_seconds: float = 0.0  # compiling and capturing
+
+
+def decode_rate(answers: Sequence[Timed]) -> float | None:
+    """Tokens per second, without the prefill and its token."""
+    tokens, seconds = sum(sum(a.runs) for a in answers), sum(a.decode_seconds for a in answers)
+    return tokens / seconds if tokens and seconds else None
 
 
 def time_decoder(

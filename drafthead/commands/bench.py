@@ -15,6 +15,7 @@ from drafthead.commands.common import (
     run,
     settings_of,
 )
+from drafthead.commands.eval import chosen_head
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.files import set_aside, write_json
 
@@ -119,22 +120,20 @@ class Bench:
             return make_head(self.config["drafter"], self.model.spec)
 
     @cached_property
-    def decoder_settings(self) -> dict[str, Any]:
-        from drafthead.commands.eval import _head_source, _model_name
-        from drafthead.loading import load_head
-
-        source = _head_source(self.config["head"])
-        self.head = load_head(source, allow_code=self.config["allow_code"]) if source else None
-        settings = {key: self.config[key] for key in ("device", "tree", "lookup")}
-        settings |= model_options(self.config)
-        name = _model_name(self.config, self.head)
-        return settings | {"name": name, "head": source, "dtype": self.config["model"]["dtype"]}
+    def source(self) -> tuple["Drafter | None", dict[str, Any]]:
+        """The head, and the settings of `Decoder.from_pretrained`, which name it by its path."""
+        config = dict(self.config)  # bench.json keeps `head` as it was given
+        head, name = chosen_head(config)
+        settings = {key: config[key] for key in ("head", "device", "tree", "lookup")}
+        settings |= model_options(config)
+        return head, settings | {"name": name, "dtype": config["model"]["dtype"]}
 
     @cached_property
     def decoder(self) -> "Decoder":
         from drafthead.loading import Decoder
 
-        settings: dict[str, Any] = self.decoder_settings | {"head": self.head}
+        head, named = self.source
+        settings: dict[str, Any] = named | {"head": head}
         return Decoder.from_pretrained(**settings)
 
     def _prompts(self, count: int | None, context: int = 0) -> list[list[int]]:
@@ -191,4 +190,5 @@ class Bench:
     def startup(self) -> Iterable["Row"]:
         from drafthead.eval.bench.startup import time_startup
 
-        return time_startup(self.decoder_settings)
+        _, settings = self.source
+        return time_startup(settings)

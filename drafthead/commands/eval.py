@@ -150,13 +150,19 @@ def load_decoder(config: Config, session: "Session") -> "Decoder":
 
 
 def load_parts(config: Config, session: "Session") -> tuple["Drafter | None", "Pretrained"]:
-    """The config's head and base model. Its `head` is set to the one that was taken."""
+    """The config's head and base model."""
+    head, name = chosen_head(config)
+    source = config["model"] | {"name": name, "device": config["device"]}
+    return head, session.base(**source)
+
+
+def chosen_head(config: Config) -> tuple["Drafter | None", str]:
+    """The config's head, and its base model's name. Its `head` is set to the one that was taken."""
     from drafthead.loading import load_head
 
     config["head"] = _head_source(config["head"])
     head = config["head"] and load_head(config["head"], allow_code=config["allow_code"])
-    source = config["model"] | {"name": _model_name(config, head), "device": config["device"]}
-    return head, session.base(**source)
+    return head, _model_name(config, head)
 
 
 def _head_source(given: object) -> str | None:

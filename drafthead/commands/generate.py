@@ -6,8 +6,8 @@ import re
 import sys
 from functools import partial
 
-from drafthead.commands import eval as eval_command
 from drafthead.commands.common import COMMON_KEYS, Config, Figures, check_keys, model_options, run
+from drafthead.commands.eval import chosen_head
 from drafthead.errors import InputError, require_flag
 
 SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
@@ -33,7 +33,7 @@ def main() -> None:
 
 def job(config: Config, prompt: str | None) -> Figures:
     from drafthead.decoding.result import summary
-    from drafthead.loading import Decoder, load_head
+    from drafthead.loading import Decoder
 
     check_keys(config, KEYS)
     for flag in ("allow_code", "allow_other_base"):
@@ -42,10 +42,9 @@ def job(config: Config, prompt: str | None) -> Figures:
         prompt = sys.stdin.read().removesuffix("\n")
     if not (prompt and prompt.strip()):
         raise InputError('There is no prompt; give one as in drafthead generate "Why?".')
-    config["head"] = eval_command._head_source(config["head"])
-    head = config["head"] and load_head(config["head"], allow_code=config["allow_code"])
+    head, name = chosen_head(config)
     decoder = Decoder.from_pretrained(
-        eval_command._model_name(config, head),
+        name,
         head=head,
         **model_options(config),
         dtype=config["model"]["dtype"],

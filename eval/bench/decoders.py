@@ -14,7 +14,7 @@ from drafthead.decoding.sampling import Sampling
 from drafthead.errors import InputError
 from drafthead.eval.bench.timer import Row, Spread
 from drafthead.eval.metrics import tokens_per_step
-from drafthead.eval.timing import Timed, Transformers, time_decoder
+from drafthead.eval.timing import Timed, Transformers, decode_rate, time_decoder
 from drafthead.models.hardware import clock
 from drafthead.models.pretrained import Pretrained
 
@@ -95,7 +95,7 @@ def time_peers(
         rates = [sum(answer.runs) / answer.decode_seconds for answer in answers]
         yield {
             "decoder": name,
-            "tokens/s": _rate(answers),
+            "tokens/s": decode_rate(answers),
             "by prompt": Spread.of(rates) if rates else None,
             "prefill ms": Spread.of([1000 * turn[name].prefill_seconds for turn in turns]),
             "start-up s": startup[name],
@@ -118,7 +118,7 @@ def time_batches(
             time_decoder(side, asked, tokens, GREEDY, 0, size) for side in (decoder, plain)
         )
         straight = [run for answer in ours if not loops(answer.token_ids) for run in answer.runs]
-        rate, plain_rate = _rate(ours), _rate(baseline)
+        rate, plain_rate = decode_rate(ours), decode_rate(baseline)
         yield {
             "context": context or "own",
             "batch": size,
@@ -148,8 +148,3 @@ def lengthened(
             decoder.encode(f"{chat.decode(before)}\n\n{question}" if before else question)
         )
     return prompts
-
-
-def _rate(answers: Sequence[Timed]) -> float | None:
-    seconds = sum(answer.decode_seconds for answer in answers)
-    return sum(sum(answer.runs) for answer in answers) / seconds if seconds else None

@@ -79,23 +79,13 @@ def join(
 ) -> Tensor:
     scales = [x for by in (a_by, b_by) for x in by or () if isinstance(x, Tensor)]
     if needs_grad(a, b, *scales) or not (a.numel() and b.numel()):
-        return torch.cat([_scaled(a, a_by), _scaled(b, b_by)], dim=-1)
+        return torch.cat([twin.scaled(a, a_by, rms_norm), twin.scaled(b, b_by, rms_norm)], dim=-1)
     widths = a.shape[-1], b.shape[-1]
     out = a.new_empty(*a.shape[:-1], sum(widths), dtype=torch.result_type(a, b))
     warps = min(max(padded(max(widths)) // 512, 2), 16)
     grid = (a.numel() // widths[0], 2)
     launch(_join, grid, _side(a, a_by), _side(b, b_by), out, *widths, num_warps=warps)
     return out
-
-
-def _scaled(x: Tensor, by: Norm | Affine | None) -> Tensor:
-    return (
-        x
-        if by is None
-        else twin.affine(x, by)
-        if isinstance(by, Affine)
-        else rms_norm(x, by.weight, by.eps)
-    )
 
 
 def _side(x: Tensor, by: Norm | Affine | None) -> tuple[Any, ...]:

@@ -1,5 +1,7 @@
 """Moving a head's vectors: choosing nodes, joining two vectors, and filling its cache."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -21,21 +23,20 @@ def affine(x: Tensor, by: Affine) -> Tensor:
     return torch.addcmul(by.shift.to(x.dtype), x, by.scale.to(x.dtype))
 
 
+def scaled(
+    x: Tensor, by: Norm | Affine | None, norm: Callable[[Tensor, Tensor | None, float], Tensor]
+) -> Tensor:
+    """`norm` is RMSNorm's twin or its kernel."""
+    if by is None:
+        return x
+    return affine(x, by) if isinstance(by, Affine) else norm(x, by.weight, by.eps)
+
+
 def join(
     a: Tensor, b: Tensor, a_by: Norm | Affine | None = None, b_by: Norm | Affine | None = None
 ) -> Tensor:
     """a and b [B, N, ...] side by side along their last axis, each normed or scaled first."""
-
-    def scaled(x: Tensor, by: Norm | Affine | None) -> Tensor:
-        return (
-            x
-            if by is None
-            else affine(x, by)
-            if isinstance(by, Affine)
-            else rms_norm(x, by.weight, by.eps)
-        )
-
-    return torch.cat([scaled(a, a_by), scaled(b, b_by)], dim=-1)
+    return torch.cat([scaled(a, a_by, rms_norm), scaled(b, b_by, rms_norm)], dim=-1)
 
 
 def put(keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor) -> None:
