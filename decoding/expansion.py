@@ -50,7 +50,7 @@ def expand(
         new_state, vectors = head.step(state, embed(tokens.view(batch, -1)), d, roots.context)
         sharpness, noise = _confidence(head, roots.noise, d, widths[d])
         best = ops.top_tokens(
-            vectors, k, noise, head.token_ids, sharpness, head.output(d), head.frozen_bias
+            vectors, k, noise, head.token_ids, sharpness, head.drafting_output(d), head.frozen_bias
         )
         log_probs, children = (x.view(trees, widths[d], k) for x in best)
         frontier, origins, tokens = ops.grow(pool, start, frontier, log_probs, children, width)

@@ -1,7 +1,7 @@
 """The prefill and the step, on tensors whose shapes never depend on their values."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -33,7 +33,7 @@ class Unread:
 
     features: Tensor  # [B, P, F]
     next_tokens: Tensor  # [B, P]
-    start: Tensor  # [B]: the position of its first node; the same tensor as `cache.lengths`
+    positions: Tensor  # [B, P]; `cache.lengths` is a view of the first
     last: Tensor  # [B]: the place of its last node
     cache: KVCache | None  # the head's
 
@@ -55,7 +55,7 @@ class Batch:
         self.cache.load(rows, other.cache)
         if (mine := self.unread) and (theirs := other.unread):
             pairs += [(mine.features, theirs.features), (mine.next_tokens, theirs.next_tokens)]
-            pairs += [(mine.start, theirs.start), (mine.last, theirs.last)]
+            pairs += [(mine.positions, theirs.positions), (mine.last, theirs.last)]
             if mine.cache and theirs.cache:
                 mine.cache.load(rows, theirs.cache)
         for target, source in pairs:
@@ -79,6 +79,7 @@ class Stepper:
         self.stops = torch.tensor(stop_ids or [-1], device=model.device)
         self.depth = tree.reach(head)
         self.layers = head.layers if head else ()
+        self._places = torch.arange(self.depth + 1, device=model.device)  # on a path
         # The last step of a text still writes a whole tree, and a whole path after its root.
         self.spare_slots = max(tree.nodes if self.depth else 1, self.depth + 2)
 
@@ -98,9 +99,9 @@ class Stepper:
         if self.head:
             width = (len(self.layers) + 1) * self.model.spec.hidden_size
             features = zeros(path, width, dtype=self.model.dtype)
-            head_cache = self.head.new_cache(rows, slots)
-            start = head_cache.lengths if head_cache else zeros()
-            unread = Unread(features, zeros(path), start, zeros(), head_cache)
+            positions, head_cache = self._places.repeat(rows, 1), self.head.new_cache(rows, slots)
+            head_cache = head_cache and replace(head_cache, lengths=positions[:, 0])
+            unread = Unread(features, zeros(path), positions, zeros(), head_cache)
         text = Text(zeros(slots), cache.lengths, zeros(), done, ends_run)
         return Batch(text, zeros(), zeros(), cache, unread)
 
@@ -148,7 +149,7 @@ class Stepper:
                 )
             unread.features[:, :1] = last_features
             unread.next_tokens[:, :1] = first
-            unread.start.copy_(last[:, 0])
+            torch.add(last, self._places, out=unread.positions)
 
     @CHAINED.on()
     def step(self, batch: Batch, sampling: Sampling, watch: Watch | None = None) -> None:
@@ -166,9 +167,8 @@ class Stepper:
             watch(tree, path, depth)
         batch.cache.keep(path)
         if unread := batch.unread:
-            unread.features.copy_(reorder((features,), path)[0])
-            unread.next_tokens.copy_(tokens)
-            unread.start.copy_(text.lengths)
+            ops.take((features, chosen), path, out=(unread.features, unread.next_tokens))
+            torch.add(text.lengths[:, None], self._places, out=unread.positions)
             unread.last.copy_(depth)
         ops.append(text, tokens, depth, self.stops)
 
@@ -180,9 +180,8 @@ class Stepper:
         history = History(batch.text.tokens, torch.zeros_like(at), at) if self.tree.lookup else None
         roots = Roots(tokens, history=history)
         if self.head and unread:
-            positions = unread.start[:, None] + torch.arange(self.depth + 1, device=at.device)
             state, context = self.head.begin(
-                unread.features, embed(unread.next_tokens), positions, unread.cache
+                unread.features, embed(unread.next_tokens), unread.positions, unread.cache
             )
             state = reorder(state, unread.last[:, None])
             roots = Roots(tokens, state, context, _noise(batch, at, sampling), history)

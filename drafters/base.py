@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from drafthead.drafters.calibration import UNCALIBRATED, Confidence
 from drafthead.errors import require_count
 from drafthead.kernels import ops
+from drafthead.kernels.quantized import Quantized, Weight, quantize
 from drafthead.models.base import BaseModel, ModelSpec
-from drafthead.models.cache import KVCache
+from drafthead.models.cache import MAX_DEPTH, KVCache
 
 State = tuple[Tensor, ...]  # each [B, N, ...]: callers reorder the node axis, and know no more
 
@@ -40,6 +41,7 @@ class Drafter(nn.Module, ABC):
     tuned: Sequence[Any] = ()  # the trees that `drafthead tune` stored beside it
     is_frozen = False
     frozen_bias: Tensor | None = None  # of the logits; only `freeze` may set one
+    _rounded: Sequence[Quantized | None] = ()  # by depth; see `drafting_output`
     token_ids: Tensor | None  # the draft vocabulary: the token that each output row stands for
     _history: Mapping[str, Any] | None = None  # what its config.json says of its training
 
@@ -50,7 +52,10 @@ class Drafter(nn.Module, ABC):
             require_count("drafter.draft_vocab_size", draft_vocab_size)
         self.vocab_size = min(draft_vocab_size or base.vocab_size, base.vocab_size)
         is_subset = self.vocab_size < base.vocab_size
-        self.register_buffer("token_ids", torch.arange(self.vocab_size) if is_subset else None)
+        ids = torch.empty(self.vocab_size, dtype=torch.int64) if is_subset else None
+        if ids is not None and not ids.is_meta:  # where it would import SymPy, for half a second
+            torch.arange(self.vocab_size, out=ids)
+        self.register_buffer("token_ids", ids)
 
     @abstractmethod
     def begin(
@@ -124,10 +129,25 @@ class Drafter(nn.Module, ABC):
             head.attach(model)
             head.freeze()
             head.is_frozen = True
+        on_kernels = model.device.type == "cuda" and ops.uses_triton(model.device)
+        head._rounded = _in_int8(head) if on_kernels and model.dtype != torch.float32 else ()
         return head
+
+    def drafting_output(self, depth: int) -> Weight:
+        """`output` is most of what a depth reads, so the kernels read a half one in int8."""
+        return (self._rounded[depth] if self._rounded else None) or self.output(depth)
 
     def confidence(self, depth: int) -> Confidence:
         return self.calibration[min(depth, len(self.calibration) - 1)]
+
+
+def _in_int8(head: Drafter) -> list[Quantized | None]:
+    """For each depth, with one copy of each matrix. None where the head works it out anew."""
+    held = [*head.parameters(), *head.buffers(), *vars(head).values()]
+    outputs = (head.output(depth) for depth in range(head.max_depth or MAX_DEPTH))
+    kept = [matrix if any(matrix is x for x in held) else None for matrix in outputs]
+    rounded = {m: quantize(m.nan_to_num(0, 0, 0), "int8") for m in set(kept) if m is not None}
+    return [None if matrix is None else rounded[matrix] for matrix in kept]
 
 
 def reorder(state: State, nodes: Tensor) -> State:

@@ -113,5 +113,4 @@ def remember(
         context = keys.transpose(1, 2), values.transpose(1, 2)
         return context, (end, (end - REACH).maximum(first))  # type: ignore[arg-type]
     ops.put(keys, values, positions, cache.data[0])
-    end = positions + 1
-    return (cache.data[0, 0], cache.data[0, 1]), (end, (end - REACH).clamp(min=0))
+    return (cache.data[0, 0], cache.data[0, 1]), ops.span(positions, REACH)

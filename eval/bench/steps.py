@@ -81,7 +81,7 @@ def _midway(stepper: Stepper, rows: int, context: int) -> Batch:
     batch.text.lengths.fill_(context)
     if batch.unread:
         batch.unread.features.normal_()
-        batch.unread.start.fill_(context - 1)
+        batch.unread.positions.add_(context - 1)
     return batch
 
 

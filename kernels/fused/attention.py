@@ -1,160 +1,31 @@
-"""Flash attention over a KV cache, with the query heads of one KV head packed into one tile.
-
-A tree's nodes share the turns over the verified text. Their recent positions, which is where their
-texts differ, are gathered in text order for one more turn. So each sum runs over a node's text in
-an order that depends on its position alone, and what a node does not see adds an exact zero.
-"""
+"""Launching attention: its tiles, its splits over a long text, and its gradient."""
 
 import math
 from typing import Any, NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from drafthead.kernels.fused.attention_backward import attention_gradients
+from drafthead.kernels.fused.attention_forward import FETCHED, attend, merge_splits
 from drafthead.kernels.fused.common import (
-    Int,
     dot_precision,
     needs_grad,
     padded,
     shared_memory,
-    sum_of_lanes,
     unit_stride,
 )
-from drafthead.kernels.fused.launch import follow, launch, prefetch, wait
-from drafthead.kernels.mode import INVARIANT
+from drafthead.kernels.fused.launch import launch
+from drafthead.kernels.mode import CHAINED, INVARIANT
+from drafthead.kernels.quantized import Weight
 from drafthead.kernels.structs import Visible
 
 SLOTS_PER_SPLIT = 256
 UNSPLIT_SLOTS = 1024  # up to here, one pass costs less than a second launch to merge splits
 ENOUGH_PROGRAMS = 256
 AHEAD = 512
-
-
-@triton.jit(do_not_specialize=["nodes", "owned", "end_row", "end_node", "capacity"])
-def _attend(
-    q: tl.tensor, keys: tl.tensor, values: tl.tensor, ends: tl.tensor, firsts: tl.tensor,
-    recent: tl.tensor, own: tl.tensor, out: tl.tensor, log_sums: tl.tensor,
-    q_row: Int, q_node: Int, q_head: Int, k_row: Int, k_head: Int, k_slot: Int,
-    v_row: Int, v_head: Int, v_slot: Int, end_row: Int, end_node: Int,
-    nodes: Int, owned: Int, capacity: Int, scale: float, WINDOW: tl.constexpr, SPAN: tl.constexpr,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, PRECISION: tl.constexpr,
-    LANES: tl.constexpr, AHEAD: tl.constexpr, CHAINED: tl.constexpr,
-) -> None:  # fmt: skip
-    row = (tl.program_id(0) // KV_HEADS).to(tl.int64)
-    kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
-    split, splits = tl.program_id(2), tl.num_programs(2)
-    query = tl.program_id(1) * QUERIES + tl.arange(0, BLOCK_Q)
-    real = (query < nodes * GROUP) & (tl.arange(0, BLOCK_Q) < QUERIES)
-    node, head = tl.minimum(query // GROUP, nodes - 1), kv_head * GROUP + query % GROUP
-    dims = tl.arange(0, BLOCK_D)[None, :]
-    q += row * q_row + node[:, None].to(tl.int64) * q_node + head[:, None] * q_head
-    keys += row * k_row + kv_head * k_head
-    values += row * v_row + kv_head * v_head
-    if (
-        AHEAD and CHAINED
-    ):  # the weights have pushed the text out of the L2 cache since the last step
-        guess = tl.load(ends + row * end_row, volatile=True)  # perhaps not yet written
-        near = tl.minimum(
-            tl.arange(0, AHEAD), tl.minimum(tl.maximum(guess, 0) + WINDOW, capacity - 1)
-        )[:, None]
-        lines = tl.arange(0, (BLOCK_D + 63) // 64)[None, :] * 64
-        prefetch(keys + near * k_slot + lines, CHAINED)
-        prefetch(values + near * v_slot + lines, CHAINED)
-    wait(CHAINED)
-
-    # With LANES, each warp has a share of every turn and sums of its own, on one more axis.
-    ways: tl.constexpr = max(LANES, 1)
-    place, lane = tl.arange(0, BLOCK_S // ways), tl.arange(0, LANES)[:, None, None] if LANES else 0
-    down = place[:, None] + lane * (BLOCK_S // ways)
-    across = place[None, :] + lane * (BLOCK_S // ways)
-    end = tl.load(ends + row * end_row + node[:, None] * end_node).to(tl.int32)
-    if firsts is not None:
-        first = tl.load(firsts + row * nodes + node[:, None]).to(tl.int32)
-    if recent is not None:
-        each: tl.constexpr = WINDOW // ways
-        base = tl.program_id(1) * (QUERIES // GROUP)
-        last = tl.minimum(base + QUERIES // GROUP, nodes)
-        recent += row * nodes * WINDOW + lane * each
-        lister = base + place[:, None] // each
-        listed = tl.load(recent + lister * WINDOW + place[:, None] % each, lister < last, -1)
-        lister = base + place[None, :] // each
-        there = tl.load(recent + lister * WINDOW + place[None, :] % each, lister < last, -1) >= 0
-        mine = there & (lister == node[:, None])
-    queries = tl.load(q + dims + lane * 0, dims < SIZE, 0.0)
-    begin, stop = 0 if firsts is None else tl.min(first), tl.max(end)
-    span = SPAN if SPAN else tl.cdiv(stop - begin, splits * BLOCK_S) * BLOCK_S
-    begin += split * span
-    stop = tl.minimum(stop, begin + span)
-    listing = 0 if recent is None else (split == 0).to(tl.int32)  # one turn before the others
-
-    acc = tl.zeros(queries.shape, tl.float32)
-    total = tl.zeros([LANES, BLOCK_Q, 1] if LANES else [BLOCK_Q, 1], tl.float32)
-    top = total - 1e30  # finite, for a split that sees nothing
-    for start in range(begin - listing * BLOCK_S, stop, BLOCK_S):
-        slots, sees = tl.where(start + down < stop, start + down, -1), start + across < end
-        if firsts is not None:
-            sees &= start + across >= first
-        if recent is not None:
-            slots, sees = (
-                tl.where(start < begin, listed, slots),
-                tl.where(start < begin, mine, sees),
-            )
-        k = tl.load(keys + slots * k_slot + dims, (slots >= 0) & (dims < SIZE), 0.0)
-        v = tl.load(values + slots * v_slot + dims, (slots >= 0) & (dims < SIZE), 0.0)
-        scores = tl.dot(queries, k.permute(0, 2, 1) if LANES else k.T, input_precision=PRECISION)
-        scores = tl.where(sees, scores * scale, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, -1, keep_dims=True))
-        weights, decay = tl.exp2(scores - new_top), tl.exp2(top - new_top)
-        total = total * decay + tl.sum(weights, -1, keep_dims=True)
-        acc = tl.dot(weights.to(v.dtype), v, acc * decay, input_precision=PRECISION)
-        top = new_top
-    if LANES:
-        lane_top, top = top, tl.max(top, 0)
-        share = tl.exp2(lane_top - top)
-        acc, total = sum_of_lanes(acc * share), tl.sum(total * share, 0)
-
-    if own is not None:
-        wide = tl.load(q + dims, dims < SIZE, 0.0).to(tl.float32)
-        for index in range(split, owned, splits):
-            at = (((row * nodes + node[:, None]) * owned + index) * 2 * KV_HEADS + kv_head) * SIZE
-            own_k = tl.load(own + at + dims, dims < SIZE, 0.0).to(tl.float32)
-            own_v = tl.load(own + at + KV_HEADS * SIZE + dims, dims < SIZE, 0.0).to(tl.float32)
-            score = tl.sum(wide * own_k, 1, keep_dims=True) * scale
-            own_top = tl.maximum(top, score)
-            weight, own_decay = tl.exp2(score - own_top), tl.exp2(top - own_top)
-            total, top = total * own_decay + weight, own_top
-            acc = acc * own_decay + weight * own_v
-
-    total = tl.maximum(total, 1e-30)
-    result = (((row * nodes + node) * KV_HEADS * GROUP + head) * splits + split)[:, None]
-    tl.store(out + result * SIZE + dims, acc * (1 / total), real[:, None] & (dims < SIZE))
-    if log_sums is not None:
-        tl.store(log_sums + result, top + tl.log2(total), real[:, None])
-
-
-@triton.jit(do_not_specialize=["splits"])
-def _merge_splits(
-    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, splits: Int,
-    SIZE: tl.constexpr, BLOCK_D: tl.constexpr, CHAINED: tl.constexpr,
-) -> None:  # fmt: skip
-    """Sixteen at a time, so that empty splits at the end change no bit."""
-    follow(CHAINED)
-    query, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)
-    top, total, merged = -1e30, 0.0, tl.zeros([BLOCK_D], tl.float32)
-    for start in range(0, splits, 16):
-        split = start + tl.arange(0, 16)
-        places, inside = query * splits + split, (split < splits)[:, None] & (dims < SIZE)[None, :]
-        logs = tl.load(log_sums + places, split < splits, -float("inf"))
-        part = tl.load(parts + places[:, None] * SIZE + dims[None, :], inside, 0.0)
-        new_top = tl.maximum(top, tl.max(logs))
-        weights, decay = tl.exp2(logs - new_top), tl.exp2(top - new_top)
-        merged = merged * decay + tl.sum(part * weights[:, None], 0)
-        top, total = new_top, total * decay + tl.sum(weights)
-    tl.store(out + query * SIZE + dims, tl.div_rn(merged, total), dims < SIZE)
+FETCHERS = 128  # programs, where all but a few only fetch the next weight
 
 
 class Tiles(NamedTuple):
@@ -182,9 +53,18 @@ def _splits(programs: int, slots: int) -> int:
     return max(min(slots // SLOTS_PER_SPLIT, ENOUGH_PROGRAMS // programs), 1)
 
 
+def _to_fetch(weight: Weight | None) -> Tensor | None:
+    """A small weight's bytes. In a larger model, fetching costs more than it saves."""
+    if not (CHAINED and isinstance(weight, Tensor) and weight.is_contiguous()):
+        return None
+    fits = FETCHERS * FETCHED.value <= weight.nbytes <= 8 << 20 and weight.data_ptr() % 16 == 0
+    return weight.view(torch.uint8) if fits else None
+
+
 def _forward(
-    q: Tensor, keys: Tensor, values: Tensor, visible: Visible, own: Tensor | None, training: bool
-) -> tuple[Tensor, Tensor | None]:
+    q: Tensor, keys: Tensor, values: Tensor, visible: Visible, own: Tensor | None,
+    then: Weight | None = None, training: bool = False,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """The output and, in training, the log of each query's softmax denominator."""
     (batch, nodes, heads, size), (_, kv_heads, slots, _) = q.shape, keys.shape
     q, keys, values = unit_stride(q), unit_stride(keys), unit_stride(values)
@@ -193,6 +73,8 @@ def _forward(
     window = 0 if recent is None else recent.shape[2]
     stage_bytes = 65536 if shared_memory(q.device) > 160 << 10 else 32768  # of keys and values
     most_slots = max(stage_bytes // (2 * block_d * q.element_size()), 32)
+    if window == 8 and batch * kv_heads >= 32 and slots <= UNSPLIT_SLOTS and block_d <= 64:
+        most_slots = 64  # which leaves shared memory for the next kernels to start in
     tiles = _tiles(nodes * group, batch * kv_heads, window > 0, most_slots)
     block_q = queries = tiles.queries
     if window:  # whole nodes, as many as one turn can list for
@@ -200,6 +82,9 @@ def _forward(
         queries = group * min(block_q // group, tiles.slots // window)
     grid = (batch * kv_heads, triton.cdiv(nodes * group, queries))
     splits = 1 if training else _splits(math.prod(grid), slots)
+    fetched = _to_fetch(then) if batch * nodes * splits == 1 and not window else None
+    if fetched is not None:
+        grid = grid[0], max(grid[1], FETCHERS // grid[0])
 
     parts = out = q.new_empty(q.shape)
     log_sums = None
@@ -208,9 +93,9 @@ def _forward(
     if splits > 1 or training:
         log_sums = q.new_empty(batch * nodes * heads, splits, dtype=torch.float32)
     launch(
-        _attend, (*grid, splits), q, keys, values, end,
+        attend, (*grid, splits), q, keys, values, end,
         *(None if x is None else x.contiguous() for x in (first, recent, own)), parts, log_sums,
-        *q.stride()[:3], *keys.stride()[:3], *values.stride()[:3], *end.stride(),
+        fetched, *q.stride()[:3], *keys.stride()[:3], *values.stride()[:3], *end.stride(),
         nodes, 0 if own is None else own.shape[2], slots, math.log2(math.e) / math.sqrt(size),
         window, UNSPLIT_SLOTS if INVARIANT else 0, kv_heads, group, size, queries,
         block_q, tiles.slots, block_d, dot_precision(q), tiles.warps if tiles.lanes else 0,
@@ -219,7 +104,7 @@ def _forward(
     )  # fmt: skip
     if splits > 1:
         launch(
-            _merge_splits, (len(parts),), parts, log_sums, out, splits, size, block_d, num_warps=1
+            merge_splits, (len(parts),), parts, log_sums, out, splits, size, block_d, num_warps=1
         )
     return out, log_sums
 
@@ -241,10 +126,15 @@ class _Attention(torch.autograd.Function):
 
 
 def tree_attention(
-    q: Tensor, keys: Tensor, values: Tensor, visible: Visible, own: Tensor | None = None
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Visible,
+    own: Tensor | None = None,
+    then: Weight | None = None,
 ) -> Tensor:
     if not needs_grad(q, keys, values, own):
-        return _forward(q, keys, values, visible, own, training=False)[0]
+        return _forward(q, keys, values, visible, own, then)[0]
     if visible.recent is not None:
         raise ValueError("attention over a tree has no gradient")
     return _Attention.apply(q, keys, values, own, visible)

@@ -1,11 +1,13 @@
 """The linear layer: a product by any path, with the activation and the residual as its epilogue."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from drafthead.kernels.fused.common import Bundle, Int, Maybe, as_rows, needs_grad
 from drafthead.kernels.fused.gate import silu_mul
@@ -90,7 +92,8 @@ def linear(
     dense = weight if isinstance(weight, Tensor) else None
     trained = needs_grad(x, dense, bias, residual, norm.weight if norm else None)
     if trained or torch.is_autocast_enabled(x.device.type) or not x.numel():
-        y = _in_pieces(x, weight, bias, norm, activation, residual)
+        layer = _recomputed if trained and activation == "swiglu" else _in_pieces
+        y = layer(x, weight, bias, norm, activation, residual)
         return y if out is None else out.copy_(y)
 
     half = weight.shape[0] // 2 if activation == "swiglu" else 0
@@ -139,3 +142,7 @@ def _in_pieces(
     )
     y = silu_mul(y) if activation == "swiglu" else twin.ACTIVATIONS[activation](y)
     return y if residual is None else y + residual
+
+
+# A gate's input is the largest thing that a head would keep for its gradients.
+_recomputed = partial(checkpoint, _in_pieces, use_reentrant=False, preserve_rng_state=False)

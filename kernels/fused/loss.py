@@ -119,6 +119,7 @@ class _VocabLoss(torch.autograd.Function):
             torch.mm(logits, narrow, out=dx[rows])
             if dw is not None:
                 dw += logits.T @ x[rows]
+            del logits, teacher  # before the next slab's are made
         ctx.save_for_backward(dx, dw, scale)
         return losses.sum() * scale
 

@@ -32,11 +32,13 @@ def _take(
             tl.store(outs[i] + at * shapes[3 * i] + col, tl.load(source + col, inside), inside)
 
 
-def take(parts: tuple[Tensor, ...], nodes: Tensor) -> tuple[Tensor, ...]:
+def take(
+    parts: tuple[Tensor, ...], nodes: Tensor, out: tuple[Tensor, ...] | None = None
+) -> tuple[Tensor, ...]:
     if needs_grad(*parts) or not nodes.numel():
-        return twin.take(parts, nodes)
-    outs = tuple(part.new_empty(*nodes.shape, *part.shape[2:]) for part in parts)
-    moved = [(_flat(part), out) for part, out in zip(parts, outs, strict=True) if out.numel()]
+        return twin.take(parts, nodes, out)
+    outs = out or tuple(part.new_empty(*nodes.shape, *part.shape[2:]) for part in parts)
+    moved = [(_flat(part), to) for part, to in zip(parts, outs, strict=True) if to.numel()]
     if moved:
         sources, targets = zip(*moved, strict=True)
         shapes = tuple(n for x in sources for n in (x.shape[2], *x.stride()[:2]))
@@ -120,3 +122,22 @@ def put(keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor) -> None:
         _put, (len(k),), k, v, slots.contiguous(), cache, k.stride(0), v.stride(0), cache.stride(),
         count, heads, size,
     )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["count"])
+def _span(
+    positions: tl.tensor, ends: tl.tensor, firsts: tl.tensor, count: Int, reach: Int,
+    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(CHAINED)
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    end = tl.load(positions + at, at < count) + 1
+    tl.store(ends + at, end, at < count)
+    tl.store(firsts + at, tl.maximum(end - reach, 0), at < count)
+
+
+def span(positions: Tensor, reach: int) -> tuple[Tensor, Tensor]:
+    end, first = (positions.new_empty(positions.shape) for _ in range(2))
+    count = positions.numel()
+    launch(_span, (triton.cdiv(count, 128),), positions.contiguous(), end, first, count, reach, 128)
+    return end, first

@@ -39,6 +39,7 @@ class Layout(Plan):
     rest: int = 0  # on the skinny path, a second piece of the inner axis, after `depth`
     squares: int = 0  # parts in which the norm's sum is given
     int4: bool = False
+    compiled: bool = False  # not interpreted, so it may use PTX
     precision: str = "ieee"  # left alone, Triton would round fp32 products to tf32
 
     def tiles(self, rows: int) -> int:
@@ -52,10 +53,9 @@ class Layout(Plan):
 @cache
 def _layout(plan: Plan, job: Job, half: int, squares: int, device: torch.device) -> Layout:
     inner, int4 = job.inner, job.quantized == "int4"
-    least = 2 * GROUP if int4 else 16
-    depth, rest = max(plan.depth, least), 0
+    depth, rest = 2 * GROUP if int4 else max(plan.depth, 16), 0
     if plan.path == "skinny":  # two powers of two cover most sizes with little padding
-        least = max(least, 16 * plan.warps)
+        least = 16 * plan.warps
         depth = max(padded(inner + 1) // 2, least)
         rest = padded(inner - depth, least) if inner > depth else 0
     stage_bytes = (plan.rows + plan.cols) * depth * (4 if job.exact else 2)
@@ -67,7 +67,8 @@ def _layout(plan: Plan, job: Job, half: int, squares: int, device: torch.device)
     )
     precision = "ieee" if job.exact else "tf32"
     shape: dict[str, Any] = {"width": job.width, "inner": inner, "half": half, "rest": rest}
-    return Layout(**vars(fitted), **shape, squares=squares, int4=int4, precision=precision)
+    shape |= {"squares": squares, "int4": int4, "compiled": device.type == "cuda"}
+    return Layout(**vars(fitted), **shape, precision=precision)
 
 
 def prepare(
@@ -78,6 +79,7 @@ def prepare(
     half: int = 0,
     scored: bool = False,
     persistent: bool = False,
+    noisy: bool = False,
 ) -> tuple[Operands, int, Layout]:
     """What the kernel with the epilogue takes; the number is that of the rows.
 
@@ -94,11 +96,11 @@ def prepare(
     else:
         kind, values, scales = None, unit_stride(weight), None
     exact = torch.float32 in (x.dtype, values.dtype)
-    job = Job(rows, len(values), inner, exact, kind, scored, persistent)
+    job = Job(rows, len(values), inner, exact, kind, scored, persistent, noisy)
     plan, job = plans.choose(job), job._replace(rows=0)
     given = norm is not None and norm.squares is not None
     folds = plan.folds or (given and plan.path != "blas" and plan.splits == 1)
-    if norm is not None and (norm.weight is not None or not folds):
+    if norm is not None and (norm.weight is not None or not folds or kind == "int4"):
         x, norm = rms_norm(x, norm.weight, norm.eps), None
     if plan.path == "blas":
         dense = weight.dequantize(x.dtype) if isinstance(weight, Quantized) else weight

@@ -4,7 +4,7 @@ The rules come from timing the candidates inside whole passes of a 135M and an 8
 so nothing is tuned at start-up. A product is "small" while its time is latency, not bandwidth.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from triton import cdiv
@@ -41,6 +41,7 @@ class Job(NamedTuple):
     quantized: str | None
     scored: bool  # the epilogue is that of `top_tokens`, which needs whole groups of columns
     persistent: bool
+    noisy: bool = False  # that epilogue draws noise, which is more work than the product
 
 
 BLAS = Plan("blas")
@@ -57,13 +58,13 @@ def choose(job: Job) -> Plan:
         return Plan("tiled", 16, 32, 32, stages=2, folds=True) if ours else BLAS
     if job.persistent:
         return Plan("tiled", min(padded(rows, 16), 64), 64, 64, stages=4, swap=rows <= 32)
-    if job.quantized and rows <= 256:
-        splits = 4 if width * inner > SMALL else 1
-        return Plan("tiled", min(padded(rows, 16), 64), 64, 128, 4, 3, splits, swap=True)
+    if job.scored and (job.quantized or rows <= 64):
+        plan = _scored(job)
+        return replace(plan, warps=8) if job.noisy else plan
     if job.scored:
-        if rows <= 16:
-            return Plan("tiled", 16, 128, 64, stages=6, swap=True)
-        return Plan("tiled", 64, 128, 64, stages=4) if rows <= 64 else BLAS
+        return BLAS
+    if job.quantized and rows <= 256:
+        return _quantized(job)
     if rows <= 256:
         return _small(rows, width, inner) if width * inner <= SMALL else _large(rows, width, inner)
     # Only where the epilogue saves more traffic than cuBLAS's better product gains.
@@ -85,19 +86,50 @@ def _matvec(job: Job) -> Plan:
     return Plan("matvec", 1, cols, min(depth, padded(inner, 16)), warps, folds=True, early=True)
 
 
+def _scored(job: Job) -> Plan:
+    rows = min(padded(job.rows, 16), 64)
+    if job.quantized and job.inner <= 1024:
+        return Plan("tiled", rows, 128, 64, stages=10 if rows == 16 else 5, ahead=1024)
+    if job.quantized:
+        return Plan("tiled", rows, 128, 256, 8, 3, ahead=256)
+    if rows == 16:
+        return Plan("tiled", 16, 128, 64, stages=6, swap=True)
+    return Plan("tiled", 64, 128, 64, stages=4)
+
+
+def _quantized(job: Job) -> Plan:
+    """Unpacking takes as long as reading, so a large weight is split until every core has work."""
+    rows, large = min(padded(job.rows, 16), 64), job.width * job.inner > SMALL
+    plan, programs = Plan("tiled", rows, 64, 128, stages=4, swap=True), 256
+    if rows == 16 and job.quantized == "int4":
+        plan, programs = Plan("tiled", 16, 128 if large else 32, 128, stages=4), 512
+    elif rows == 16:
+        cols = 32 if not large else 64 if job.width >= 16384 else 128
+        plan = Plan("tiled", 16, cols, 256, stages=3)
+    splits = min(programs // cdiv(job.width, plan.cols), 8, job.inner // 1024) if large else 1
+    return replace(plan, splits=max(splits, 1))
+
+
 def _small(rows: int, width: int, inner: int) -> Plan:
+    """A kernel starts early only if it fits in shared memory beside the one ahead."""
+    if rows <= 32 and inner <= 640 and width >= 3072:
+        return Plan("tiled", padded(rows, 16), 64, 64, 4, 8, ahead=inner, folds=True, swap=True)
     if inner <= 2048 and rows <= 64 and rows * width <= 65536 and width * inner <= 2_500_000:
         cols = 32 if inner <= 1024 and cdiv(rows, 16) * width > 768 else 16
         return Plan("skinny", 16, cols, warps=4 if inner <= 640 else 8, folds=True)
+    if rows <= 128 and max(width, inner) <= 640:
+        return Plan("skinny", 32, 32, folds=True)
     if rows <= 16 or (rows <= 64 and inner > 2048 and width <= 1024):
-        return _sixteen(width, inner)
-    cols = next((c for c in (32, 64) if cdiv(rows, 64) * cdiv(width, c) <= PROGRAMS), 128)
-    depth = 64 if inner <= 1024 else 128
-    stages = min(cdiv(inner, depth) + 1, 62_000 // ((64 + cols) * depth))
+        return _sixteen(rows, width, inner)
+    cols = next((c for c in (32, 64) if cdiv(rows, 64) * cdiv(width, c) <= 100), 128)
+    depth, room = 64 if inner <= 1024 else 128, 50_000 if max(width, inner) <= 1024 else 62_000
+    stages = min(cdiv(inner, depth) + 1, room // ((64 + cols) * depth))
     return Plan("tiled", 64, cols, depth, 4, max(stages, 3), ahead=min(inner, 2048), folds=True)
 
 
-def _sixteen(width: int, inner: int) -> Plan:
+def _sixteen(rows: int, width: int, inner: int) -> Plan:
+    if cdiv(rows, 16) * cdiv(width, 16) <= PROGRAMS and inner >= 4096:
+        return Plan("tiled", 16, 16, 256, stages=10, ahead=2048, lanes=True)
     if width <= 4096:
         return Plan("tiled", 16, 16, 256, stages=6, ahead=1024, lanes=True)
     one_wave = cdiv(width, 64) <= PROGRAMS
@@ -106,7 +138,7 @@ def _sixteen(width: int, inner: int) -> Plan:
 
 def _large(rows: int, width: int, inner: int) -> Plan:
     if rows <= 16:
-        return _sixteen(width, inner)
+        return _sixteen(rows, width, inner)
     if rows > 64:
         return Plan("tiled", 128, 128, 64, 8, 6) if rows <= 128 and width >= 16384 else BLAS
     if width >= 16384:

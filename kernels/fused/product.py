@@ -11,11 +11,9 @@ Throughout, `o` is an `Operands` and `L` a `Layout`, both of operands.py.
 import triton
 import triton.language as tl
 
-from drafthead.kernels import quantized
 from drafthead.kernels.fused.common import Bundle, Int, sum_of_lanes
 from drafthead.kernels.fused.launch import LINE, let_next_start, prefetch, wait
-
-GROUP = tl.constexpr(quantized.GROUP)
+from drafthead.kernels.fused.unpack import GROUP, int8_to_float, nibbles
 
 
 @triton.jit
@@ -44,30 +42,14 @@ def _by_eights(SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _to_float(small: tl.tensor) -> tl.tensor:
-    """Through the mantissa of 1.5 * 2^23, which is several times as fast as a conversion."""
-    return (small + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
-
-
-@triton.jit
 def _weights(
     o: Bundle, col: tl.tensor, start: Int, SIZE: tl.constexpr, L: tl.constexpr
 ) -> tl.tensor:
-    """[columns, SIZE]. Quantized ones come as floats; a whole row's scale is left for the end."""
-    if L.int4:
-        stored: tl.constexpr = (L.inner + 2 * GROUP - 1) // (2 * GROUP)  # pairs of groups
-        pair = (tl.arange(0, SIZE // (2 * GROUP)) + start // (2 * GROUP))[None, :, None]
-        at = o.weight + col[:, None, None] * o.weight_stride + pair * GROUP
-        packed = tl.load(at + _by_eights(GROUP)[None, None, :], pair < stored, 0).to(tl.int32)
-        scales = o.scales + (col[:, None, None] * stored + pair) * 2
-        low = _to_float(packed << 28 >> 28) * tl.load(scales, pair < stored, 0.0)
-        high = _to_float(packed >> 4) * tl.load(scales + 1, pair < stored, 0.0)
-        w = tl.join(low, high).permute(0, 1, 3, 2).reshape(col.shape[0], SIZE)
-    else:
-        at = ((_by_eights(SIZE) if L.path == "matvec" else tl.arange(0, SIZE)) + start)[None, :]
-        w = tl.load(o.weight + col[:, None] * o.weight_stride + at, at < L.inner, 0.0)
-        if L.path == "matvec" and w.dtype.is_int():
-            w = _to_float(w.to(tl.int32))
+    """[columns, SIZE]. int8 and fp8 come as floats, and their row's scale is left for the end."""
+    at = ((_by_eights(SIZE) if L.path == "matvec" else tl.arange(0, SIZE)) + start)[None, :]
+    w = tl.load(o.weight + col[:, None] * o.weight_stride + at, at < L.inner, 0.0)
+    if L.path == "matvec" and w.dtype.is_int():
+        w = int8_to_float(w)
     if o.scales is not None and L.path != "matvec":
         w = w.to(o.x.dtype.element_ty)
     return w
@@ -181,6 +163,30 @@ def _tiled(
 
 
 @triton.jit
+def _tiled_int4(
+    o: Bundle, row: tl.tensor, rows: Int, col: tl.tensor, first: Int, COUNT: tl.constexpr,
+    L: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The same loop with a product for each group, so that its scale goes on the result."""
+    stored: tl.constexpr = (L.inner + 2 * GROUP - 1) // (2 * GROUP)  # pairs of groups
+    acc = tl.full([L.cols, L.rows] if L.swap else [L.rows, L.cols], 0, tl.float32)
+    for offset in tl.range(0, COUNT, 2 * GROUP, num_stages=L.stages):
+        pair = (first + offset) // (2 * GROUP)
+        read = tl.minimum(pair, stored - 1)  # past the end, x is 0
+        at = col[:, None] * o.weight_stride + read * GROUP + tl.arange(0, GROUP)[None, :]
+        packed = tl.load(o.weight + at)
+        for high in tl.static_range(2):
+            x = _inputs(o, row, rows, (2 * pair + high) * GROUP, GROUP, L)
+            scale = tl.load(o.scales + (col * stored + read) * 2 + high)
+            w = nibbles(packed, high, x.dtype, L.compiled)
+            if L.swap:
+                acc += tl.dot(w, x.T, input_precision=L.precision) * scale[:, None]
+            else:
+                acc += tl.dot(x, w.T, input_precision=L.precision) * scale[None, :]
+    return acc.T if L.swap else acc
+
+
+@triton.jit
 def _sum_of_parts(
     o: Bundle, row: tl.tensor, rows: Int, col: tl.tensor, L: tl.constexpr
 ) -> tl.tensor:
@@ -212,6 +218,8 @@ def product(o: Bundle, held: Bundle, tile: Int, rows: Int, L: tl.constexpr) -> t
             acc, squares = _matvec(o, held, row, rows, col, L)
         elif L.path == "skinny":
             acc, squares = _skinny(o, held, row, rows, L)
+        elif L.int4:
+            acc = _tiled_int4(o, row, rows, col, 0, L.inner, L)
         else:
             acc, squares = _tiled(o, row, rows, col, 0, L.inner, L)
         if o.squares is not None:
@@ -251,6 +259,9 @@ def split_product(
     tile, split = tl.program_id(0), tl.program_id(1)
     row, col = place(tile, L)
     begin(o, tile, rows, L, CHAINED)
-    acc, _ = _tiled(o, row, rows, _columns(tile, L), split * SHARE, SHARE, L)
+    if L.int4:
+        acc = _tiled_int4(o, row, rows, _columns(tile, L), split * SHARE, SHARE, L)
+    else:
+        acc, _ = _tiled(o, row, rows, _columns(tile, L), split * SHARE, SHARE, L)
     inside = (row < rows) & (col < L.width)[None, :]
     tl.store(parts + (split * rows + row) * L.width + col[None, :], acc, inside)

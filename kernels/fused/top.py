@@ -62,16 +62,21 @@ def _scores(
 
 @triton.jit(do_not_specialize=["rows", "nodes"])
 def _best_of_groups(
-    o: Bundle, scoring: Bundle, logits: tl.tensor, best: tl.tensor, log_sums: tl.tensor, rows: Int,
-    nodes: Int, GROUP: tl.constexpr, L: tl.constexpr, CHAINED: tl.constexpr,
+    o: Bundle, scoring: Bundle, logits: tl.tensor, noisy: tl.tensor, best: tl.tensor,
+    log_sums: tl.tensor, rows: Int, nodes: Int, GROUP: tl.constexpr, L: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = tl.program_id(0)
     row, col = place(tile, L)
     x = product(o, begin(o, tile, rows, L, CHAINED), tile, rows, L)
+    at, there = row * L.width + col[None, :], (row < rows) & (col < L.width)[None, :]
     if logits is not None:
         x = x.to(logits.dtype.element_ty)
-        tl.store(logits + row * L.width + col[None, :], x, (row < rows) & (col < L.width)[None, :])
+        if noisy is None:
+            tl.store(logits + at, x, there)
     x = _scores(x, tl.minimum(row, rows - 1), col[None, :], nodes, scoring, L.width)
+    if noisy is not None:
+        tl.store(noisy + at, x, there)
     x = x.reshape(L.rows, L.cols // GROUP, GROUP)
     top = tl.maximum(tl.max(x, 2), LOWEST)
     total = tl.maximum(tl.sum(tl.exp(x - top[:, :, None]), 2), 1.0)
@@ -147,7 +152,7 @@ def top_tokens(
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     batch, nodes, _ = x.shape
-    operands, rows, layout = prepare(x, weight, bias, scored=True)
+    operands, rows, layout = prepare(x, weight, bias, scored=True, noisy=noise is not None)
     vocab, finished = layout.width, layout.path == "parts" and layout.splits == 1 and bias is None
     logits = operands.x[0] if finished else x.new_empty(rows, vocab)
     groups = triton.cdiv(vocab, GROUP)
@@ -159,11 +164,15 @@ def top_tokens(
         seeds, positions = noise.seeds.contiguous(), noise.positions.contiguous()
         temperature = float(noise.temperature)
     token_ids = None if token_ids is None else token_ids.contiguous()
+    # Drawing the noise again would take a row's one warp longer than all its other work.
+    noisy = best.new_empty(rows, vocab) if noise is not None and k > 1 else None
     scoring = (seeds, positions, token_ids, temperature, float(sharpness))
     launch(
         _best_of_groups, (layout.tiles(rows),), operands, scoring, None if finished else logits,
-        best, log_sums, rows, nodes, GROUP, layout, **layout.options,
+        noisy, best, log_sums, rows, nodes, GROUP, layout, **layout.options,
     )  # fmt: skip
+    if noisy is not None:
+        logits, scoring = noisy, (None, None, token_ids, 1.0, 1.0)
     block = padded(max(groups, k), 32)
     launch(
         _best_of_rows, (rows,), logits, scoring, best, log_sums, log_probs, tokens,

@@ -9,14 +9,17 @@ from drafthead.kernels.structs import Affine, Norm
 from drafthead.kernels.twins.norm import rms_norm
 
 
-def take(parts: tuple[Tensor, ...], nodes: Tensor) -> tuple[Tensor, ...]:
-    """Of each part [B, N, ...], the nodes [B, M]."""
-    return tuple(
+def take(
+    parts: tuple[Tensor, ...], nodes: Tensor, out: tuple[Tensor, ...] | None = None
+) -> tuple[Tensor, ...]:
+    """Of each part [B, N, ...], the nodes [B, M]. Any `out` is contiguous, and no part itself."""
+    taken = tuple(
         part.gather(
             1, nodes.view(*nodes.shape, *[1] * (part.ndim - 2)).expand(-1, -1, *part.shape[2:])
         )
         for part in parts
     )
+    return taken if out is None else tuple(map(Tensor.copy_, out, taken))
 
 
 def affine(x: Tensor, by: Affine) -> Tensor:
@@ -44,3 +47,8 @@ def put(keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor) -> None:
     at = slots[:, None, :, None].expand(-1, keys.shape[2], -1, keys.shape[3])
     for held, new in zip(cache, (keys, values), strict=True):
         held.scatter_(2, at, new.transpose(1, 2))
+
+
+def span(positions: Tensor, reach: int) -> tuple[Tensor, Tensor]:
+    """The `end` and `first` with which each position sees the last `reach` slots up to its own."""
+    return positions + 1, (positions + 1 - reach).clamp(min=0)

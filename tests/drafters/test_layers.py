@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from drafthead import InputError
-from drafthead.drafters import layers
+from drafthead.drafters import base, layers
 from drafthead.models.cache import KVCache
 from tests.helpers import random_head
 
@@ -35,3 +35,17 @@ def test_a_merged_output_gives_the_same_probabilities(tiny):
     want = (head.to_hidden(s) @ head.output(0).T).log_softmax(-1)
     got = (s @ frozen.output(0).T + frozen.frozen_bias).log_softmax(-1)
     torch.testing.assert_close(got, want)
+
+
+def test_each_output_matrix_is_rounded_once_unless_the_head_works_it_out(tiny, monkeypatch):
+    shared, medusa = (
+        random_head(tiny, kind).for_decoding(tiny.model) for kind in ("redrafter_attn", "medusa")
+    )
+    assert shared.drafting_output(0) is shared.output(0)  # fp32 is left as it is
+    assert len({id(matrix) for matrix in base._in_int8(shared)}) == 1
+    medusa._rounded = base._in_int8(medusa)
+    for depth in range(medusa.max_depth):
+        error = medusa.drafting_output(depth).dequantize() - medusa.output(depth)
+        assert error.norm() < 0.01 * medusa.output(depth).norm()
+    monkeypatch.setattr(shared, "output", lambda depth: depth * shared.lm_head)
+    assert not any(base._in_int8(shared))

@@ -124,3 +124,19 @@ def test_put_writes_only_the_given_slots():
     fused(lambda *a: ops.put(*a, cache), keys, values, slots)
     twin(ops.put, keys, values, slots, want)
     assert torch.equal(cache, want)
+
+
+def test_take_can_write_to_given_tensors():
+    parts, nodes = (randn(2, 5, 9), randint(9, 2, 5)), randint(5, 2, 3)
+    for backend in ("triton", "twins"):
+        out = (randn(2, 3, 9), randint(9, 2, 3))
+        with ops.using(backend):
+            ops.take(parts, nodes, out)
+        torch.testing.assert_close(out, twin(ops.take, parts, nodes), atol=0, rtol=0)
+
+
+def test_a_span_reaches_back_no_further_than_the_first_slot():
+    positions = torch.arange(300, device=DEVICE).view(2, 150)[:, ::2]
+    end, first = fused(ops.span, positions, 5)
+    assert (end[0, :4].tolist(), first[0, :4].tolist()) == ([1, 3, 5, 7], [0, 0, 0, 2])
+    torch.testing.assert_close((end, first), twin(ops.span, positions, 5))

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,8 @@ from drafthead.kernels.mode import INVARIANT
 from drafthead.kernels.structs import Norm
 from tests.helpers import DEVICE
 from tests.kernels.compare import (
+    DTYPES,
+    PLANS,
     assert_near,
     assert_same_gradients,
     every_dtype,
@@ -111,15 +115,21 @@ def test_half_inputs_with_fp32_weights_give_fp32(path):
         assert_near(got, reference(x, weight, bias, residual), torch.float32)
 
 
-@every_path
-@pytest.mark.parametrize("kind", ["int8", "int4", "fp8"])
-def test_every_path_reads_quantized_weights(kind, path):
-    x, weight, bias, residual = operands(torch.float16)
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [
+        *itertools.product(["int8", "fp8"], PLANS),
+        *itertools.product(["int4"], ["tiled", "swap", "split", "blas"]),
+    ],
+)
+def test_every_path_reads_quantized_weights(kind, path, dtype):
+    x, weight, bias, residual = operands(dtype)
     quantized = quantize(weight, kind)
     for backend in ("triton", "twins"):
         with ops.using(backend), forced(path):
             got = linear(x, quantized, bias, activation="silu", residual=residual)
-        assert_near(got, reference(x, quantized.dequantize(), bias, residual), torch.float16)
+        assert_near(got, reference(x, quantized.dequantize(), bias, residual), dtype)
 
 
 @pytest.mark.parametrize(
@@ -204,3 +214,11 @@ def test_a_bad_argument_is_named(change, named):
 def test_what_cannot_be_quantized_is_refused(weight, kind, named):
     with pytest.raises(InputError, match=named):
         quantize(weight, kind)
+
+
+def test_a_gated_layer_keeps_only_its_input_for_its_gradients():
+    x, weight = randn(8, 16).requires_grad_(), randn(64, 16).requires_grad_()
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        fused(lambda *a: ops.linear(*a, norm=Norm(None, 1e-5), activation="swiglu"), x, weight)
+    assert {t.data_ptr() for t in kept if t.numel()} <= {x.data_ptr(), weight.data_ptr()}

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from drafthead.kernels import ops
+from drafthead.kernels.quantized import quantize
 from drafthead.kernels.structs import Noise
 from drafthead.kernels.twins import top
 from tests.helpers import DEVICE
@@ -89,3 +90,11 @@ def test_noise_is_gumbel_and_independent_across_seeds_positions_and_tokens():
     for axis in range(3):
         pair = torch.stack([noise.flatten(), noise.roll(1, axis).flatten()])
         assert pair.corrcoef()[0, 1].abs() < error
+
+
+@pytest.mark.parametrize(("nodes", "inner"), [(1, 72), (70, 72), (3, 1100)])
+def test_an_int8_projection_gives_the_twins_probabilities(nodes, inner):
+    x, weight = randn(1, nodes, inner, dtype=torch.float16), randn(300, inner, scale=inner**-0.5)
+    args = (x, 4, None, None, 1.0, quantize(weight, "int8"), randn(300))
+    got, want = fused(ops.top_tokens, *args)[0], twin(ops.top_tokens, *args)[0]
+    torch.testing.assert_close(got, want, atol=4e-3, rtol=0)  # fp16's spacing at a logit of 4
