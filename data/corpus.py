@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from drafthead.data.stamped import read_stamped, write_stamped
 from drafthead.errors import InputError
 from drafthead.files import replacing
-from drafthead.models.weights import read_file, write_file
 
 FORMAT_VERSION = 1
+TENSORS = {"tokens": (torch.int32, 1), "spans": (torch.int64, 2), "sampled": (torch.int64, 0)}
 Example = tuple[Sequence[int], Sequence[int]]  # a prompt and its answer
 
 
@@ -61,13 +62,19 @@ class Corpus:
         return torch.from_numpy(np.sort(ranked[:count]))
 
     def save(self, path: Path) -> None:
-        arrays = {"format_version": FORMAT_VERSION, **vars(self)}
+        tensors = {name: torch.as_tensor(array) for name, array in vars(self).items()}
         with replacing(path) as scratch:
-            write_file(scratch, {name: torch.as_tensor(a) for name, a in arrays.items()})
+            write_stamped(scratch, tensors, FORMAT_VERSION)
 
     @classmethod
     def load(cls, path: Path) -> "Corpus":
-        tensors = read_file(path)
-        if (version := int(tensors.get("format_version", 0))) != FORMAT_VERSION:
-            raise InputError(f"{path} is a token cache of the unknown format version {version}.")
-        return cls(tensors["tokens"].numpy(), tensors["spans"].numpy(), int(tensors["sampled"]))
+        # The first releases wrote no checksum.
+        tensors = read_stamped(path, "token cache", FORMAT_VERSION, needs_checksum=False)
+        found = {name: (tensor.dtype, tensor.ndim) for name, tensor in tensors.items()}
+        if found == TENSORS:
+            tokens, spans, sampled = (tensors[name].numpy() for name in TENSORS)
+            gaps = np.diff(spans, prepend=0, append=len(tokens))
+            in_range = tokens.min(initial=0) >= 0 and 0 <= sampled <= len(spans)
+            if in_range and spans.shape[1] == 3 and (gaps >= 0).all():
+                return cls(tokens, spans, int(sampled))
+        raise InputError(f"{path} is damaged, or is not a token cache.")

@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A bad file, name or setting. The commands print its one sentence and no traceback."""
 
 
+class NewerFormatError(InputError):
+    """Not damage, so an older file must not be used in its place."""
+
+
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, short enough to quote in an `InputError`."""
     lines = str(error).strip().splitlines()
@@ -34,3 +38,12 @@ def require_number(name: str, value: object, most: float = math.inf, zero: bool 
 def require_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be true or false, not {value!r}.")
+
+
+def require_version(path: object, version: object, newest: int) -> None:
+    require_count(f"format_version in {path}", version)
+    if isinstance(version, int) and version > newest:
+        raise NewerFormatError(
+            f"{path} has the format version {version}, and this drafthead reads up to {newest}; "
+            "upgrade drafthead."
+        )

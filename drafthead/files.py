@@ -3,10 +3,11 @@
 import itertools
 import json
 import logging
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,23 +41,47 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's files, are on the disk, so that older ones may go."""
+    for found in path.rglob("*") if path.is_dir() else [path]:
+        if found.is_file():
+            with found.open("r+b") as file:
+                os.fsync(file.fileno())
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Within, a full disk or a lack of rights is an `InputError` that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or first_line(error)}.") from error
+
+
 @contextmanager
 def replacing(path: Path, keep_earlier: bool = False) -> Iterator[Path]:
     """Yield a scratch name for a file or folder, which becomes `path` once it is whole."""
     make_folder(path.parent)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        yield scratch
-        if keep_earlier:
-            set_aside(path)
-        earlier = _move_aside(path) if path.is_dir() else None  # a rename cannot replace a folder
-        scratch.replace(path)
-        if earlier is not None:
-            _remove(earlier)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or first_line(error)}.") from error
-    finally:
-        _remove(scratch)
+    with writing(path):
+        try:
+            yield scratch
+            sync(scratch)
+            if keep_earlier:
+                set_aside(path)
+            earlier = _move_aside(path) if path.is_dir() else None  # no rename replaces a folder
+            scratch.replace(path)
+            if earlier is not None:
+                _remove(earlier)
+        finally:
+            _remove(scratch)
+
+
+def remove_partial(path: Path) -> None:
+    """Delete what a kill left of `replacing(path)`. No other process may be writing it."""
+    for leftover in path.parent.glob(f".{path.name}.*.partial"):
+        with suppress(OSError):
+            _remove(leftover)
 
 
 def write_text(path: Path, text: str, keep_earlier: bool = False) -> None:
@@ -66,11 +91,8 @@ def write_text(path: Path, text: str, keep_earlier: bool = False) -> None:
 
 def append_line(path: Path, line: str) -> None:
     make_folder(path.parent)
-    try:
-        with path.open("a", encoding="utf-8") as file:
-            file.write(line + "\n")
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.write(line + "\n")
 
 
 def write_json(path: Path, value: object, keep_earlier: bool = False) -> None:

@@ -2,11 +2,10 @@
 
 import json
 import logging
-import os
 import re
 import shutil
-import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,18 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafthead.errors import InputError, first_line
-from drafthead.models.weights import read_file, write_file
+from drafthead.data.stamped import read_stamped, write_stamped
+from drafthead.errors import InputError, NewerFormatError
+from drafthead.files import sync, writing
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 GROUPS = ("head", "optimizer", "random")
-SCRATCH = ".writing"  # holds whatever a kill leaves half written
-
-
-class NewerFormatError(InputError):
-    """Not damage, so an older checkpoint must not be used in its place."""
+SCRATCH = ".writing"  # a folder, since safetensors names its own unfinished file
 
 
 @dataclass
@@ -63,41 +59,21 @@ class Checkpoint:
                 f"{broken[0]} has NaN or infinite values at step {self.position.step}, so no "
                 "checkpoint was written; lower optimizer.lr."
             )
-        tensors["checksum"] = torch.tensor(_checksum(tensors))
-        tensors["format_version"] = torch.tensor(FORMAT_VERSION)
-        write_file(path, tensors)
-        with path.open("r+b") as file:
-            os.fsync(file.fileno())  # on the disk before an older one is deleted
+        write_stamped(path, tensors, FORMAT_VERSION)
+        sync(path)
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
-        tensors = read_file(path)
-        version, checksum = (_number(tensors.pop(n, None)) for n in ("format_version", "checksum"))
-        if version is not None and version > FORMAT_VERSION:
-            raise NewerFormatError(
-                f"{path} is a checkpoint of format version {version}, and this drafthead reads up "
-                f"to {FORMAT_VERSION}; upgrade drafthead."
-            )
-        if version is None or checksum != _checksum(tensors):
-            raise InputError(f"{path} is damaged, or is not a checkpoint.")
-        record = json.loads(tensors.pop("record").numpy().tobytes())
+        tensors = read_stamped(path, "checkpoint", FORMAT_VERSION)
         groups: dict[str, dict[str, Tensor]] = {group: {} for group in GROUPS}
-        for name, tensor in tensors.items():
-            group, _, rest = name.partition("/")
-            groups[group][rest] = tensor.clone()  # the file is mapped, and will be deleted
-        return cls(Position(**record["position"]), record["settings"], **groups)
-
-
-def _number(tensor: Tensor | None) -> int | None:
-    return None if tensor is None or tensor.ndim or tensor.dtype != torch.int64 else int(tensor)
-
-
-def _checksum(tensors: Mapping[str, Tensor]) -> int:
-    crc = 0
-    for name, tensor in sorted(tensors.items()):
-        crc = zlib.crc32(f"{name}{list(tensor.shape)}".encode(), crc)
-        crc = zlib.crc32(tensor.contiguous().view(-1).view(torch.uint8).numpy().data, crc)
-    return crc
+        try:
+            record = json.loads(tensors.pop("record").numpy().tobytes())
+            for name, tensor in tensors.items():
+                group, _, rest = name.partition("/")
+                groups[group][rest] = tensor.clone()  # the file is mapped, and will be deleted
+            return cls(Position(**record["position"]), record["settings"], **groups)
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is not a checkpoint.") from error
 
 
 class Checkpoints:
@@ -129,21 +105,22 @@ class Checkpoints:
                 log.warning("%s The one before it is used.", error)
         return None
 
+    def remove_partial(self) -> None:
+        """Delete what a kill left half written, and the folder if that was all."""
+        shutil.rmtree(self.folder / SCRATCH, ignore_errors=True)
+        with suppress(OSError):
+            self.folder.rmdir()
+
     def save(self, checkpoint: Checkpoint, last: bool = False) -> None:
         path = self.folder / f"step-{checkpoint.position.step}.safetensors"
-        # A kill leaves half a file behind, under a name of safetensors' choosing.
         scratch = self.folder / SCRATCH
-        shutil.rmtree(scratch, ignore_errors=True)
         try:
-            scratch.mkdir(parents=True, exist_ok=True)
-            checkpoint.save(scratch / path.name)
-            (scratch / path.name).replace(path)
-            for older in set(self._paths()) - {path, None if last else self.latest}:
-                older.unlink()
-        except OSError as error:
-            raise InputError(
-                f"Cannot write {path}: {error.strerror or first_line(error)}."
-            ) from error
+            with writing(path):
+                scratch.mkdir(parents=True, exist_ok=True)
+                checkpoint.save(scratch / path.name)
+                (scratch / path.name).replace(path)
+                for older in set(self._paths()) - {path, None if last else self.latest}:
+                    older.unlink()
         finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            self.remove_partial()
         self.latest = path

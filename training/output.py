@@ -1,7 +1,6 @@
 """What a run keeps in its folder: its settings, checkpoints, figures and best head."""
 
 import logging
-import shutil
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,11 +14,14 @@ from drafthead.drafters.base import Drafter
 from drafthead.drafters.storage import CONFIG, save_head
 from drafthead.errors import InputError
 from drafthead.eval.loggers import Logger
-from drafthead.files import read_json_object, set_aside, write_text
+from drafthead.files import read_json_object, remove_partial, set_aside, write_text
+from drafthead.models.weights import read_weights
 from drafthead.training.checkpoints import Checkpoint, Checkpoints, Position
 from drafthead.training.resuming import check_same
 
 log = logging.getLogger(__name__)
+
+SETTINGS = "config.yaml"  # a record for people, which nothing reads back
 
 
 class Output:
@@ -49,21 +51,28 @@ class Output:
             position = checkpoint.position
             log.info("Resuming after step %d.", position.step)
             # The head may be newer than the checkpoint, so its own figures are the ones to beat.
-            with suppress(InputError):
-                figures = read_json_object(self.head / CONFIG).get("training") or {}
-                if figures.get("run") == position.run:
-                    self.best = {key: value for key, value in figures.items() if key != "config"}
+            self.best = self._figures_of(position.run)
         self.logger.start(position.run, "train", self.config or {}, position.step)
+        for path in (self.head, self.logger.path, self.folder / SETTINGS):
+            remove_partial(path)
+        self.checkpoints.remove_partial()
         if checkpoint is None:
             set_aside(self.checkpoints.folder)
-        for leftover in self.folder.glob(".head.*.partial"):  # of a kill while saving
-            shutil.rmtree(leftover, ignore_errors=True)
         if self.config is not None:
             self._write_config(self.config, resumed=checkpoint is not None)
         return position, checkpoint
 
+    def _figures_of(self, run: str) -> dict[str, Any]:
+        """Those of the saved head, if it is that run's and is whole."""
+        with suppress(InputError):
+            figures = read_json_object(self.head / CONFIG).get("training")
+            if isinstance(figures, dict) and figures.get("run") == run:
+                read_weights(self.head)
+                return {key: value for key, value in figures.items() if key != "config"}
+        return {}
+
     def _write_config(self, config: Mapping[str, Any], resumed: bool) -> None:
-        path = self.folder / "config.yaml"
+        path = self.folder / SETTINGS
         kept = {key: value for key, value in config.items() if key != "resume"}
         text = yaml.safe_dump(kept, allow_unicode=True, sort_keys=False)
         if not (resumed and path.exists() and path.read_text("utf-8", "replace") == text):

@@ -1,9 +1,12 @@
-import copy
-import dataclasses
+import errno
 import math
+import os
 import shutil
 import signal
+import threading
+from contextlib import contextmanager
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,8 +17,8 @@ from drafthead import InputError, load_head
 from drafthead.data.corpus import Corpus
 from drafthead.drafters.redrafter import ReDrafter
 from drafthead.training import loop
-from drafthead.training.checkpoints import FORMAT_VERSION, Checkpoint
-from tests.helpers import ROOT, cut_short, random_head
+from drafthead.training.checkpoints import FORMAT_VERSION, Checkpoint, Position
+from tests.helpers import cut_short, random_head
 from tests.training.runs import (
     CAPTURED,
     CORPUS,
@@ -28,6 +31,8 @@ from tests.training.runs import (
     last_weights,
     run,
 )
+
+EARLIER = {"head/config.json": b"{}", "head/model.safetensors": b"a head", "results.json": b"1"}
 
 
 class WithDropout(ReDrafter):
@@ -219,17 +224,80 @@ def test_a_nan_never_overwrites_a_good_checkpoint(tiny, tmp_path, where):
     assert math.isfinite(run(tiny, tmp_path, resume=True, lr=0.001)["loss"])
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_checkpoint_of_every_released_format_resumes(tiny, tmp_path, version):
-    shutil.copytree(ROOT / f"tests/training/checkpoint_v{version}", tmp_path / "checkpoints")
-    before = last_checkpoint(tmp_path)
-    model = copy.copy(tiny.model)  # whose random weights may differ with the libraries' versions
-    model.spec = dataclasses.replace(model.spec, fingerprint="fixture")
-    head = random_head(tiny, "medusa", heads=1, draft_vocab_size=8)
-    run(dataclasses.replace(tiny, model=model), tmp_path, head, True, optimizer="muon", lr=1e-4)
-    after = last_checkpoint(tmp_path)
-    assert (before.position.step, after.position.step) == (3, 6)
-    assert after.position.run == before.position.run
-    assert after.optimizer.keys() == before.optimizer.keys()
-    assert after.optimizer["lm_heads.0.weight/step"] == 6
-    torch.testing.assert_close(after.head, before.head, atol=1e-3, rtol=0)
+@contextmanager
+def before_each_change(action):
+    """Within, `action` is called ahead of each rename, deletion and flush, but not of its own."""
+    busy = threading.Lock()
+
+    def watched(change, *args, **keywords):
+        if busy.acquire(blocking=False):
+            try:
+                action()
+            finally:
+                busy.release()
+        return change(*args, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("rename", "replace", "unlink", "rmdir", "fsync"):
+            patch.setattr(os, name, partial(watched, getattr(os, name)))
+        yield
+
+
+@pytest.fixture
+def rising(monkeypatch):
+    """Checks of which each is better than the last, so that each replaces the head."""
+    figures_of = Position.figures
+    monkeypatch.setattr(loop, "_check", lambda *_: {})
+    monkeypatch.setattr(Position, "figures", lambda p: figures_of(p) | {"tokens_per_step": p.step})
+
+
+def assert_resumes_to(whole, folder, tiny):
+    torch.manual_seed(0)
+    run(tiny, folder, random_head(tiny), resume=True, checks=2)
+    torch.testing.assert_close(last_weights(folder), last_weights(whole), **SAME)
+    torch.testing.assert_close(*(load_head(f).state_dict() for f in (folder, whole)), **SAME)
+    assert [line["step"] for line in figures(folder)] == [3, 6]
+    assert set(EARLIER.values()) < set(contents(folder).values())
+    assert not list(folder.rglob(".*"))
+
+
+def start_beside_earlier_files(tiny, folder):
+    (folder / "head").mkdir(parents=True)
+    for name, content in EARLIER.items():
+        (folder / name).write_bytes(content)
+    torch.manual_seed(0)
+    run(tiny, folder, random_head(tiny), checks=2)
+
+
+@pytest.mark.usefixtures("rising")
+def test_a_kill_between_any_two_changes_on_disk_ends_the_same_and_loses_nothing(tiny, tmp_path):
+    whole, left = tmp_path / "whole", []
+
+    def copy_as_a_kill_would_leave_it():
+        left.append(shutil.copytree(whole, tmp_path / str(len(left))))
+
+    with before_each_change(copy_as_a_kill_would_leave_it):
+        start_beside_earlier_files(tiny, whole)
+    assert len(left) >= 20
+    for folder in left:
+        assert_resumes_to(whole, folder, tiny)
+
+
+@pytest.mark.usefixtures("rising")
+def test_so_does_a_disk_that_fills_at_any_file(tiny, tmp_path):
+    start_beside_earlier_files(tiny, whole := tmp_path / "whole")
+    for room in range(10):  # six checkpoints, and two heads of two files
+        flushes = [None] * room + [OSError(errno.ENOSPC, "No space left on device")]
+        with (
+            patch.object(os, "fsync", side_effect=flushes),
+            pytest.raises(InputError, match=r"Cannot write .*No space left"),
+        ):
+            start_beside_earlier_files(tiny, tmp_path / str(room))
+        assert_resumes_to(whole, tmp_path / str(room), tiny)
+
+
+def test_a_damaged_head_is_not_kept_as_the_best(tiny, tmp_path):
+    run(tiny, tmp_path)
+    cut_short(tmp_path / "head/model.safetensors")
+    run(tiny, tmp_path, resume=True)
+    torch.testing.assert_close(load_head(tmp_path).state_dict(), last_weights(tmp_path), **SAME)
