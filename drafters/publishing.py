@@ -12,10 +12,18 @@ from typing import Any
 import torch
 import yaml
 
+from drafthead.drafters import tuned
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.storage import CONFIG, built_in_kinds, kind_of, save_head
 from drafthead.errors import InputError, first_line
-from drafthead.files import make_folder, read_json_object, write_json, write_text
+from drafthead.files import (
+    make_folder,
+    read_json_object,
+    set_aside,
+    write_json,
+    write_text,
+    writing,
+)
 from drafthead.models.hardware import named_dtype
 from drafthead.models.weights import WEIGHTS
 
@@ -23,7 +31,7 @@ SHARED_SETTINGS = ("seed", "drafter", "loss", "optimizer", "train")  # the other
 
 
 def save_into(head: Drafter, folder: str | os.PathLike[str], dtype: str | torch.dtype) -> None:
-    """Replace the two files of an earlier head, and touch no other."""
+    """Replace the files of an earlier head, and touch no other."""
     folder = Path(folder).expanduser()
     config = folder / CONFIG
     if (config.exists() or (folder / WEIGHTS).exists()) and not (
@@ -31,13 +39,27 @@ def save_into(head: Drafter, folder: str | os.PathLike[str], dtype: str | torch.
     ):
         raise InputError(f"{folder} holds another model's files, so save the head elsewhere.")
     make_folder(folder)
+    with writing(folder), tempfile.TemporaryDirectory(".partial", ".head.", folder) as scratch:
+        _save(head, whole := Path(scratch, "head"), dtype, head._history)
+        if not _has_same_trees(folder, head):  # they were tuned for the head that is replaced
+            set_aside(folder / tuned.NAME)
+        for path in list(whole.iterdir()):
+            path.replace(folder / path.name)
+
+
+def _save(
+    head: Drafter, folder: Path, dtype: str | torch.dtype, history: Mapping[str, Any] | None
+) -> None:
+    save_head(head, folder, named_dtype(dtype), history)
+    if head.tuned:
+        tuned.write_tuned(folder, head.tuned)
+
+
+def _has_same_trees(folder: Path, head: Drafter) -> bool:
     try:
-        with tempfile.TemporaryDirectory(".partial", ".head.", folder) as scratch:
-            save_head(head, whole := Path(scratch, "head"), named_dtype(dtype), head._history)
-            for name in (CONFIG, WEIGHTS):
-                (whole / name).replace(folder / name)
-    except OSError as error:
-        raise InputError(f"Cannot write {folder}: {error.strerror}.") from error
+        return tuned.read_tuned(folder) == list(head.tuned)
+    except InputError:
+        return False
 
 
 def push(
@@ -59,7 +81,7 @@ def push(
     if isinstance(settings := history.pop("config", None), Mapping):
         history["config"] = {key: settings[key] for key in SHARED_SETTINGS if key in settings}
     with tempfile.TemporaryDirectory() as scratch:
-        save_head(head, folder := Path(scratch, "head"), named_dtype(dtype), history or None)
+        _save(head, folder := Path(scratch, "head"), dtype, history or None)
         base = asdict(head.base) | {"name": base_model}
         write_json(folder / CONFIG, read_json_object(folder / CONFIG) | {"base": base})
         api = HfApi(token=token)
@@ -67,7 +89,10 @@ def push(
             made = api.create_repo(repo_id, private=private, exist_ok=True)
             write_text(folder / "README.md", model_card(head, made.repo_id, base_model))
             api.upload_folder(
-                repo_id=made.repo_id, folder_path=folder, commit_message="Upload a draft head"
+                repo_id=made.repo_id,
+                folder_path=folder,
+                commit_message="Upload a draft head",
+                delete_patterns=tuned.NAME,  # an earlier head's, if this one brings none
             )
         except Exception as error:  # the Hub client raises many kinds, and they differ by version
             raise InputError(f"Cannot push the head to {repo_id}: {first_line(error)}.") from error

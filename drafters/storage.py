@@ -2,7 +2,8 @@
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
@@ -15,13 +16,17 @@ from drafthead import drafters
 from drafthead.classes import import_class, path_of
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.calibration import Confidence
-from drafthead.errors import InputError, first_line, require_count
+from drafthead.errors import InputError, first_line, require_count, require_number, require_version
 from drafthead.files import replacing, write_json
 from drafthead.models.base import ModelSpec
 from drafthead.models.weights import WEIGHTS, check_shapes, read_weights, write_file
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"
+# Of a head's base model, far above any real one. Not every head has a tensor that bears them out.
+MOST = {"hidden_size": 1 << 17, "vocab_size": 1 << 22, "num_layers": 1 << 12}
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.int32, torch.int64)
 
 
 def built_in_kinds() -> dict[str, type[Drafter]]:
@@ -52,7 +57,8 @@ def _class_of(kind: str, source: Path, allow_code: bool) -> type[Drafter]:
         raise InputError(f"{source} is of the unknown kind {kind!r}; known: {', '.join(kinds)}.")
     if not allow_code:
         raise InputError(
-            f"{source} needs the outside code {kind}; set allow_code to true if you trust it."
+            f"{source} needs the outside code {kind}; if you trust it, set allow_code to true, "
+            "which in Python is an argument of load_head."
         )
     return import_drafter(kind)
 
@@ -75,7 +81,8 @@ def save_head(
             "A decoder's copy of a head cannot be saved; save the one that it was given."
         )
     tensors = {
-        name: tensor.to(dtype) if tensor.is_floating_point() else tensor
+        # Copies, since safetensors refuses the tensors of tied layers.
+        name: tensor.to("cpu", dtype if tensor.is_floating_point() else None, copy=True)
         for name, tensor in head.state_dict().items()
     }
     _check_finite(tensors, f"The head to be saved as {folder}")
@@ -93,38 +100,71 @@ def save_head(
 
 
 def read_head(folder: Path, config: Mapping[str, Any], allow_code: bool = False) -> Drafter:
-    require_count(f"format_version in {folder / CONFIG}", version := config["format_version"])
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{folder} is a head of format version {version}, and this drafthead reads up to "
-            f"{FORMAT_VERSION}; upgrade drafthead."
-        )
-    cls = _class_of(str(config.get("kind")), folder, allow_code)
-
-    def build() -> Drafter:
-        head = cls(ModelSpec(**config["base"]), **config["options"])
-        head.calibration = [Confidence(**c) for c in config["calibration"]] or head.calibration
-        head._history = history if isinstance(history := config.get("training"), dict) else None
-        return head
-
-    return assemble(build, read_weights(folder), folder)
+    require_version(folder / CONFIG, config["format_version"], FORMAT_VERSION)
+    with reading_config(folder):
+        kind, options = config["kind"], config["options"]
+        base = base_spec(**config["base"])
+        calibration = [Confidence(**confidence) for confidence in config["calibration"]]
+    cls = _class_of(str(kind), folder, allow_code)
+    head = assemble(lambda: cls(base, **options), read_weights(folder), folder)
+    head.calibration = calibration or head.calibration
+    head._history = history if isinstance(history := config.get("training"), dict) else None
+    return head
 
 
-def assemble(build: Callable[[], Drafter], tensors: Mapping[str, Tensor], source: Path) -> Drafter:
-    """Check the tensors against a head built without memory, then load them into a real one."""
+@contextmanager
+def reading_config(folder: Path) -> Iterator[None]:
+    """Within, a key that is missing or a value that does not suit is the config's fault."""
     try:
-        with torch.device("meta"):
-            head = build()
+        yield
     except KeyError as error:
-        raise InputError(f"{source / CONFIG} lacks the key {error}.") from error
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{source / CONFIG} is not valid: {first_line(error)}.") from error
-    wanted = head.state_dict()
-    check_shapes(tensors, {name: tensor.shape for name, tensor in wanted.items()}, source)
-    _check_finite(tensors, str(source))
+        raise InputError(f"{folder / CONFIG} lacks the key {error}.") from error
+    except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{folder / CONFIG} is not valid: {first_line(error)}.") from error
+
+
+def base_spec(**stored: Any) -> ModelSpec:
+    """What a config says of the base model."""
+    spec = ModelSpec(**stored)
+    for key in ("name", "fingerprint"):
+        if not isinstance(stored[key], str | None):
+            raise InputError(f"the base model's {key} must be a text, not {stored[key]!r}.")
+    for key, most in MOST.items():
+        if (size := getattr(spec, key)) is not None or key != "num_layers":
+            require_count(f"the base model's {key}", size, most=most)
+    if spec.rope_theta is not None:
+        require_number("the base model's rope_theta", spec.rope_theta, zero=True)
+    return spec
+
+
+def outline(build: Callable[[], Drafter], source: Path) -> Drafter:
+    """A head whose tensors have their shapes and take no memory, whatever the config claims."""
+    with reading_config(source), torch.device("meta"):
+        return build()
+
+
+def check_tensors(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor], source: Path) -> None:
+    """Refuse by name what is missing, extra or misshapen, or would not survive a cast."""
+    check_shapes(stored, {name: tensor.shape for name, tensor in wanted.items()}, source)
+    for name, tensor in stored.items():
+        own = wanted[name].dtype
+        if tensor.dtype not in (own, *(FLOATS if own.is_floating_point else INTEGERS)):
+            raise InputError(f"The tensor {name} in {source} is {tensor.dtype}, not {own}.")
+        _check_finite({name: tensor.to(own)}, str(source))
+
+
+def assemble(
+    build: Callable[[], Drafter],
+    tensors: Mapping[str, Tensor],
+    source: Path,
+    stored_name: Callable[[str], str] = str,
+) -> Drafter:
+    """Check the tensors against an outline of the head, then load them into a real one."""
+    wanted = outline(build, source).state_dict()
+    check_tensors(tensors, {stored_name(name): t for name, t in wanted.items()}, source)
     with torch.random.fork_rng(devices=[]):  # loading must not disturb a caller's random state
         head = build()
-    head.load_state_dict(tensors)
+    head.load_state_dict({name: tensors[stored_name(name)] for name in wanted})
     if (ids := head.token_ids) is not None:
         in_range = ids.min() >= 0 and ids.max() < head.base.vocab_size
         if not in_range or len(ids.unique()) < len(ids):

@@ -7,10 +7,11 @@ from typing import Any, Self
 import torch
 
 from drafthead.decoding.decoder import TreeDecoder
-from drafthead.decoding.tuned import with_tuned
+from drafthead.decoding.trees import BestFirst
 from drafthead.drafters import storage
 from drafthead.drafters.base import Drafter
-from drafthead.errors import InputError
+from drafthead.drafters.tuned import damaged, read_tuned
+from drafthead.errors import InputError, require_flag
 from drafthead.export import apple, speculators
 from drafthead.files import read_json_object
 from drafthead.models.images import ImageSource
@@ -22,19 +23,29 @@ def load_head(source: str | os.PathLike[str], *, allow_code: bool = False) -> Dr
 
     Nothing is unpickled. A drafter defined outside this package is imported only with `allow_code`.
     """
+    if isinstance(allow_code, str):  # "false" would be true
+        require_flag("allow_code", allow_code)
     folder = find_folder(source, "head")
     if not (folder / storage.CONFIG).exists() and (folder / "head").is_dir():
         folder /= "head"
     config = read_json_object(folder / storage.CONFIG)
     if "format_version" in config:
-        return with_tuned(storage.read_head(folder, config, allow_code), folder)
-    if config.get("model_type") == apple.MODEL_TYPE:
-        return with_tuned(apple.read_head(folder, config), folder)
-    if speculators.TYPE_KEY in config:
-        return with_tuned(speculators.read_head(folder, config), folder)
-    raise InputError(
-        f"{source} is not a head: its config.json is not drafthead's, Apple's or speculators'."
-    )
+        head = storage.read_head(folder, config, allow_code)
+    elif config.get("model_type") == apple.MODEL_TYPE:
+        head = apple.read_head(folder, config)
+    elif speculators.TYPE_KEY in config:
+        head = speculators.read_head(folder, config)
+    else:
+        raise InputError(
+            f"{source} is not a head: its config.json is not drafthead's, Apple's or speculators'."
+        )
+    head.tuned = read_tuned(folder)
+    try:
+        for tuned in head.tuned:  # a tree past the limits is refused now, and by its file's name
+            BestFirst(tuned.nodes, tuned.width, tuned.depth)
+    except InputError as error:
+        raise damaged(folder, error) from error
+    return head
 
 
 class Decoder(TreeDecoder):

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,45 +13,34 @@ from torch import Tensor
 
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.redrafter import ReDrafter
-from drafthead.drafters.storage import CONFIG, assemble
+from drafthead.drafters.storage import CONFIG, assemble, base_spec, reading_config
 from drafthead.export.writing import cast, check_holds, dtype_name
 from drafthead.files import write_json
-from drafthead.models.base import ModelSpec
 from drafthead.models.weights import WEIGHTS, read_weights, write_file
 
 MODEL_TYPE = "recurrent_drafting_drafter"
 NEVER = -1e4  # a logit whose probability is 0, and which fits in float16
 
 
+def _their_name(name: str, layers: int) -> str:
+    if name == "lm_head.weight":
+        return f"lm_head.{layers}.weight"
+    return re.sub(r"^blocks\.(\d+)\.", r"lm_head.\1.linear.", name)
+
+
 def read_head(folder: Path, config: Mapping[str, Any]) -> Drafter:
     """The format does not name its base model, so only the sizes can be checked against one."""
-
-    def build() -> Drafter:
-        return ReDrafter(
-            ModelSpec(None, None, config["hidden_size"], config["vocab_size"]),
-            exit_dim=config["exit_dim"],
-            num_layers=config["num_draft_layers"],
-            rnn=config.get("rnn", False),
-        )
-
-    def our_name(name: str) -> str:
-        if name == f"lm_head.{config.get('num_draft_layers')}.weight":
-            return "lm_head.weight"
-        return re.sub(r"^lm_head\.(\d+)\.linear\.", r"blocks.\1.", name)
-
-    tensors = {our_name(name): tensor for name, tensor in read_weights(folder).items()}
-    return assemble(build, tensors, folder)
+    with reading_config(folder):
+        sizes = {key: config[key] for key in ("hidden_size", "vocab_size")}
+        base, layers = base_spec(name=None, fingerprint=None, **sizes), config["num_draft_layers"]
+        options = {"exit_dim": config["exit_dim"], "rnn": config.get("rnn", False)}
+    build = partial(ReDrafter, base, num_layers=layers, **options)
+    return assemble(build, read_weights(folder), folder, partial(_their_name, layers=layers))
 
 
 def write_head(head: Drafter, folder: Path, dtype: torch.dtype) -> None:
     check_holds("apple", head)
     tensors, layers = over_whole_vocabulary(head), head.options["num_layers"]
-
-    def their_name(name: str) -> str:
-        if name == "lm_head.weight":
-            return f"lm_head.{layers}.weight"
-        return re.sub(r"^blocks\.(\d+)\.", r"lm_head.\1.linear.", name)
-
     config = {
         "model_type": MODEL_TYPE,
         "architectures": ["Drafter"],
@@ -62,7 +52,8 @@ def write_head(head: Drafter, folder: Path, dtype: torch.dtype) -> None:
         "rnn": head.options["rnn"],
     }
     write_json(folder / CONFIG, config)
-    write_file(folder / WEIGHTS, {their_name(n): cast(n, t, dtype) for n, t in tensors.items()})
+    stored = {_their_name(name, layers): cast(name, t, dtype) for name, t in tensors.items()}
+    write_file(folder / WEIGHTS, stored)
 
 
 def over_whole_vocabulary(head: Drafter, ranks: int = 1) -> dict[str, Tensor]:

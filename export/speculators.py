@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,19 @@ from torch import Tensor
 
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.eagle3 import Eagle3
-from drafthead.drafters.storage import CONFIG, assemble
-from drafthead.errors import InputError, first_line, require_count
+from drafthead.drafters.storage import (
+    CONFIG,
+    assemble,
+    base_spec,
+    check_tensors,
+    outline,
+    reading_config,
+)
+from drafthead.errors import InputError, first_line, require_count, require_flag, require_number
 from drafthead.export.writing import cast, check_holds, dtype_name
 from drafthead.files import read_json_object, write_json
-from drafthead.models.base import ModelSpec
 from drafthead.models.pretrained import find_folder
-from drafthead.models.weights import WEIGHTS, check_shapes, read_weights, write_file
+from drafthead.models.weights import WEIGHTS, read_weights, write_file
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +42,10 @@ PARTS = {
     "lm_head": ["lm_head"],
 }
 BORROWED = ("embed_tokens.", "verifier_", "t2d")  # the base model's, or implied by d2t
+SIZES = ("intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+ROPE = ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
+# transformers gets only these keys of the layer's config: from others it builds lists of any size.
+LAYER_KEYS = ("hidden_size", "vocab_size", "rms_norm_eps", "hidden_act", *SIZES, *ROPE)
 
 
 def _feature_norms(head: Drafter) -> list[str]:
@@ -148,17 +159,18 @@ def _layer_config(folder: Path, config: Mapping[str, Any]) -> Any:
     if not isinstance(raw := config.get("transformer_layer_config"), dict):
         raise InputError(f"{folder / CONFIG} lacks the key 'transformer_layer_config'.")
     require("a layer of model_type", raw.get("model_type", "llama"), "llama")
+    require("num_hidden_layers", raw.get("num_hidden_layers"), 1)
     try:
-        layer = LlamaConfig.from_dict(dict(raw))
+        layer = LlamaConfig.from_dict({key: raw[key] for key in LAYER_KEYS if key in raw})
     except Exception as error:  # transformers' validation has no common base class
-        raise InputError(f"{folder / CONFIG} is not valid: {first_line(error)}.") from error
-    require("num_hidden_layers", layer.num_hidden_layers, 1)
+        cause = first_line(error.__cause__ or error)  # the outer one names only the field
+        raise InputError(f"{folder / CONFIG} is not valid: {cause}.") from error
     require("hidden_act", layer.hidden_act, "silu")
     require("rope_type", dict(layer.rope_parameters or {}).get("rope_type", "default"), "default")
     hidden = layer.hidden_size
     require("target_hidden_size", config.get("target_hidden_size") or hidden, hidden)
     require("embed_requires_grad", config.get("embed_requires_grad", False), False)
-    if raw.get("sliding_window") and "sliding_attention" in (raw.get("layer_types") or ()):
+    if raw.get("sliding_window") and "sliding_attention" in str(raw.get("layer_types")):
         log.warning(
             "%s was trained to see the last %s tokens; here it sees all, and may draft worse on "
             "longer texts.",
@@ -168,52 +180,58 @@ def _layer_config(folder: Path, config: Mapping[str, Any]) -> Any:
     return layer
 
 
+def _options(config: Mapping[str, Any], eps: float) -> dict[str, Any]:
+    layers = config.get(LAYERS_KEY) or None
+    for index in layers or ():
+        require_count(f"Each of {LAYERS_KEY}", index, least=0)
+    optional = ("fc_norm", "norm_before_fc", "norm_output")
+    flags = {key: False if config.get(key) is None else config[key] for key in optional}
+    # Required, because speculators and vLLM have opposite defaults.
+    flags["norm_before_residual"] = config["norm_before_residual"]
+    for key, flag in flags.items():
+        require_flag(key, flag)
+    require_number("rms_norm_eps", eps)
+    each = (len(layers) if layers else 3) * flags.pop("fc_norm")
+    return {
+        "layers": layers and sorted(layers),  # the order in which vLLM gives them
+        "draft_vocab_size": config["draft_vocab_size"],
+        "eps": eps,
+        "feature_norms": 1 if flags.pop("norm_before_fc") else each,
+        **flags,
+    }
+
+
 def read_head(folder: Path, config: Mapping[str, Any]) -> Drafter:
     """The format has no hash of the base model, so only the sizes can be checked against one."""
     layer = _layer_config(folder, config)
-    theirs = {n: t for n, t in read_weights(folder).items() if not n.startswith(BORROWED)}
-    try:
-        layers = config.get(LAYERS_KEY) or None
-        for index in layers or ():
-            require_count(f"Each of {LAYERS_KEY}", index, least=0)
-        norms = (len(layers) if layers else 3) if config.get("fc_norm") else 0
-        spec = ModelSpec(
-            config["speculators_config"]["verifier"]["name_or_path"],
-            None,
-            layer.hidden_size,
-            layer.vocab_size,
+    with reading_config(folder):
+        for key in SIZES:
+            require_count(key, getattr(layer, key))
+        base = base_spec(
+            name=config["speculators_config"]["verifier"]["name_or_path"],
+            fingerprint=None,
+            hidden_size=layer.hidden_size,
+            vocab_size=layer.vocab_size,
             heads=layer.num_attention_heads,
             kv_heads=layer.num_key_value_heads,
             head_size=layer.head_dim,
             mlp_size=layer.intermediate_size,
             rope_theta=layer.rope_parameters["rope_theta"],
         )
-        options = {
-            "layers": layers and sorted(layers),  # the order in which vLLM gives them
-            "draft_vocab_size": config["draft_vocab_size"],
-            "eps": layer.rms_norm_eps,
-            "feature_norms": 1 if config.get("norm_before_fc") else norms,
-            # Required, because speculators and vLLM have opposite defaults.
-            "norm_before_residual": config["norm_before_residual"],
-            "norm_output": config.get("norm_output", False),
-        }
-        with torch.device("meta"):
-            outline = Eagle3(spec, **options)
-    except KeyError as error:
-        raise InputError(f"{folder / CONFIG} lacks the key {error}.") from error
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{folder / CONFIG} is not valid: {first_line(error)}.") from error
-    if outline.token_ids is None:
+        build = partial(Eagle3, base, **_options(config, layer.rms_norm_eps))
+    shaped = outline(build, folder)
+    theirs = {n: t for n, t in read_weights(folder).items() if not n.startswith(BORROWED)}
+    if shaped.token_ids is None:
         theirs.pop("d2t", None)
-    check_shapes(theirs, {name: t.shape for name, t in _their_tensors(outline).items()}, folder)
+    check_tensors(theirs, _their_tensors(shaped), folder)
 
     ours = {
         f"{name}.weight": torch.cat([theirs[f"{part}.weight"] for part in parts])
         for name, parts in PARTS.items()
     }
     width = ours["fc.weight"].shape[1]
-    scales = [theirs[name] for name in _feature_norms(outline)] or [torch.ones(width)]
+    scales = [theirs[name] for name in _feature_norms(shaped)] or [torch.ones(width)]
     ours |= {"scale_features.scale": torch.cat(scales), "scale_features.shift": torch.zeros(width)}
     if "d2t" in theirs:
-        ours["token_ids"] = theirs["d2t"] + torch.arange(outline.vocab_size)
-    return assemble(lambda: Eagle3(spec, **options), ours, folder)
+        ours["token_ids"] = theirs["d2t"] + torch.arange(shaped.vocab_size)
+    return assemble(build, ours, folder)

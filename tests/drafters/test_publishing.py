@@ -12,6 +12,7 @@ from huggingface_hub.utils import filter_repo_objects
 from drafthead import Decoder, InputError, load_head
 from drafthead.drafters.medusa import Medusa
 from drafthead.drafters.storage import save_head
+from tests.helpers import ROOT
 
 HISTORY = {"tokens_per_step": 2.34567, "config": {"seed": 4, "data": {"path": "/home/secret.csv"}}}
 
@@ -35,7 +36,9 @@ def hub(tmp_path, tiny_folder):
     def create(api, repo_id, **settings):
         return Address(f"hub:{repo_id}" if "/" in repo_id else f"hub:me/{repo_id}")
 
-    def upload(api, *, repo_id, folder_path, **settings):
+    def upload(api, *, repo_id, folder_path, delete_patterns, **settings):
+        for path in (root / repo_id).glob(delete_patterns):
+            path.unlink()
         shutil.copytree(folder_path, root / repo_id, dirs_exist_ok=True)
 
     def download(repo_id, *, allow_patterns, ignore_patterns, **settings):
@@ -92,6 +95,14 @@ def test_a_pushed_head_loads_by_name_as_its_card_says(hub, head, tiny):
     by_name = Decoder.from_pretrained("org/base", head="me/head", dtype="float32")
     assert by_name.generate("why?", **settings) == Decoder(tiny, head).generate("why?", **settings)
     assert names["head"].base.name == "org/base"
+
+
+def test_tuned_trees_are_pushed_with_their_head_and_go_with_it(hub, head, tmp_path):
+    shutil.copy(ROOT / "tests/formats/tuned_trees_v2.json", tmp_path / "trained/tuned_trees.json")
+    (tuned := load_head(tmp_path / "trained")).push_to_hub("me/head", base_model="org/base")
+    assert load_head("me/head").tuned == tuned.tuned != []
+    head.push_to_hub("me/head", base_model="org/base")
+    assert not (hub.root / "me/head/tuned_trees.json").exists()
 
 
 def test_no_local_path_is_uploaded(hub, head):

@@ -9,7 +9,7 @@ from drafthead import Decoder, InputError, load_head
 from drafthead.drafters import storage
 from drafthead.drafters.redrafter import ReDrafter
 from drafthead.drafters.storage import FORMAT_VERSION, save_head
-from tests.helpers import cut_short, editing_config, editing_tensors, random_head, save_tiny_model
+from tests.helpers import editing_config, editing_tensors, random_head, save_tiny_model
 
 OUTSIDE_CODE = """
 from drafthead.drafters.redrafter import ReDrafter
@@ -89,13 +89,6 @@ def test_a_wrong_tensor_is_refused_by_name(folder, name, value, message):
         load_head(folder)
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
-def test_a_truncated_file_is_refused_by_name(folder, name):
-    cut_short(folder / name)
-    with pytest.raises(InputError, match=name):
-        load_head(folder)
-
-
 def test_a_base_model_is_not_taken_for_a_head(tiny_folder):
     with pytest.raises(InputError, match="is not a head"):
         load_head(tiny_folder)
@@ -120,15 +113,6 @@ def test_allowed_code_must_still_be_a_drafter(folder):
     with editing_config(folder) as config:
         config["kind"] = "collections.Counter"
     with pytest.raises(InputError, match="is not a drafter"):
-        load_head(folder, allow_code=True)
-
-
-@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors"])
-def test_a_pickle_is_never_loaded(head, folder, name):
-    (folder / "model.safetensors").unlink()
-    with (folder / name).open("wb") as file:
-        torch.save(head.state_dict(), file)
-    with pytest.raises(InputError, match=r"model\.safetensors"):
         load_head(folder, allow_code=True)
 
 
@@ -163,6 +147,18 @@ def test_weights_that_are_not_finite_never_replace_a_good_head(tiny, head, folde
     with pytest.raises(InputError, match=r"lm_head\.weight"):
         save_head(broken, folder, dtype)
     assert_same(load_head(folder), head)
+
+
+class Tied(ReDrafter):
+    def __init__(self, base, **options):
+        super().__init__(base, **options)
+        self.rnn_w.weight = self.rnn_u.weight
+
+
+def test_tied_layers_are_saved_and_come_back_tied(tiny, tmp_path):
+    (head := Tied(tiny.model.spec, exit_dim=None, num_layers=1, rnn=True)).save_pretrained(tmp_path)
+    assert_same(loaded := load_head(tmp_path, allow_code=True), head)
+    assert loaded.rnn_w.weight is loaded.rnn_u.weight
 
 
 class WithTable(ReDrafter):

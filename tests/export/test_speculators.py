@@ -88,6 +88,7 @@ def test_a_layer_that_the_base_model_lacks_is_refused(tiny, exported):
         ({"speculators_config": {}}, {}, "lacks the key 'verifier'"),
         ({LAYERS: "2,3"}, {}, "whole number"),
         ({}, {"model_type": "qwen3"}, "'qwen3'"),
+        ({}, {"rms_norm_eps": "small"}, "rms_norm_eps.*'small'"),
         ({}, {"num_hidden_layers": 2}, "num_hidden_layers 2"),
         ({}, {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "'linear'"),
     ],
