@@ -1,7 +1,7 @@
 """Llama, Jais and Jais2 base models as GGUF files, which llama.cpp runs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from drafthead.export.checkpoint import Checkpoint
 from drafthead.export.gguf_tokenizer import add_tokenizer
 from drafthead.export.writing import cast, raw_bytes
 from drafthead.models.families import SLOPES
+from drafthead.models.jais import REQUIRED, mup_settings
 
 FAMILIES = ("llama", "jais", "jais2")
 FILE = "model.gguf"
@@ -36,15 +37,10 @@ LAYER_NAMES = {
     "mlp.c_fc": "ffn_up",
     "mlp.c_proj": "ffn_down",
 }
-# Settings that llama.cpp has only one value of. An absent key has that value.
-FIXED: dict[str, dict[str, object]] = {
-    "jais": {
-        "position_embedding_type": "alibi",
-        "alibi_scaling": None,
-        "scale_attn_weights": True,
-        "scale_attn_by_inverse_layer_idx": False,
-    },
-    "jais2": {"attention_bias": True, "mlp_bias": True},
+# Settings that llama.cpp has only one value of: that value, and what the key's absence means.
+FIXED: dict[str, Mapping[str, tuple[object, object]]] = {
+    "jais": REQUIRED,
+    "jais2": {"attention_bias": (True, True), "mlp_bias": (True, True)},
 }
 
 
@@ -82,8 +78,8 @@ def write_model(model: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
 
 def _add_settings(writer: Any, model: Checkpoint) -> None:
     config = model.config
-    for key, only in FIXED.get(model.family, {}).items():
-        if (found := getattr(config, key, only)) != only:
+    for key, (only, default) in FIXED.get(model.family, {}).items():
+        if (found := getattr(config, key, default)) != only:
             raise InputError(f"{model.name} has {key} {found!r}; llama.cpp runs only {only!r}.")
     writer.add_name(Path(model.name).name or model.folder.resolve().name)
     writer.add_block_count(config.num_hidden_layers)
@@ -142,19 +138,14 @@ def _rope_scaling(model: Checkpoint) -> tuple[Tensor | None, float]:
     return config.rope_parameters["rope_theta"] ** -exponents / scaled, float(gain)
 
 
-def _mup(config: Any, key: str, default: Any = 1.0) -> Any:
-    """Jais configs spell their muP settings with or without the prefix."""
-    return getattr(config, f"mup_{key}", getattr(config, key, default))
-
-
 def _tensors(model: Checkpoint) -> Iterator[tuple[str, Tensor]]:
     config, family = model.config, model.family
     divisors, gain = _rope_scaling(model)
     if divisors is not None:
         yield "rope_freqs.weight", divisors
     if family == "jais":
-        logit_scale = _mup(config, "output_alpha") * _mup(config, "width_scale")
-        yield "token_embd.weight", model.embedding.float() * _mup(config, "embeddings_scale")
+        embedding_scale, logit_scale, divides_by_d = mup_settings(config)
+        yield "token_embd.weight", model.embedding.float() * embedding_scale
         yield "output.weight", model.output.float() * logit_scale
     else:
         yield "token_embd.weight", model.embedding
@@ -169,7 +160,7 @@ def _tensors(model: Checkpoint) -> Iterator[tuple[str, Tensor]]:
         part = LAYER_NAMES[found[2]]
         if family == "jais":
             tensor = tensor.t()  # a Conv1D's weight
-            if part == "attn_qkv" and not _mup(config, "scale_qk_dot_by_d", False):
+            if part == "attn_qkv" and not divides_by_d:
                 q, k, v = tensor.float().chunk(3)  # llama.cpp always divides scores by D
                 tensor = torch.cat([q * config.head_dim**0.5, k, v])
         elif family == "llama" and part in ("attn_q", "attn_k"):

@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors, trainers
 
 from drafthead import Decoder
+from drafthead.models.pretrained import load_pretrained
 from tests.export.exporting import export, refusal, save_checkpoint, save_transformers_model
-from tests.helpers import ROOT, editing_tensors
+from tests.helpers import ROOT, editing_config, editing_tensors
 
 gguf = pytest.importorskip("gguf")
 
@@ -176,6 +177,20 @@ def test_llama_cpp_gives_transformers_tokens_and_logits(tmp_path, family, tokeni
 def test_llama_cpp_gives_jais_logits(tmp_path, changes):
     expected = save_jais(tmp_path / "model", **changes)
     check(export(tmp_path, "gguf", model="model")[0], *expected)
+
+
+def test_a_jais_config_is_read_as_the_native_model_reads_it(tmp_path):
+    save_jais(model := tmp_path / "model", embeddings_scale=3.0, width_scale=0.5)
+    with editing_config(model) as config:  # both spellings at once
+        config |= {"mup_embeddings_scale": 7.0, "mup_output_alpha": 2.0}
+    reader = gguf.GGUFReader(export(tmp_path, "gguf", model="model")[0] / "model.gguf")
+    theirs = {tensor.name: torch.tensor(tensor.data) for tensor in reader.tensors}
+    ours = load_pretrained(model, "float32", "cpu").model
+    torch.testing.assert_close(theirs["token_embd.weight"], ours.embedding)
+    torch.testing.assert_close(theirs["output.weight"], ours.output.weight)
+    with editing_config(model) as config:
+        del config["position_embedding_type"]
+    assert "'learned'" in refusal(tmp_path, "gguf", "overwrite=true", model="model")
 
 
 # llama.cpp rounds the activations to the weights' dtype too.

@@ -191,6 +191,10 @@ def test_only_the_base_models_layers_are_marked_as_quantized(tmp_path, quant, al
             module = name.removesuffix(".weight")
             marked = not any(fnmatchcase(module, pattern) for pattern in marks["exclude_modules"])
             assert marked == name.startswith("transformer.layers")
+            # On loading, the builder quantizes the float weights that it picks by these endings.
+            picked = name.endswith(("qkv.weight", "dense.weight", "fc.weight", "gate.weight"))
+            excluded = any(fnmatchcase(name, pattern) for pattern in marks["exclude_modules"])
+            assert marked == ((picked or name.endswith("proj.weight")) and not excluded)
             assert (tensor.dtype == torch.int8) == (marked and quant == "int8")
 
 
