@@ -4,18 +4,19 @@ import hashlib
 import json
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from drafthead.data.hub import hub_records, hub_revision, is_hub_name
-from drafthead.data.records import file_digest, file_records, list_files
+from drafthead.data.records import file_digest, file_records, list_files, suffix_of
 from drafthead.data.schemas import Record, category_of, messages_of
 from drafthead.errors import InputError
 
-__all__ = ["Conversation", "read_conversations", "source_fingerprint"]
-
 log = logging.getLogger(__name__)
+
+FOUND, EMPTY, BROKEN = "conversation", "empty conversation", "broken record"
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,25 @@ def read_conversations(
     column, then optionally the answer column, where they are not recognised. A broken record
     raises `InputError` unless `skip_broken` is set. What was skipped is logged once, at the end.
     """
+    return read_counting(source, split, subset, columns, skip_broken, Counter())
+
+
+def read_counting(
+    source: str | os.PathLike[str],
+    split: str | None,
+    subset: str | None,
+    columns: Sequence[str] | None,
+    skip_broken: bool,
+    counts: Counter[str],
+) -> Iterator[Conversation]:
+    """`read_conversations`, which counts each record as FOUND, EMPTY or BROKEN."""
     name, named = os.fspath(source), _column_names(columns)
     if is_hub_name(source):
         records = hub_records(name, split, subset)
     else:
         files = list_files(name, split, subset)
         records = (record for label, path in files for record in file_records(path, label, named))
-    return _conversations(name, records, named, skip_broken)
+    return _conversations(name, records, named, skip_broken, counts)
 
 
 def source_fingerprint(
@@ -62,6 +75,12 @@ def source_fingerprint(
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
+def source_suffixes(source: str, split: str | None, subset: str | None) -> list[str]:
+    """These decide how the same bytes are read."""
+    files = [] if is_hub_name(source) else list_files(source, split, subset)
+    return [suffix_of(path) for _, path in files]
+
+
 def _column_names(columns: Sequence[str] | None) -> list[str]:
     names = columns.split(",") if isinstance(columns, str) else columns or []
     if not isinstance(names, Sequence) or len(names) > 2:
@@ -72,9 +91,12 @@ def _column_names(columns: Sequence[str] | None) -> list[str]:
 
 
 def _conversations(
-    name: str, records: Iterable[Record], columns: list[str], skip_broken: bool
+    name: str,
+    records: Iterable[Record],
+    columns: list[str],
+    skip_broken: bool,
+    counts: Counter[str],
 ) -> Iterator[Conversation]:
-    found = empty = broken = 0
     first_fault = ""
     with suppress(GeneratorExit):  # a caller who stops early still hears of what was skipped
         for place, record in records:
@@ -83,18 +105,18 @@ def _conversations(
             except InputError as cause:
                 if not skip_broken:
                     raise InputError(f"{place}: {cause}.") from None
-                broken += 1
+                counts[BROKEN] += 1
                 first_fault = first_fault or f" (the first is {place}: {cause})"
                 continue
             if any(m["content"].strip() for m in messages if m["role"] != "system"):
-                found += 1
+                counts[FOUND] += 1
                 yield Conversation(messages, category_of(record), place)
             else:
-                empty += 1
+                counts[EMPTY] += 1
 
-    counts = ((empty, "empty conversation"), (broken, "broken record"))
-    skipped = " and ".join(f"{n} {what}{'s' * (n > 1)}" for n, what in counts if n) + first_fault
-    if not found:
+    kinds = [(counts[kind], kind) for kind in (EMPTY, BROKEN) if counts[kind]]
+    skipped = " and ".join(f"{n} {kind}{'s' * (n > 1)}" for n, kind in kinds) + first_fault
+    if not counts[FOUND]:
         raise InputError(f"{name} holds no conversations{', only ' if skipped else ''}{skipped}.")
     if skipped:
         log.warning("%s: skipped %s.", name, skipped)

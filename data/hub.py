@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from drafthead.data.limits import within_limits
 from drafthead.data.records import DATA_SUFFIXES, suffix_of
 from drafthead.data.schemas import Record
 from drafthead.errors import InputError, first_line
@@ -59,7 +60,7 @@ def _rows(rows: Any, label: str) -> Iterator[Record]:
     number = 0
     try:
         for number, row in enumerate(rows, 1):
-            yield f"{label}, row {number}", row
+            yield f"{label}, row {number}", within_limits(row)
     except Exception as error:
         raise InputError(
             f"{label}, row {number + 1}: the Hub's stream failed ({first_line(error)})."

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from drafthead.data.lines import MAX_RECORD, PIECE, TOO_LONG, numbered_lines
+from drafthead.data.limits import MAX_RECORD, TOO_DEEP, TOO_LONG, within_limits
+from drafthead.data.lines import PIECE, numbered_lines
 from drafthead.data.schemas import Record, unwrap
 from drafthead.errors import InputError
 
-MAX_NESTING = 100
-TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels"
 DECODER = json.JSONDecoder(strict=False)  # allows a tab typed inside a string
 GAP = re.compile(r"[\s,]*")
 
@@ -29,7 +28,7 @@ def json_records(pieces: Iterator[str], label: str, columns: Sequence[str]) -> I
     if len(opening) == 1 and (wrapped := unwrap(opening[0][1], columns)):
         opening = [(f"{label}, record {n}", value) for n, value in enumerate(wrapped, 1)]
     for place, value in chain(opening, records):
-        yield place, InputError(TOO_DEEP) if _too_deep(value) else value
+        yield place, within_limits(value)
 
 
 def _is_json_lines(head: str) -> bool:
@@ -126,13 +125,3 @@ def _cause(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return TOO_DEEP
     return str(error) if isinstance(error, InputError) else "a number has too many digits"
-
-
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        nests = [item for item in level if isinstance(item, dict | list)]
-        if not nests:
-            return False
-        level = [x for nest in nests for x in (nest.values() if isinstance(nest, dict) else nest)]
-    return True

@@ -6,10 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from drafthead.data.limits import MAX_RECORD, TOO_LONG
 from drafthead.errors import InputError
 
-MAX_RECORD = 32_000_000  # characters
-TOO_LONG = f"the record is longer than the limit of {MAX_RECORD:,} characters"
 PIECE = 1 << 16
 
 # "surrogateescape" turns each byte that is not UTF-8 into one of these characters.
@@ -17,24 +16,31 @@ STRAY_BYTE = re.compile("[\udc80-\udcff]")
 # Western text has its accents a few at a time, and no Ž after a small letter: that is é on old
 # Macs. Either sign means another code page, which Windows-1252 would garble without an error.
 OTHER_CODE_PAGE = re.compile("[\udcc0-\udcff]{4}|[\udc80-\udcff]{6}|[a-z][\udc88\udc8e]")
+# Nor does it have Ã after a small letter, â€ or ðŸ, which are UTF-8 characters cut short.
+CUT_CHARACTER = re.compile("[a-z][\udcc2\udcc3]|\udce2\udc80|\udcf0\udc9f")
 
 
 def decode(stream: io.BufferedReader, label: str) -> Iterator[str]:
     """Lines that end in "\\n". A long one comes in pieces, since a JSON file may be one line."""
     encoding = _encoding(stream.peek(PIECE))
-    errors = "surrogateescape" if encoding == "utf-8" else "strict"
-    with io.TextIOWrapper(stream, encoding, errors) as text:
-        number, line_start = 1, True
-        while piece := text.readline(PIECE):
-            if "\0" in piece:
-                raise InputError(
-                    f"{label}, line {number}: a zero byte shows that this is not text."
-                )
-            if line_start:  # not only the first line: joined files keep their byte-order marks
-                piece = piece.removeprefix("\ufeff")
-            line_start = piece.endswith("\n")
-            number += line_start
-            yield piece if piece.isascii() else _mend(piece)
+    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+    number, line_start = 1, True
+    try:
+        with io.TextIOWrapper(stream, encoding, errors) as text:
+            while piece := text.readline(PIECE):
+                if "\0" in piece:
+                    raise InputError(
+                        f"{label}, line {number}: a zero byte shows that this is not text."
+                    )
+                if line_start:  # not only the first line: joined files keep their byte-order marks
+                    piece = piece.removeprefix("\ufeff")
+                line_start = piece.endswith("\n")
+                number += line_start
+                yield piece if piece.isascii() or encoding != "utf-8" else _mend(piece)
+    except UnicodeError:
+        raise InputError(
+            f"{label}, line {number}: the {encoding.upper()} text is cut off or damaged."
+        ) from None
 
 
 def numbered_lines(pieces: Iterable[str], label: str) -> Iterator[tuple[int, str]]:
@@ -66,7 +72,7 @@ def _encoding(start: bytes) -> str:
 def _mend(piece: str) -> str:
     """Read as Windows-1252 what looks like it. Other stray bytes stay, and break their record."""
     stray = len(STRAY_BYTE.findall(piece))
-    if not stray or OTHER_CODE_PAGE.search(piece):
+    if not stray or OTHER_CODE_PAGE.search(piece) or CUT_CHARACTER.search(piece):
         return piece
     valid = len(piece) - len(piece.encode("ascii", "ignore")) - stray
     if stray > valid:  # otherwise it is damaged UTF-8

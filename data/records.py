@@ -10,10 +10,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 from drafthead.data.json_records import json_records
-from drafthead.data.lines import decode, numbered_lines
+from drafthead.data.limits import Unpacked
+from drafthead.data.lines import PIECE, decode, numbered_lines
+from drafthead.data.parquet import parquet_records
 from drafthead.data.schemas import Record
 from drafthead.data.tables import HEADER_LINES, has_tab_header, table_records
 from drafthead.errors import InputError, first_line
@@ -66,6 +67,8 @@ def list_files(source: str, split: str | None, subset: str | None) -> list[tuple
 
 
 def file_digest(path: Path, label: str) -> str:
+    if path.is_fifo():
+        raise InputError(f"{label} is a pipe, and training reads its data twice; save it first.")
     with _reading(label), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -73,13 +76,16 @@ def file_digest(path: Path, label: str) -> str:
 def file_records(path: Path, label: str, columns: Sequence[str]) -> Iterator[Record]:
     """The content decides the format where it can, because files are often misnamed."""
     with _reading(label), path.open("rb") as file:
-        stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        packed = file.peek(2).startswith(b"\x1f\x8b")
+        stream = io.BufferedReader(Unpacked(file, label), PIECE) if packed else file
         start, suffix = stream.peek(8), suffix_of(path)
         for magic, kind in FOREIGN_FORMATS.items():
             if start.startswith(magic):
                 raise InputError(f"{label} is {kind}; unpack it or save it as CSV or JSONL.")
         if start.startswith(b"PAR1") or suffix == ".parquet":
-            yield from _parquet_records(stream, label)
+            file.seek(0)  # Parquet is read from its end, which `Unpacked` cannot do
+            whole = gzip.GzipFile(fileobj=file) if packed else file
+            yield from parquet_records(whole, label, columns)
         else:
             yield from _text_records(decode(stream, label), label, suffix, columns)
 
@@ -88,7 +94,7 @@ def file_records(path: Path, label: str, columns: Sequence[str]) -> Iterator[Rec
 def _reading(label: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise InputError(f"{label} cannot be read ({cause}).") from error
 
@@ -107,17 +113,3 @@ def _text_records(
     if suffix == ".txt" and not has_tab_header(head, columns):
         return ((f"{label}, line {n}", line.strip()) for n, line in lines if line.strip())
     return table_records((line for _, line in lines), label, columns)
-
-
-def _parquet_records(stream: io.BufferedIOBase, label: str) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        batches = file.iter_batches(batch_size=256, use_threads=False)
-        for number, row in enumerate(chain.from_iterable(b.to_pylist() for b in batches), 1):
-            yield f"{label}, row {number}", row
-    except pyarrow.ArrowException as error:
-        cause = first_line(error).split(". ")[0]
-        raise InputError(f"{label} is not a whole Parquet file ({cause}).") from error

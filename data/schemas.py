@@ -3,7 +3,6 @@
 An `InputError` from here gives only the cause. The caller knows the place and adds it.
 """
 
-import ast
 import json
 import math
 import re
@@ -12,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
+from drafthead.data.cells import parse_list
 from drafthead.errors import InputError
 
 Message = dict[str, str]
@@ -188,23 +188,17 @@ def _part_text(part: Any) -> str:
         fields = _fields(part)
         if "text" in fields or "type" in fields:  # an image or a tool call is a part without text
             part = fields.get("text")
-    if isinstance(part, dict | list | bytes):
+    if isinstance(part, dict | list | tuple | set | bytes) or part is ...:
         raise InputError(f"{_show(part)} is not text")
     return "" if part is None else str(part)
 
 
 def _parse_cell(key: str, value: Any) -> Any:
-    """A table holds a list of messages as JSON text or, when pandas wrote it, as Python text."""
     if key not in (*DIALOGUES, "history") or not isinstance(value, str):
         return value
     if not re.match(r"\s*\[\s*[]\[{\"']", value):
         return value
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(value.strip())
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            continue
-    raise InputError(f"the list in {key!r} is not valid JSON")
+    return parse_list(key, value.strip())
 
 
 def _fields(record: dict[Any, Any]) -> dict[str, Any]:

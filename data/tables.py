@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from drafthead.data.lines import MAX_RECORD, TOO_LONG
+from drafthead.data.limits import MAX_RECORD, TOO_LONG
 from drafthead.data.schemas import KNOWN_KEYS, Record, check_names, key_of
 from drafthead.errors import InputError
 
@@ -22,13 +22,16 @@ class _Header:
     known: int  # how many of the names mean something to the reader
 
 
+class _Lost(InputError):
+    """A fault after which the next row cannot be found, so that it cannot be skipped."""
+
+
 def has_tab_header(lines: Sequence[str], columns: Sequence[str]) -> bool:
     header = _find_header(lines, columns, "\t")
     return header is not None and len(header.names) > 1 and header.known > 0
 
 
 def table_records(lines: Iterator[str], label: str, columns: Sequence[str]) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))  # csv has only a global setting
     head = list(islice(lines, HEADER_LINES))
     header = _find_header(head, columns, SEPARATORS)
     if header is None:
@@ -45,6 +48,8 @@ def table_records(lines: Iterator[str], label: str, columns: Sequence[str]) -> I
     body = chain(head[header.line :], lines)
     for number, cells in _rows(body, header.line + 1, separator, padded):
         place = f"{label}, line {number}"
+        if isinstance(cells, _Lost):
+            raise InputError(f"{place}: {cells}.")
         if isinstance(cells, InputError):
             yield place, cells
         elif any(cell.strip() for cell in cells[width:]):
@@ -72,6 +77,11 @@ def _find_header(lines: Sequence[str], columns: Sequence[str], separators: str) 
                 header = _Header(number, separator, cells, known)
                 headers.append(((known, filled > 1 and not known, -number), header))
             widest = max(widest, filled)
+    if named := [header for _, header in headers if header.known]:
+        # Under another separator, a table inside a quoted cell could pass for the header.
+        first = min(named, key=lambda header: (header.line, -header.known))
+        starts = {number for number, _ in _rows(lines, 1, first.separator, padded=True)}
+        headers = [(rank, header) for rank, header in headers if header.line in starts]
     return max(headers, key=lambda ranked: ranked[0])[1] if headers else None
 
 
@@ -79,23 +89,33 @@ def _rows(
     lines: Iterable[str], first: int, separator: str, padded: bool
 ) -> Iterator[tuple[int, list[str] | InputError]]:
     """Each row's first line and its cells. Quoting is strict, or one quote could swallow rows."""
-    latest = ""
-    source = (latest := line for line in lines)
-    reader = csv.reader(source, delimiter=separator, skipinitialspace=padded, strict=True)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))  # csv has only a global setting
+    latest, size = "", 0
+
+    def source() -> Iterator[str]:
+        nonlocal latest, size
+        for latest in lines:
+            if (size := size + len(latest)) > MAX_RECORD:
+                raise _Lost(TOO_LONG)
+            yield latest
+
+    reader = csv.reader(source(), delimiter=separator, skipinitialspace=padded, strict=True)
     while True:
-        before = reader.line_num
+        before, size = reader.line_num, 0
         cells: list[str] | InputError
         try:
             cells = next(reader)
         except StopIteration:
             return
+        except _Lost as error:
+            cells = error
         except csv.Error as error:
-            if "field limit" in str(error):
-                cells = InputError(TOO_LONG)
-            elif "end of data" in str(error):
-                cells = InputError("a quote opens a cell and never closes")
-            elif separator in ("\t", NO_SEPARATOR) and reader.line_num == before + 1:
+            one_line = reader.line_num == before + 1
+            if "end of data" in str(error):
+                cells = (InputError if one_line else _Lost)("a quote opens a cell and never closes")
+            elif separator in ("\t", NO_SEPARATOR) and one_line:
                 cells = latest.rstrip("\n").split(separator)  # such files often have no quoting
             else:
-                cells = InputError('a quote inside a quoted cell must be doubled, as ""')
+                span = "" if one_line else f" (this row runs to line {first + reader.line_num - 1})"
+                cells = InputError(f'a quote inside a quoted cell must be doubled, as ""{span}')
         yield first + before, cells

@@ -7,7 +7,8 @@ import tracemalloc
 import pytest
 
 from drafthead.data.conversations import read_conversations
-from drafthead.data.lines import MAX_RECORD, PIECE
+from drafthead.data.limits import MAX_RECORD
+from drafthead.data.lines import PIECE
 from drafthead.errors import InputError
 
 PAIRS = [["Un café à 3 €, “noir” ?", 'Say "oui";\nthen sit.'], ["007", "NA"]]
@@ -108,7 +109,7 @@ FAULTS = {
     "deep.jsonl": ('{"x": ' + "[" * 100 + "]" * 100 + "}", "line 1: .*limit of 100 levels"),
     "deeper.json": ("[" * 100_000, "line 1: .*limit of 100 levels"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "cannot be read"),
-    "cut16.csv": (CSV.encode("utf-16")[:-1], "cannot be read"),
+    "cut16.csv": (CSV.encode("utf-16")[:-1], "line 4: the UTF-16 text is cut off"),
     "book.xlsx": (b"PK\x03\x04....", "save it as CSV"),
     "picture.csv": (b"\x89PNG\r\n\x1a\n\0\0\0", "line 3: .*not text"),
     "pointer.json": ("version https://git-lfs.example/spec/v1\n", "git lfs pull"),
