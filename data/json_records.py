@@ -22,20 +22,37 @@ def json_records(pieces: Iterator[str], label: str, columns: Sequence[str]) -> I
         head.append(piece)
         if (size := size + len(piece)) > 16 * PIECE:
             break
-    read = _lines if _is_json_lines("".join(head)) else _values
-    records = read(chain(head, pieces), label)
-    opening = list(islice(records, 2))
+    start = "".join(head).strip()
+    records = (_lines if _is_json_lines(start) else _values)(chain(head, pieces), label)
+    try:
+        opening = list(islice(records, 1))
+    except InputError as error:
+        if start.startswith("{") and TOO_LONG in str(error):
+            hint = "if it wraps an array of records, save that array alone"
+            raise InputError(f"{str(error).rstrip('.')}; {hint}.") from None
+        raise
+    opening += islice(records, 1)
     if len(opening) == 1 and (wrapped := unwrap(opening[0][1], columns)):
         opening = [(f"{label}, record {n}", value) for n, value in enumerate(wrapped, 1)]
     for place, value in chain(opening, records):
         yield place, within_limits(value)
 
 
-def _is_json_lines(head: str) -> bool:
-    first, _, rest = head.strip().partition("\n")
-    lone_array = first.startswith("[") and not rest.lstrip().startswith("[")
-    spans_lines = first.rstrip().endswith(("[", "{", ",")) or rest.lstrip().startswith(("}", ","))
-    return not (lone_array or spans_lines)
+def _is_json_lines(start: str) -> bool:
+    filled = filter(None, map(str.strip, start.split("\n")))
+    first, second, third, *_ = *islice(filled, 3), "", "", ""
+    if first.startswith("[") and not second.startswith("["):
+        return False
+    if first.startswith("{") and _is_whole(second) and not third.startswith(("]", "}", ",")):
+        return not (first.endswith(",") and _is_whole(first[:-1]))  # or the first line is cut off
+    return not (first.endswith(("[", "{", ",")) or second.startswith(("}", ",")))
+
+
+def _is_whole(text: str) -> bool:
+    try:
+        return isinstance(DECODER.decode(text), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _lines(pieces: Iterator[str], label: str) -> Iterator[Record]:

@@ -1,109 +1,67 @@
 """The corpus that a run trains on: self-written or the user's, cached on disk as tokens."""
 
-import hashlib
-import itertools
-import json
 import logging
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from drafthead.data.answers import answer_all, as_message, kept_answers, regenerated_answers
-from drafthead.data.conversations import Conversation, read_conversations, source_fingerprint
-from drafthead.data.corpus import Corpus
+from drafthead.data.answers import AT_BUDGET, Examples, Tally, as_message, listed
+from drafthead.data.cache import UNFINISHED, cache_path
+from drafthead.data.corpus import Corpus, Example
 from drafthead.data.journal import Journal
-from drafthead.data.questions import OPENERS, Asker, check_mix
+from drafthead.data.questions import Asker
+from drafthead.data.settings import DataSettings
 from drafthead.data.writer import Writer
-from drafthead.errors import InputError, require_count, require_flag, require_number
+from drafthead.errors import InputError
 from drafthead.files import make_folder
+from drafthead.models.chat import Chat
 from drafthead.models.pretrained import Pretrained
 from drafthead.models.processes import ALONE, Processes
+from drafthead.models.templates import Messages
 
 log = logging.getLogger(__name__)
 
 SAMPLED_TEMPERATURE = 0.9
-SELF_WRITTEN = ("conversations", "mix", "sampled", "follow_ups", "prompt_tokens", "document_tokens")
-
-
-@dataclass(frozen=True)
-class DataSettings:
-    """See configs/data/default.yaml."""
-
-    path: str | None
-    split: str | None
-    subset: str | None
-    columns: Sequence[str] | None
-    skip_broken: bool
-    limit: int | None
-    regenerate: bool
-    conversations: int
-    mix: Mapping[str, float]
-    follow_ups: float
-    sampled: float
-    prompt_tokens: int
-    document_tokens: int
-    answer_tokens: int
-    max_length: int
-    batch_size: int | None
-    seed: int
-    cache_dir: str
-
-    def __post_init__(self) -> None:
-        for name in ("conversations", "prompt_tokens", "document_tokens"):
-            require_count(f"data.{name}", getattr(self, name))
-        for name in ("limit", "batch_size"):
-            if getattr(self, name) is not None:
-                require_count(f"data.{name}", getattr(self, name))
-        require_count("data.answer_tokens", self.answer_tokens, least=2)
-        require_count("data.max_length", self.max_length, least=3)
-        require_count("data.seed", self.seed, least=0)
-        require_flag("data.regenerate", self.regenerate)
-        require_flag("data.skip_broken", self.skip_broken)
-        require_number("data.follow_ups", self.follow_ups, most=1, zero=True)
-        require_number("data.sampled", self.sampled, most=0.9, zero=True)
-        if not self.cache_dir:
-            raise InputError("data.cache_dir must name a folder.")
-        check_mix(self.mix)
-
-    def read(self) -> Iterator[Conversation]:
-        """The user's conversations. A source that is not there fails at this call."""
-        conversations = read_conversations(
-            str(self.path),
-            split=self.split,
-            subset=self.subset,
-            columns=self.columns,
-            skip_broken=self.skip_broken,
-        )
-        return itertools.islice(conversations, self.limit)
 
 
 def prepare_corpus(
     base: Pretrained, settings: DataSettings, processes: Processes = ALONE
 ) -> Corpus:
     """The same in every process. Only the main one reads and writes the cache."""
-    folder = Path(settings.cache_dir).expanduser()
-    path = folder / f"{processes.on_main(lambda: _cache_key(base, settings))}.safetensors"
+    path = processes.on_main(lambda: cache_path(base, settings))
     if (cached := processes.on_main(lambda: _cached(path))) is not None:
         return cached
-    make_folder(folder)  # before the work, which it would be a pity to lose
-    journal = Journal(path.with_suffix(".unfinished"))
-    skipped: Counter[str] = Counter()
-    writer = Writer(base, settings.seed, settings.batch_size, journal, processes)
-    corpus = _make(writer, settings, skipped)
+    make_folder(path.parent)  # before the work, which it would be a pity to lose
+    journal, tally = Journal(path.with_suffix(UNFINISHED)), Tally()
+    if settings.is_written:
+        writer = Writer(base, settings.seed, settings.batch_size, journal, processes)
+        corpus = written_corpus(writer, settings, tally)
+    else:
+        corpus = kept_corpus(base.chat, base.model.context_length, settings, tally)
     if corpus:
         processes.on_main(lambda: corpus.save(path))
     journal.remove()
-    reasons = ", ".join(f"{count:,} {reason}" for reason, count in skipped.items())
-    if not corpus:
-        cause = "it has no answers, so set data.regenerate=true"
-        cause = f"every answer was skipped ({reasons})" if skipped else cause
-        raise InputError(
-            f"{settings.path or 'The self-written text'} has nothing to learn: {cause}."
-        )
-    if skipped:
-        log.warning("Answers skipped: %s.", reasons)
+    require_answers(corpus, settings, tally)
+    del tally.truncated[AT_BUDGET]  # which was asked for
+    for what, counts in (("skipped", tally.skipped), ("truncated", tally.truncated)):
+        if counts:
+            log.warning("Answers %s: %s.", what, listed(counts))
     return corpus
+
+
+def require_answers(corpus: Corpus, settings: DataSettings, tally: Tally) -> None:
+    if corpus:
+        return
+    if tally.skipped:
+        cause = f"every answer was skipped ({listed(tally.skipped)})"
+    elif settings.is_written:
+        cause = "it has no user message to answer"
+    else:
+        cause = (
+            "it has no answers, so set data.regenerate=true, or name their column with "
+            "data.columns=[prompt,answer]"
+        )
+    raise InputError(f"{settings.path or 'The self-written text'} has nothing to learn: {cause}.")
 
 
 def _cached(path: Path) -> Corpus | None:
@@ -117,48 +75,37 @@ def _cached(path: Path) -> Corpus | None:
     return None
 
 
-def _cache_key(base: Pretrained, settings: DataSettings) -> str:
-    """A hash of everything that decides the tokens."""
-    described = asdict(settings)
-    del described["cache_dir"], described["batch_size"]
-    described["path"] = OPENERS
-    if settings.path is not None:
-        described = {key: value for key, value in described.items() if key not in SELF_WRITTEN}
-        described["path"] = source_fingerprint(
-            str(settings.path), split=settings.split, subset=settings.subset
-        )
-    model = base.model
-    made_by = [
-        model.spec.fingerprint,
-        model.context_length,
-        str(model.dtype) + (model.quant or ""),
-        base.repetition_penalty,
-    ]
-    text = json.dumps([described, made_by, base.chat.fingerprint()], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
+def kept_corpus(chat: Chat, context_length: int, settings: DataSettings, tally: Tally) -> Corpus:
+    """The user's own answers, which need no weights."""
+    examples = _examples(chat, context_length, settings, tally)
+    return Corpus.of(examples.kept(settings.read(tally.records)))
 
 
-def _make(writer: Writer, settings: DataSettings, skipped: Counter[str]) -> Corpus:
-    base = writer.base
-    max_length = min(settings.max_length, base.model.context_length)
-    limits = (settings.answer_tokens, max_length, skipped)
+def written_corpus(writer: Writer, settings: DataSettings, tally: Tally) -> Corpus:
+    """The base model's answers, to the user's prompts or to its own."""
+    chat, tokens = writer.chat, settings.answer_tokens
+    examples = _examples(chat, writer.base.model.context_length, settings, tally)
     if settings.path is not None:
-        conversations = (conversation.messages for conversation in settings.read())
-        if settings.regenerate:
-            return Corpus.of(regenerated_answers(conversations, writer, *limits))
-        return Corpus.of(kept_answers(conversations, base.chat, max_length, skipped))
+        return Corpus.of(examples.regenerated(settings.read(tally.records), writer, tokens))
+
+    def answers(prompts: Sequence[Messages], temperature: float = 0.0) -> list[Example | None]:
+        return examples.written([*map(chat.render, prompts)], writer, tokens, temperature)
 
     asker = Asker(writer, settings.prompt_tokens, settings.document_tokens)
     asked = asker.first_turns(settings.conversations, settings.mix)
     asked = [asked[index] for index in writer.random.permutation(len(asked))]
     cut = int(len(asked) * settings.sampled)
     # On greedy text alone, a head would never meet a root other than the likeliest token.
-    sampled = list(filter(None, answer_all(asked[:cut], writer, *limits, SAMPLED_TEMPERATURE)))
-    first = answer_all(asked[cut:], writer, *limits)
+    sampled = list(filter(None, answers(asked[:cut], SAMPLED_TEMPERATURE)))
+    first = answers(asked[cut:])
     answered = [
-        [*messages, as_message(example, base.chat)]
+        [*messages, as_message(example, chat)]
         for messages, example in zip(asked[cut:], first, strict=True)
         if example and writer.random.random() < settings.follow_ups
     ]
-    greedy = list(filter(None, first + answer_all(asker.next_turns(answered), writer, *limits)))
+    greedy = list(filter(None, first + answers(asker.next_turns(answered))))
     return replace(Corpus.of(greedy + sampled), sampled=len(sampled) if greedy else 0)
+
+
+def _examples(chat: Chat, context_length: int, settings: DataSettings, tally: Tally) -> Examples:
+    return Examples(chat, min(settings.max_length, context_length), tally, settings.skip_broken)

@@ -12,14 +12,13 @@ from typing import Any
 
 from drafthead.data.writer import Writer
 from drafthead.errors import InputError, require_number
-from drafthead.models.chat import Messages
+from drafthead.models.templates import MARK, Messages, message
 
 OPENERS: dict[str, Any] = json.loads(files(__package__).joinpath("openers.json").read_bytes())
 STEERED = ("writing", "knowledge", "code", "math")
 KINDS = ("free", *STEERED, "summary", "reading", "translation")
 USES_PER_DOCUMENT = 6
 DOCUMENT_TOKENS, SENTENCE_TOKENS = 320, 48
-PLACEHOLDER = "DRAFTHEAD-USER-TEXT"
 
 
 def check_mix(mix: Mapping[str, float]) -> None:
@@ -52,17 +51,19 @@ class Asker:
         openings += [text for kind in STEERED for text in self._draw(OPENERS[kind], counts[kind])]
         texts = self._finish([[]] * len(openings), openings) + with_documents("summary")
         texts += self._translations(counts["translation"], documents)
-        return [[_user(text)] for text in dict.fromkeys(texts) if text]
+        return [[message("user", text)] for text in dict.fromkeys(texts) if text]
 
     def next_turns(self, conversations: Sequence[Messages]) -> list[Messages]:
         texts = self._finish(conversations, [""] * len(conversations))
-        return [[*c, _user(text)] for c, text in zip(conversations, texts, strict=True) if text]
+        return [
+            [*c, message("user", text)]
+            for c, text in zip(conversations, texts, strict=True)
+            if text
+        ]
 
     def _finish(self, histories: Sequence[Messages], openings: Sequence[str]) -> list[str]:
         """The user's message that starts with each opening."""
-        before = [
-            self.chat.render([*h, _user(PLACEHOLDER)]).split(PLACEHOLDER)[0] for h in histories
-        ]
+        before = [self.chat.render([*h, message("user", MARK)]).split(MARK)[0] for h in histories]
         return self._continue(before, openings, self.prompt_tokens, 1.0, "Writing prompts")
 
     def _continue(
@@ -116,10 +117,6 @@ class Asker:
 
     def _draw(self, choices: Sequence[Any], count: int) -> list[Any]:
         return [choices[i] for i in self.random.integers(len(choices), size=count)] if count else []
-
-
-def _user(text: str) -> dict[str, str]:
-    return {"role": "user", "content": text}
 
 
 def _whole_sentences(text: str) -> str:

@@ -8,6 +8,7 @@ from drafthead import __version__
 
 COMMANDS = {
     "train": "train a head against a frozen base model",
+    "inspect": "show a data set as training will see it, with its loss mask and counts",
     "eval": "measure a head's acceptance and speedup",
     "bench": "time the kernels, a step, training, and transformers' decoders",
     "report": "write one report on earlier evaluations",

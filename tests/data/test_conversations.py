@@ -1,15 +1,21 @@
 """The public reader: the sample files, skipping and counting, folders, and fingerprints."""
 
+import csv
+import gzip
+import itertools
 import json
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 
 from drafthead.data.conversations import Conversation, read_conversations, source_fingerprint
 from drafthead.errors import InputError
+from tests.data.saving import ENCODINGS, FORMATS, LINE_ENDS, Way, read_back
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = Path(__file__).resolve().parents[3] / "shared"
@@ -42,11 +48,46 @@ def test_a_good_sample_gives_its_expected_conversations(path, expected):
     assert found == expected
 
 
+def records_of(path):
+    if path.suffix == ".parquet":
+        return pyarrow.parquet.read_table(path).to_pylist()
+    text = (gzip.decompress if path.suffix == ".gz" else bytes)(path.read_bytes())
+    if path.suffix == ".csv":  # which has a title above its header
+        lines = text.decode("utf-8-sig").replace("\r\n", "\n").splitlines(keepends=True)
+        return [row for row in csv.DictReader(lines[2:], delimiter=";") if any(row.values())]
+    with suppress(ValueError):
+        whole = json.loads(text)
+        return whole if isinstance(whole, list) else [whole]
+    lines = text.decode(json.detect_encoding(text)).split("\n")
+    return [json.loads(line) for line in lines if line.strip()]
+
+
+@needs_shared
+@pytest.mark.parametrize(("path", "expected"), sample_cases("conversations"))
+def test_a_good_sample_gives_the_same_when_saved_in_every_other_way(path, expected, tmp_path):
+    records, flags = records_of(path), (False, True)
+    for choices in itertools.product(FORMATS, ENCODINGS[:3], LINE_ENDS[:2], flags, flags):
+        way = Way(*choices)
+        # A column of mixed types has no Parquet form.
+        if not (way.format == "parquet" and path.name == "openai_tools.jsonl"):
+            assert read_back(tmp_path / way.name, way.saved(records)) == expected, way
+
+
 @needs_shared
 @pytest.mark.parametrize(("path", "words"), sample_cases("error_names"))
 def test_a_bad_sample_names_its_fault(path, words):
     with pytest.raises(InputError) as error:
         prompts(path)
+    assert all(word in str(error.value) for word in words)
+
+
+@needs_shared
+@pytest.mark.parametrize(("path", "words"), sample_cases("error_names"))
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_bad_sample_names_its_fault_when_saved_again(path, words, encoding, tmp_path):
+    data = path.read_text("utf-8-sig").replace("\n", "\r\n").encode(encoding)
+    with pytest.raises(InputError) as error:
+        read_back(tmp_path / f"{path.name}.gz", gzip.compress(data))
     assert all(word in str(error.value) for word in words)
 
 

@@ -1,12 +1,19 @@
 import dataclasses
+import errno
+import hashlib
+import json
 import shutil
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from drafthead import InputError
 from drafthead.data import prepare
 from drafthead.data.prepare import DataSettings, prepare_corpus
+from drafthead.decoding.engine import Engine
 from drafthead.models.pretrained import load_pretrained
 from tests.helpers import (
     DEVICE,
@@ -35,6 +42,10 @@ def settings(tmp_path):
 def examples(base, settings):
     corpus = prepare_corpus(base, settings)
     return [corpus.example(index) for index in range(len(corpus))]
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
 
 
 def test_kept_answers_are_the_files_own_up_to_the_limit(tiny, settings):
@@ -67,7 +78,10 @@ def test_the_cache_is_reused_and_holds_only_tokens(tiny, settings, tmp_path, mon
     assert cached.stat().st_size < 1024 + 8 * sum(len(p) + len(a) for p, a in first)
 
 
-@pytest.mark.parametrize("change", ["template", "tokenizer", "model", "length limit", "content"])
+CHANGES = ("template", "tokenizer", "model", "length limit", "content", "BOS", "stop", "rope")
+
+
+@pytest.mark.parametrize("change", CHANGES)
 def test_the_cache_is_rebuilt_when_anything_behind_it_changes(
     tiny_folder, settings, tmp_path, change
 ):
@@ -81,6 +95,14 @@ def test_the_cache_is_rebuilt_when_anything_behind_it_changes(
     elif change == "model":
         shutil.rmtree(folder)
         save_tiny_model(folder, seed=1)
+    elif change == "BOS":
+        edit_json(folder / "tokenizer_config.json", bos_token="<unk>")
+    elif change == "stop":
+        edit_json(folder / "generation_config.json", eos_token_id=before[0][1][3])
+    elif change == "rope":
+        edit_json(
+            folder / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 3.0}
+        )
     elif change == "length limit":
         options["max_length"] = 20
     else:
@@ -90,6 +112,56 @@ def test_the_cache_is_rebuilt_when_anything_behind_it_changes(
     assert before != after == examples(base, settings(**options, cache_dir=str(tmp_path / "new")))
 
 
+def test_the_same_bytes_under_another_suffix_are_read_again(tiny, settings, tmp_path):
+    for name, count in (("a.txt", 3), ("a.csv", 2)):
+        (tmp_path / name).write_text("prompt\nwhy?\nhow?\n")
+        found = examples(without_stops(tiny), settings(path=str(tmp_path / name), regenerate=True))
+        assert len(found) == count
+
+
+@pytest.mark.parametrize("movable", [True, False], ids=["writable", "read-only"])
+def test_a_cache_of_the_first_releases_is_found_and_used(
+    tiny, settings, tmp_path, monkeypatch, movable
+):
+    def digest(value):
+        return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+    content = digest([hashlib.sha256((tmp_path / "chats.jsonl").read_bytes()).hexdigest()])
+    described = {"path": content, "split": None, "subset": None, "columns": None, "limit": None}
+    described |= {"skip_broken": False, "regenerate": False, "seed": 0}
+    described |= {"answer_tokens": 10, "max_length": 2048}
+    made_by = [tiny.model.spec.fingerprint, 384, "torch.float32", 1.0]
+    name = digest([described, made_by, tiny.chat.fingerprint()])[:24]
+    arrays = {"format_version": 1, "tokens": torch.tensor([1, 5, 6, 2], dtype=torch.int32)}
+    arrays |= {"spans": [[0, 2, 4]], "sampled": 0}
+    (tmp_path / "cache").mkdir()
+    save_file(
+        {k: torch.as_tensor(v) for k, v in arrays.items()}, tmp_path / f"cache/{name}.safetensors"
+    )
+    if not movable:
+        monkeypatch.setattr(Path, "rename", Mock(side_effect=PermissionError))
+    for _ in range(2):
+        assert examples(tiny, settings()) == [([1, 5], [6, 2])]
+
+
+def test_a_large_corpus_takes_four_bytes_a_token_on_disk(tiny, settings, tmp_path):
+    write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "why?", "answer": "so. " * 90}] * 500)
+    corpus = prepare_corpus(tiny, settings())
+    assert len(corpus.tokens) > 180_000
+    assert sum(p.stat().st_size for p in tmp_path.glob("cache/**/*")) < 4.1 * len(corpus.tokens)
+
+
+def test_a_full_disk_is_named_and_loses_no_written_answer(tiny, settings, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+        with pytest.raises(InputError, match=r"Cannot write .*No space left"):
+            prepare_corpus(tiny, settings(regenerate=True))
+    assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".unfinished"]
+    whole = examples(tiny, settings(regenerate=True, cache_dir=str(tmp_path / "other")))
+    monkeypatch.setattr(Engine, "run", Mock(side_effect=AssertionError("written again")))
+    assert examples(tiny, settings(regenerate=True)) == whole
+
+
 def test_a_damaged_cache_is_made_again(tiny, settings, tmp_path, caplog):
     first = examples(tiny, settings())
     cut_short(*(tmp_path / "cache").iterdir())
@@ -97,10 +169,11 @@ def test_a_damaged_cache_is_made_again(tiny, settings, tmp_path, caplog):
     assert "made again" in caplog.text
 
 
-def test_skipped_answers_are_counted_aloud(tiny, settings, tmp_path, caplog):
+def test_skipped_and_truncated_answers_are_counted_aloud(tiny, settings, tmp_path, caplog):
     write_jsonl(tmp_path / "chats.jsonl", [*CHATS, {"messages": chat_of("x" * 400, "no room")}])
-    assert len(examples(tiny, settings())) == 4
-    assert "1 whose prompt fills" in caplog.text
+    assert len(examples(tiny, settings(max_length=20))) == 4
+    assert "skipped: 1 whose prompt fills" in caplog.text
+    assert "truncated: 4 at data.max_length" in caplog.text
 
 
 def test_nothing_to_learn_is_an_error_that_gives_the_cause(tiny, settings, tmp_path):

@@ -4,9 +4,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from drafthead import InputError
-from drafthead.data.questions import KINDS, OPENERS, PLACEHOLDER, STEERED, Asker, check_mix
+from drafthead.data.questions import KINDS, OPENERS, STEERED, Asker, check_mix
 from drafthead.data.writer import Writer
 from drafthead.models.chat import Chat
+from drafthead.models.templates import MARK
 from tests.helpers import chat_of, composed
 
 
@@ -24,7 +25,7 @@ def test_every_kind_gives_distinct_prompts(tiny, kind):
     texts = [messages[0]["content"] for messages in conversations]
     assert conversations == [chat_of(text) for text in texts]
     assert 4 <= len(set(texts)) == len(texts) <= 8
-    assert all(text.strip() and "{" not in text and PLACEHOLDER not in text for text in texts)
+    assert all(text.strip() and "{" not in text and MARK not in text for text in texts)
     if kind in STEERED:
         assert all(text.startswith(tuple(o.strip() for o in OPENERS[kind])) for text in texts)
 

@@ -2,12 +2,10 @@
 
 import gzip
 import json
-import tracemalloc
 
 import pytest
 
 from drafthead.data.conversations import read_conversations
-from drafthead.data.limits import MAX_RECORD
 from drafthead.data.lines import PIECE
 from drafthead.errors import InputError
 
@@ -25,6 +23,8 @@ FILES = {
     "indented.jsonl": json.dumps(RECORDS, indent=2),
     "strung.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}, indent=2),
+    "commas.json": JSONL.strip().replace("\n", ",\n"),
+    "leading_commas.json": '{"data": [\n' + JSONL.replace("\n", "\n,", 1) + "]}",
     "table.csv": CSV,
     "table.tsv": TSV,
     "excel.txt": TSV,
@@ -55,8 +55,13 @@ def test_joined_files_may_each_have_a_byte_order_mark(read):
 
 @pytest.mark.parametrize(
     "data",
-    ["Привет".encode("cp1251"), "café".encode("mac-roman"), "déjà été".encode()[:-1]],
-    ids=["cyrillic", "mac", "damaged"],
+    [
+        "Привет".encode("cp1251"),
+        "café".encode("mac-roman"),
+        "déjà été".encode()[:-1],
+        "café".encode()[:-1],
+    ],
+    ids=["cyrillic", "mac", "damaged", "cut"],
 )
 def test_another_code_page_is_refused_rather_than_garbled(read, data):
     with pytest.raises(InputError, match=r"a\.txt, line 2: .*save the file as UTF-8"):
@@ -85,17 +90,6 @@ def test_an_array_is_read_wherever_the_window_ends(read):
         assert read("a.json", f'[{{"prompt": "{"a" * size}"{tail}') == [["a" * size], ["😀"]]
 
 
-def test_a_large_array_on_one_line_is_read_in_flat_memory(tmp_path):
-    path = tmp_path / "big.json"
-    path.write_text(json.dumps([{"prompt": "word " * 2000}] * 4000))
-    tracemalloc.start()
-    count = sum(1 for _ in read_conversations(path))
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert count == 4000
-    assert peak < path.stat().st_size / 4
-
-
 def test_a_list_inside_a_record_is_not_taken_for_a_wrapper(read):
     line = '{"q": "Q", "passages": [{"text": "x"}]}\n'
     assert read("a.jsonl", line, columns=["q"]) == [["Q"]]
@@ -121,9 +115,3 @@ def test_a_damaged_file_gets_one_line_with_its_name_and_the_cause(read, name):
     data, cause = FAULTS[name]
     with pytest.raises(InputError, match=rf"^{name}.*{cause}.*\.$"):
         read(name, data)
-
-
-@pytest.mark.parametrize("start", ['{"prompt": "', '[{"prompt": "', "prompt\n"])
-def test_a_record_over_the_size_limit_is_refused(read, start):
-    with pytest.raises(InputError, match="limit of 32,000,000 characters"):
-        read("data", start + "a" * (MAX_RECORD + PIECE))

@@ -21,6 +21,8 @@ SHAPES = {
     "bare list": ([USER, ASSISTANT], [Q, A]),
     "json in a cell": ({"messages": '[{"role": "user", "content": "Q"}]'}, [Q]),
     "python in a cell": ({"messages": str([USER])}, [Q]),
+    "numpy in a cell": ({"turns": "['Q' \"it's\"\n 'Q']"}, [Q, ("user", "it's"), Q]),
+    "numpy's messages in a cell": ({"messages": f"[{USER}\n {ASSISTANT}]"}, [Q, A]),
     "alpaca": (
         {"instruction": "Q", "input": "x", "output": "A", "text": "all of it"},
         [("user", "Q\n\nx"), A],
@@ -74,6 +76,9 @@ def test_columns_override_the_known_names():
         ({"messages": "Q"}, "must hold a list"),
         ({"role": "assistant", "text": "A"}, "one message"),
         ({"prompt": "half an emoji \ud83d"}, "not valid Unicode"),
+        ({"turns": "['Q', ..., 'Q']"}, "is not text"),
+        ({"turns": "[" * 101 + "]" * 101}, "limit of 100 levels"),
+        ({"turns": "[" * 100_000}, "limit of 100 levels"),
         (7, "not 7"),
     ],
 )

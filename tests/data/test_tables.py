@@ -50,6 +50,21 @@ def test_columns_find_a_header_of_unknown_names(read):
     assert read("Title\nleft;right\na;b\n", columns=["Right", "left"]) == [["b", "a"]]
 
 
+def test_a_table_inside_a_cell_is_not_the_header(read):
+    cell = "See:\n| Input | Output | Target |\nx"
+    assert read(f'prompt,answer\na,"{cell}"\nb,c\n') == [["a", cell], ["b", "c"]]
+
+
+def test_an_unclosed_quote_cannot_be_skipped_with_the_rows_after_it(read):
+    with pytest.raises(InputError, match="line 3: a quote opens"):
+        read('prompt,answer\na,b\n"c,d\ne,f\n', skip_broken=True)
+
+
+def test_a_broken_row_of_several_lines_says_where_it_ends(read):
+    with pytest.raises(InputError, match=r"line 2: .*runs to line 4"):
+        read('prompt,answer\n"a,b\nc,d\n"e",f\n')
+
+
 def test_a_long_cell_is_read_whole(read):
     assert read("prompt,answer\na," + "b" * 200_000) == [["a", "b" * 200_000]]
 

@@ -1,0 +1,9 @@
+defaults:
+  - common
+  - _self_
+  - model: smollm2_135m
+  - data: default
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+examples: 3 # how many to show, from the first; the counts cover all

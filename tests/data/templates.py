@@ -1,0 +1,87 @@
+"""Small chat templates, each with a habit of a real family, and tokenizers to go with them."""
+
+import string
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+from drafthead.models.chat import Chat
+
+
+def template(text="m.content", before="", each="", close="</s>\n", opening="[assistant]"):
+    return (
+        "{{ bos_token }}" + before + "{% for m in messages %}" + each + "[{{ m.role }}]"
+        "{{ " + text + " }}{{ " + repr(close) + " }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ " + repr(opening) + " }}{% endif %}"
+    )  # fmt: skip
+
+
+def refusing(condition):
+    return "{% if " + condition + " %}{{ raise_exception('Not that. Never') }}{% endif %}"
+
+
+WITHOUT_REASONING = "m.content.split('</think>')[-1].lstrip()"
+PLAIN = template()
+MARKED = PLAIN.replace(
+    "{{ m.content }}",
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}"
+    "{% else %}{{ m.content }}{% endif %}",
+)
+DEFAULT_SYSTEM = template(
+    before="{% if messages[0].role != 'system' %}[system]Be kind.</s>{% endif %}"
+)
+TRIMS = template("m.content | trim")
+NO_STOP = template(close="\n\n")
+OTHER_END = template(close="<end>")
+ALWAYS_OPENS = OTHER_END.replace("if add_generation_prompt", "if true")
+ENDS_THE_LAST_TURN = template(close="<end>\n").replace("{% endif %}", "{% else %}</s>{% endif %}")
+STOPS_BY_ASKING = template(close="").replace(
+    "[{{ m.role }}]", "{{ '<end>' if m.role == 'user' else '[assistant]' }}"
+)
+IN_PARTS = template("m.content[0]['text']")
+# No generation prompt, a space before an answer, and the system text beside the last question only
+INSTRUCTIONS = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[ask]"
+    "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}"
+    "{{ m.content }}[/ask]{% elif m.role == 'assistant' %} {{ m.content | trim }}</s>{% endif %}"
+    "{% endfor %}"
+)
+FORGETS_REASONING = template(f"m.content if loop.last else {WITHOUT_REASONING}")
+STRIPS_REASONING = template(WITHOUT_REASONING)
+ADDS_REASONING = template(
+    "('<think></think>' if loop.last and m.role == 'assistant' and '</think>' not in m.content "
+    "else '') + m.content"
+)
+OPENS_REASONING = template(WITHOUT_REASONING, opening="[assistant]<think>\n")
+RULES_OUT_REASONING = template(opening="[assistant]<think></think>")
+NO_SYSTEM = template(each=refusing("m.role == 'system'"))
+TAKES_TURNS = template(each=refusing("m.role != ['user', 'assistant'][loop.index0 % 2]"))
+DROPS_ROLES = PLAIN.replace("in messages", "in messages if m.role in ['user', 'assistant']")
+ONE_SYSTEM = PLAIN.replace("in messages", "in messages if m.role != 'system' or m == messages[0]")
+NEEDS_CALLS = template(
+    "m.content + (m.tool_calls[0].name if m.tool_calls else '')",
+    each=refusing("m.role == 'tool' and not loop.previtem.tool_calls"),
+)
+PICKY = template(each=refusing("'taboo' in m.content"))
+ALL = {name: text for name, text in dict(vars()).items() if name.isupper() and "{%" in text}
+
+
+def chat_with(template, stops=("</s>",), spaced=False, added="<s> $A"):
+    """Single characters, but for two line breaks. With `spaced`, a text starts with a space."""
+    special = ["<unk>", "<s>", "</s>", "<end>"]
+    symbols = [*special, *string.printable, "▁", "\n\n"]
+    backend = Tokenizer(
+        models.BPE({s: i for i, s in enumerate(symbols)}, [("\n", "\n")], unk_token="<unk>")
+    )
+    backend.decoder = decoders.Fuse()
+    if spaced:  # as SentencePiece does it
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        backend.decoder = decoders.Metaspace(prepend_scheme="first")
+    backend.add_special_tokens(special)
+    backend.post_processor = processors.TemplateProcessing(
+        added, special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+    return Chat(tokenizer, [symbols.index(stop) for stop in stops])
