@@ -7,3 +7,12 @@ defaults:
   - override hydra/hydra_logging: none
 
 examples: 3 # how many to show, from the first; the counts cover all
+
+hydra:
+  help:
+    template: |
+      drafthead inspect data.path=chats.jsonl data.regenerate=false
+
+      Settings are key=value pairs, as for train. With their defaults:
+
+      $CONFIG

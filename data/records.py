@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from drafthead.data.json_records import json_records
 from drafthead.data.limits import Unpacked
@@ -77,7 +78,7 @@ def file_records(path: Path, label: str, columns: Sequence[str]) -> Iterator[Rec
     """The content decides the format where it can, because files are often misnamed."""
     with _reading(label), path.open("rb") as file:
         packed = file.peek(2).startswith(b"\x1f\x8b")
-        stream = io.BufferedReader(Unpacked(file, label), PIECE) if packed else file
+        stream: Any = io.BufferedReader(Unpacked(file, label), PIECE) if packed else file
         start, suffix = stream.peek(8), suffix_of(path)
         for magic, kind in FOREIGN_FORMATS.items():
             if start.startswith(magic):
