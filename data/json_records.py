@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from drafthead.data.lines import MAX_RECORD, PIECE, TOO_LONG, numbered_lines
+from drafthead.data.limits import MAX_RECORD, TOO_DEEP, TOO_LONG, within_limits
+from drafthead.data.lines import PIECE, numbered_lines
 from drafthead.data.schemas import Record, unwrap
 from drafthead.errors import InputError
 
-MAX_NESTING = 100
-TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels"
 DECODER = json.JSONDecoder(strict=False)  # allows a tab typed inside a string
 GAP = re.compile(r"[\s,]*")
 
@@ -23,20 +22,37 @@ def json_records(pieces: Iterator[str], label: str, columns: Sequence[str]) -> I
         head.append(piece)
         if (size := size + len(piece)) > 16 * PIECE:
             break
-    read = _lines if _is_json_lines("".join(head)) else _values
-    records = read(chain(head, pieces), label)
-    opening = list(islice(records, 2))
+    start = "".join(head).strip()
+    records = (_lines if _is_json_lines(start) else _values)(chain(head, pieces), label)
+    try:
+        opening = list(islice(records, 1))
+    except InputError as error:
+        if start.startswith("{") and TOO_LONG in str(error):
+            hint = "if it wraps an array of records, save that array alone"
+            raise InputError(f"{str(error).rstrip('.')}; {hint}.") from None
+        raise
+    opening += islice(records, 1)
     if len(opening) == 1 and (wrapped := unwrap(opening[0][1], columns)):
         opening = [(f"{label}, record {n}", value) for n, value in enumerate(wrapped, 1)]
     for place, value in chain(opening, records):
-        yield place, InputError(TOO_DEEP) if _too_deep(value) else value
+        yield place, within_limits(value)
 
 
-def _is_json_lines(head: str) -> bool:
-    first, _, rest = head.strip().partition("\n")
-    lone_array = first.startswith("[") and not rest.lstrip().startswith("[")
-    spans_lines = first.rstrip().endswith(("[", "{", ",")) or rest.lstrip().startswith(("}", ","))
-    return not (lone_array or spans_lines)
+def _is_json_lines(start: str) -> bool:
+    filled = filter(None, map(str.strip, start.split("\n")))
+    first, second, third, *_ = *islice(filled, 3), "", "", ""
+    if first.startswith("[") and not second.startswith("["):
+        return False
+    if first.startswith("{") and _is_whole(second) and not third.startswith(("]", "}", ",")):
+        return not (first.endswith(",") and _is_whole(first[:-1]))  # or the first line is cut off
+    return not (first.endswith(("[", "{", ",")) or second.startswith(("}", ",")))
+
+
+def _is_whole(text: str) -> bool:
+    try:
+        return isinstance(DECODER.decode(text), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _lines(pieces: Iterator[str], label: str) -> Iterator[Record]:
@@ -126,13 +142,3 @@ def _cause(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return TOO_DEEP
     return str(error) if isinstance(error, InputError) else "a number has too many digits"
-
-
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        nests = [item for item in level if isinstance(item, dict | list)]
-        if not nests:
-            return False
-        level = [x for nest in nests for x in (nest.values() if isinstance(nest, dict) else nest)]
-    return True
