@@ -8,6 +8,7 @@ defaults:
 
 head: null # a folder, which gets the trees; null is the latest one trained
 lookup: false # a tree serves only the setting that it was tuned with
+invariant: false # likewise, and so does model.quant
 allow_code: false # let the head import a drafter from outside this package
 allow_other_base: false # let it run on other weights of the same sizes, such as a fine-tune
 

@@ -14,6 +14,7 @@ from drafthead.data.settings import DataSettings
 from drafthead.data.writer import Writer
 from drafthead.errors import InputError
 from drafthead.files import make_folder
+from drafthead.memory import naming_memory
 from drafthead.models.chat import Chat
 from drafthead.models.pretrained import Pretrained
 from drafthead.models.processes import ALONE, Processes
@@ -81,6 +82,7 @@ def kept_corpus(chat: Chat, context_length: int, settings: DataSettings, tally: 
     return Corpus.of(examples.kept(settings.read(tally.records)))
 
 
+@naming_memory("writing")
 def written_corpus(writer: Writer, settings: DataSettings, tally: Tally) -> Corpus:
     """The base model's answers, to the user's prompts or to its own."""
     chat, tokens = writer.chat, settings.answer_tokens

@@ -17,6 +17,7 @@ from drafthead.decoding.trees import TreeBuilder, is_automatic, make_tree
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.kernels import ops
+from drafthead.memory import naming_memory
 from drafthead.models.base import check_fits
 from drafthead.models.chat import Messages
 from drafthead.models.pretrained import Pretrained
@@ -28,6 +29,7 @@ MAX_SEED = 2**63 - 1
 class TreeDecoder:
     """Decodes with a head, or plainly with none. The output is the same either way."""
 
+    @naming_memory("loading")
     def __init__(
         self,
         base: Pretrained,
@@ -51,7 +53,8 @@ class TreeDecoder:
             self.head_parameters = sum(p.numel() for p in head.parameters())
             head = head.for_decoding(model)
         self._head, self.lookup, self.invariant = head, lookup, invariant
-        self.engine = self._engine(make_tree(tree, model.device, head, lookup))
+        first = make_tree(tree, model.device, head, lookup, quant=model.quant, invariant=invariant)
+        self.engine = self._engine(first)
         self._automatic = is_automatic(tree)
         self._turn = threading.Lock()  # the engine has one batch, so threads take turns
 
@@ -74,9 +77,8 @@ class TreeDecoder:
         if self._automatic and requests and (self._head or self.lookup):
             length = sum(len(r.prompt) for r in requests) // len(requests)
             batch, device = min(batch_size, len(requests)), self.base.model.device
-            if (
-                tree := make_tree(None, device, self._head, self.lookup, batch, length)
-            ) != self.tree:
+            settings = self.lookup, batch, length, self.base.model.quant, self.invariant
+            if (tree := make_tree(None, device, self._head, *settings)) != self.tree:
                 self.engine = self._engine(tree)
 
     @overload
@@ -161,7 +163,12 @@ class TreeDecoder:
     def _own_turn(self) -> Iterator[None]:
         """The caller's modes must not reach the batch, which later calls use too."""
         device = self.base.model.device.type
-        with self._turn, torch.inference_mode(False), torch.autocast(device, enabled=False):
+        with (
+            self._turn,
+            torch.inference_mode(False),
+            torch.autocast(device, enabled=False),
+            naming_memory("decoding"),
+        ):
             yield
 
     def _sampling(

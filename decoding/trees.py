@@ -151,10 +151,12 @@ def make_tree(
     lookup: bool = False,
     batch: int = 1,
     length: int = 0,
+    quant: str | None = None,
+    invariant: bool = False,
 ) -> TreeBuilder:
     """From settings such as `{"kind": "beam", "width": 4}`. What is absent or None is a default.
 
-    Only an automatic tree heeds the size of the batch and the length of its texts.
+    Only an automatic tree heeds the last four settings.
     """
     require_flag("lookup", lookup)
     if not isinstance(settings, Mapping | None):
@@ -168,7 +170,7 @@ def make_tree(
     if not isinstance(kind, str) or kind not in keys:
         raise InputError(f"The tree kind must be auto, best_first or beam, not {kind!r}.")
     if kind == AUTO and not given:
-        tuned = tuned_sizes(head, device, batch, length, lookup)
+        tuned = tuned_sizes(head, device, batch, length, lookup, quant, invariant)
         given = tuned or {"nodes": node_budget(device, batch, length)}
     if unknown := given.keys() - keys[kind]:
         known = ", ".join(sorted(keys[kind]))

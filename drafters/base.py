@@ -94,7 +94,7 @@ class Drafter(nn.Module, ABC):
     def save_pretrained(
         self, folder: str | os.PathLike[str], *, dtype: str | torch.dtype = "float32"
     ) -> None:
-        """Write config.json and model.safetensors, for `load_head`. Other files there stay."""
+        """Write its config, weights and tuned trees, for `load_head`. Other files there stay."""
         from drafthead.drafters.publishing import save_into
 
         save_into(self, folder, dtype)
@@ -108,7 +108,7 @@ class Drafter(nn.Module, ABC):
         private: bool | None = None,
         token: str | None = None,
     ) -> str:
-        """Upload those two files and a model card, and return the repository's address.
+        """Upload those files and a model card, and return the repository's address.
 
         `base_model` is the base model's Hub name, for a head that was trained on a local folder.
         """

@@ -28,7 +28,7 @@ from drafthead.drafters.layers import (
     feature_layers,
     remember,
 )
-from drafthead.errors import InputError
+from drafthead.errors import InputError, require_count, require_flag, require_number
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Visible
 from drafthead.models.base import BaseModel, ModelSpec
@@ -49,6 +49,10 @@ class Eagle3(Drafter):
         norm_before_residual: bool = False,  # attention is added to norm(a)
         norm_output: bool = False,  # the next depth gets norm(a)
     ) -> None:
+        require_number("drafter.eps", eps, zero=True)
+        require_flag("drafter.norm_before_residual", norm_before_residual)
+        require_flag("drafter.norm_output", norm_output)
+        require_count("drafter.feature_norms", feature_norms, least=0)
         if base.num_layers is not None:  # an imported head learns the count in `attach`
             layers = feature_layers(base, layers, from_top=3)
         super().__init__(
@@ -66,6 +70,8 @@ class Eagle3(Drafter):
         ):
             raise InputError("EAGLE-3 copies the base model's layer, whose sizes are not known.")
         self.layers, hidden = layers, base.hidden_size
+        if len(layers) * hidden % (feature_norms or 1):
+            raise InputError(f"drafter.feature_norms={feature_norms} does not divide the features.")
         self.heads, self.kv_heads, self.head_size = base.heads, base.kv_heads, base.head_size
         self.theta = base.rope_theta
         # Only a scale, so it folds into fc: the function is the paper's, and it trains faster.

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from drafthead.errors import InputError, require_count
+from drafthead.errors import InputError, require_version
 from drafthead.files import read_json_object
 
 FORMAT_VERSION = 1
@@ -46,12 +46,7 @@ def read_results(source: Path) -> dict[str, Any]:
     """A results file, or the one in a run's folder."""
     path = source / NAME if source.is_dir() else source
     results = read_json_object(path)
-    require_count(f"format_version in {path}", version := results.get("format_version"))
-    if version > FORMAT_VERSION:  # type: ignore[operator]
-        raise InputError(
-            f"{path} holds results of format version {version}, and this drafthead reads up to "
-            f"{FORMAT_VERSION}; upgrade drafthead."
-        )
+    require_version(path, results.get("format_version"), FORMAT_VERSION)
     if missing := [key for key in REQUIRED if key not in results]:
         raise InputError(f"{path} is not the result of an evaluation: it lacks {missing[0]}.")
-    return results
+    return {"invariant": False} | results  # which the first release did not record

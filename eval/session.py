@@ -13,6 +13,7 @@ from drafthead.eval.benchmark import Baseline, Trial, calls, gathered, run_bench
 from drafthead.eval.prompts import BenchSettings, Interview
 from drafthead.eval.results import collect
 from drafthead.eval.transcript import Transcript
+from drafthead.memory import naming_memory
 from drafthead.models.pretrained import Pretrained, load_pretrained
 from drafthead.models.processes import ALONE, Processes
 
@@ -52,6 +53,7 @@ class Session:
         seed = None if task.sampling.greedy else task.seed
         return self._source, task.prompts, task.sampling, task.max_new_tokens, seed
 
+    @naming_memory("evaluating")
     def live(self, decoder: TreeDecoder, task: Task) -> dict[str, Any] | None:
         """The results, which only the main process gets."""
         bench, key = task.bench, (self._key(task), task.bench)
@@ -70,6 +72,7 @@ class Session:
         )
         return results | {"baseline_shared": known is not None, "drafting_share": share}
 
+    @naming_memory("replaying")
     def replayed(self, decoder: TreeDecoder, task: Task, cache: Path) -> dict[str, Any] | None:
         key = self._key(task), task.seed
         if self._transcript is None or self._transcript[0] != key:

@@ -94,8 +94,15 @@ class Tuner:
     """The corpus holds the base model's own greedy answers."""
 
     def __init__(
-        self, base: Pretrained, head: Drafter, lookup: bool, corpus: Corpus, settings: TuneSettings
+        self,
+        base: Pretrained,
+        head: Drafter,
+        lookup: bool,
+        corpus: Corpus,
+        settings: TuneSettings,
+        invariant: bool = False,
     ) -> None:
+        self.invariant = invariant
         self.base, self.head, self.lookup, self.settings = base, head, lookup, settings
         self.replayer = Replayer(base.model, corpus)
         self._acceptance: dict[Sizes, float] = {}  # which no batch size changes
@@ -118,7 +125,8 @@ class Tuner:
 
     def _measure(self, sizes: Sizes, batch_size: int) -> Candidate:
         tree = dict(zip(("nodes", "width", "depth"), sizes, strict=True))
-        decoder = TreeDecoder(self.base, self.head, tree, allow_other_base=True, lookup=self.lookup)
+        flags = {"allow_other_base": True, "lookup": self.lookup, "invariant": self.invariant}
+        decoder = TreeDecoder(self.base, self.head, tree, **flags)
         if sizes not in self._acceptance:
             runs = self.replayer.runs(decoder.head, decoder.tree).values()
             self._acceptance[sizes] = tokens_per_step([run for answer in runs for run in answer])

@@ -58,7 +58,7 @@ class Adapter(BaseModel):
         if reason := _obstacle(module, self.config, "position_ids" in takes):
             raise InputError(f"{name} cannot verify a tree: {reason}.")
         self._cache_key = "cache" if "cache" in takes else "past_key_values"  # by version
-        self.context_length = _context_length(self.config)
+        self.context_length = context_length(self.config)
         self.output = _projection(module.get_output_embeddings(), self.config, device)
         table = module.get_input_embeddings().weight
         self.entry = device if table.is_meta else table.device  # accelerate moves things on from it
@@ -189,7 +189,7 @@ def _size(config: Any, key: str, usual: int) -> int:
     return usual
 
 
-def _context_length(config: Any) -> int:
+def context_length(config: Any) -> int:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # past this, one far node changes every node's angles
         return rope["original_max_position_embeddings"]

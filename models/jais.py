@@ -32,6 +32,16 @@ REQUIRED = {
 }
 
 
+def mup_settings(config: Any) -> tuple[float, float, bool]:
+    """The scales of the embedding and the logits, and whether scores are divided by D."""
+
+    def mup(key: str, default: float = 1.0) -> float:
+        return getattr(config, key, getattr(config, f"mup_{key}", default))
+
+    alpha = 1.0 if hasattr(config, "width_scale") else mup("output_alpha")
+    return mup("embeddings_scale"), alpha * mup("width_scale"), bool(mup("scale_qk_dot_by_d", 0))
+
+
 class Jais(Native):
     family = "jais"
 
@@ -40,16 +50,13 @@ class Jais(Native):
             if (found := getattr(config, key, default)) != only:
                 raise InputError(f"{self.spec.name} has {key} {found!r}; only {only!r} runs.")
 
-        def mup(key: str, default: float = 1.0) -> float:
-            return getattr(config, key, getattr(config, f"mup_{key}", default))
-
-        alpha = 1.0 if hasattr(config, "width_scale") else mup("output_alpha")
-        self.output = Projection(self.output.weight * (alpha * mup("width_scale")))
-        self.embedding = self.embedding * mup("embeddings_scale")
+        embedding_scale, logit_scale, divides_by_d = mup_settings(config)
+        self.output = Projection(self.output.weight * logit_scale)
+        self.embedding = self.embedding * embedding_scale
         self.context_length = min(self.context_length, BASE * BASE)
         self.eps = getattr(config, "layer_norm_epsilon", 1e-5)
 
-        scale = self.head_size ** (-1 if mup("scale_qk_dot_by_d", False) else -0.5)
+        scale = self.head_size ** (-1 if divides_by_d else -0.5)
         slopes = load.tensors.get(SLOPES, _usual_slopes(self.heads)).flatten().float()
         places = [f"transformer.h.{index}" for index in range(self.layer_count)]
         self.layers = [self._layer(load, at, scale, slopes.to(load.device)) for at in places]

@@ -14,12 +14,13 @@ from tqdm.auto import tqdm
 from drafthead.errors import InputError, first_line
 from drafthead.files import read_json_object
 from drafthead.kernels.quantized import LARGEST
-from drafthead.models.base import BaseModel
+from drafthead.memory import naming_memory
+from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.chat import Chat
 from drafthead.models.cogvlm import CogVLM
 from drafthead.models.families import NOT_IN_TRANSFORMERS, family_of, read_config
 from drafthead.models.hardware import named_dtype, pick_device, pick_dtype
-from drafthead.models.images import ImageChat, ImageSource
+from drafthead.models.images import ImageChat, Images, ImageSource
 from drafthead.models.jais import Jais
 from drafthead.models.llama import Llama
 from drafthead.models.native import Native
@@ -98,6 +99,7 @@ def find_folder(name: str | os.PathLike[str], what: str, weights: bool = True) -
         raise InputError(f"{missing}, and the Hub said: {first_line(error)}.") from error
 
 
+@naming_memory("loading")
 def load_pretrained(
     name: "str | os.PathLike[str] | torch.nn.Module",
     dtype: str | torch.dtype | None = None,
@@ -142,11 +144,47 @@ def load_pretrained(
         model, config = adapt(name, module, folder, device), None
     if isinstance(model, CogVLM) and images is not None:
         model.take_images(images)
-    generation_config = folder / "generation_config.json"
-    settings = read_json_object(generation_config) if generation_config.exists() else raw
     # Given no config, transformers would look for Jais's or CogVLM's own code.
     tokenizer = _tokenizer(tokenizer, folder, name, None if model.in_transformers else config)
-    return _with_chat(model, tokenizer, folder, settings)
+    return _with_chat(model, tokenizer, folder, _generation_settings(folder, raw))
+
+
+def load_chat(
+    name: str | os.PathLike[str], tokenizer: Any = None, images: ImageSource | None = None
+) -> tuple[Chat, int]:
+    """The `chat` and the context length that `load_pretrained` gives, without the weights."""
+    from transformers import AutoConfig
+
+    from drafthead.models.adapter import context_length
+
+    folder = find_folder(name, "model", weights=False)
+    name, raw = _lasting(name), read_json_object(folder / "config.json")
+    family = family_of(raw)
+    if isinstance(family, str) and family in NATIVE:
+        config = read_config(name, family, raw)
+    else:
+        try:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # transformers' validation has no common base class
+            raise InputError(f"The config of {name} is not valid: {first_line(error)}.") from error
+    tokenizer = _tokenizer(
+        tokenizer, folder, name, config if family in NOT_IN_TRANSFORMERS else None
+    )
+    chat = Chat(tokenizer, _stop_ids(_generation_settings(folder, raw)))
+    if family == "cogvlm":
+        spec = ModelSpec(name, None, config.hidden_size, config.vocab_size)
+        chat = ImageChat(tokenizer, chat.stop_ids, Images({} if images is None else images, spec))
+    return chat, context_length(config.get_text_config(decoder=True))
+
+
+def _generation_settings(folder: Path, raw: Mapping[str, Any]) -> Mapping[str, Any]:
+    path = folder / "generation_config.json"
+    return read_json_object(path) if path.exists() else raw
+
+
+def _stop_ids(settings: Mapping[str, Any]) -> list[int]:
+    stops = settings.get("eos_token_id")
+    return [] if stops is None else [stops] if isinstance(stops, int) else stops
 
 
 def _lasting(name: str | os.PathLike[str]) -> str:
@@ -208,8 +246,7 @@ def _with_chat(
     if ignored := [key for key, idle in NOT_APPLIED.items() if (settings.get(key) or idle) != idle]:
         name = model.spec.name
         log.warning("The generation settings %s of %s are not applied.", ", ".join(ignored), name)
-    stops = settings.get("eos_token_id")
-    stop_ids = [] if stops is None else [stops] if isinstance(stops, int) else stops
+    stop_ids = _stop_ids(settings)
     chat = Chat(tokenizer, stop_ids)
     if isinstance(model, CogVLM):
         chat = ImageChat(tokenizer, stop_ids, model.images)

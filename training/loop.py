@@ -20,6 +20,7 @@ from drafthead.drafters.storage import kind_of
 from drafthead.errors import InputError
 from drafthead.eval.metrics import acceptance_by_depth, tokens_per_step
 from drafthead.eval.replay import replay
+from drafthead.memory import naming_memory
 from drafthead.models.base import BaseModel
 from drafthead.models.hardware import describe, named_dtype
 from drafthead.models.processes import ALONE, Processes
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 LOG_EVERY = 10  # steps between looks at the loss, each of which waits for the device
 
 
+@naming_memory("training")
 def train(
     model: BaseModel,
     head: Drafter,

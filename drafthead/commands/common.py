@@ -22,6 +22,7 @@ from drafthead.commands.sweeps import Note, Notes, conclude
 from drafthead.errors import InputError, first_line
 from drafthead.eval.sweep import Point
 from drafthead.files import make_folder
+from drafthead.memory import within_memory
 
 Config = dict[str, Any]
 Figures = dict[str, float | None]  # a run's row in a sweep's table
@@ -58,6 +59,7 @@ OmegaConf.register_new_resolver("by_device", _by_device, replace=True)
 
 def run(name: str, job: Callable[[Config], Figures]) -> None:
     """Run `job` on configs/NAME.yaml with the command line's overrides, or on each of a sweep's."""
+    job = within_memory(job, name)
     started, notes = _STARTED, Notes(OUTPUTS.resolve())
 
     def task(config: DictConfig) -> None:  # which a launcher may send to another machine
@@ -124,7 +126,7 @@ def _run_point(
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         point = replace(point, error=str(error))
-    except Exception as error:  # such as running out of memory, or a fault in a user's drafter
+    except Exception as error:  # such as a fault in a user's drafter
         traceback.print_exc()
         point = replace(point, error=f"{type(error).__name__}: {first_line(error)}")
     notes.leave(replace(note, point=point))

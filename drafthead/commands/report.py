@@ -33,7 +33,9 @@ def _write(sources: list[str], folder: Path) -> None:
     runs = [Run(read_results(Path(source).expanduser()), {"run": source}) for source in sources]
     try:
         write_report(runs, folder)
-    except (LookupError, TypeError, AttributeError) as error:
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
             f"The results in {', '.join(sources)} are not as eval writes them "
             f"({type(error).__name__}: {first_line(error)})."

@@ -12,7 +12,7 @@ from drafthead.errors import InputError, require_flag
 if TYPE_CHECKING:
     from drafthead.eval.tuning import Candidate
 
-FLAGS = ("lookup", "allow_code", "allow_other_base")
+FLAGS = ("lookup", "invariant", "allow_code", "allow_other_base")
 KEYS = ("device", "seed", "output_dir", "model", "data", "head", "tune", *FLAGS)
 
 
@@ -22,7 +22,8 @@ def main() -> None:
 
 def job(config: Config) -> Figures:
     from drafthead.data.prepare import DataSettings, prepare_corpus
-    from drafthead.decoding.tuned import NAME, Setting, Tuned, store_tuned
+    from drafthead.decoding.tuned import store_tuned
+    from drafthead.drafters.tuned import NAME, Setting, Tuned
     from drafthead.eval.session import Session
     from drafthead.eval.tuning import Tuner, TuneSettings
     from drafthead.models.base import check_fits
@@ -41,10 +42,11 @@ def job(config: Config) -> Figures:
         raise InputError("Tuned trees are stored with a head, so set head= to its folder.")
     folder, model = _folder(config["head"]), base.model
     check_fits(head.base, model.spec, config["allow_other_base"])
-    tuner = Tuner(base, head, config["lookup"], prepare_corpus(base, data), settings)
+    lookup, invariant = config["lookup"], config["invariant"]
+    tuner = Tuner(base, head, lookup, prepare_corpus(base, data), settings, invariant)
     figures: Figures = {}
     for batch_size in settings.batch_sizes:
-        setting = Setting.of(model.device, model.dtype, batch_size, config["lookup"])
+        setting = Setting.of(model.device, model.dtype, batch_size, lookup, model.quant, invariant)
         print(f"\n{setting.hardware}, {setting.dtype}, batches of {batch_size}")
         plain, *_ = candidates = tuner.candidates(batch_size)
         best = max(candidates, key=lambda candidate: candidate.rate)

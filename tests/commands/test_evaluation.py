@@ -33,7 +33,7 @@ def test_a_replayed_run_has_a_report_and_says_that_nothing_was_timed(folder):
 
 
 def test_report_compares_earlier_runs_and_names_a_file_that_is_not_one(tmp_path):
-    old = ROOT / "tests/eval/results_v1.json"
+    old = ROOT / "tests/formats/results_v1.json"
     (tmp_path / "results.json").write_bytes(old.read_bytes())
     succeed(tmp_path, "report", str(old), ".", "output_dir=both")
     assert "On paired prompts" in (tmp_path / "both/report.html").read_text("utf-8")

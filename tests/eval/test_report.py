@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 from drafthead.eval import figures  # noqa: E402
 from drafthead.eval.report import write_report  # noqa: E402
 
-VERSION_1 = Path(__file__).with_name("results_v1.json")
+VERSION_1 = Path(__file__).parents[1] / "formats/results_v1.json"
 MARKUP = '<script>"&amp;</div>$\\x{$ 漢'
 
 

@@ -6,8 +6,9 @@ import torch
 
 from drafthead import Decoder, InputError, load_head
 from drafthead.data.corpus import Corpus
-from drafthead.decoding.tuned import NAME, Setting, Tuned, read_tuned, store_tuned
+from drafthead.decoding.tuned import store_tuned
 from drafthead.drafters.storage import save_head
+from drafthead.drafters.tuned import NAME, Setting, Tuned, read_tuned
 from drafthead.eval.tuning import PLAIN, Candidate, Tuner, TuneSettings, search
 from tests.helpers import DEVICE, greedy_examples, random_prompts, without_stops
 
@@ -69,7 +70,7 @@ def test_an_automatic_tree_is_the_tuned_one_only_for_its_own_setting(tiny, folde
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [({"format_version": 2}, "version 2"), ({"format_version": 1, "trees": [3]}, "damaged")],
+    [({"format_version": 3}, "version 3"), ({"format_version": 1, "trees": [3]}, "damaged")],
 )
 def test_a_newer_or_damaged_file_of_trees_is_named(folder, content, cause):
     (folder / NAME).write_text(json.dumps(content))
