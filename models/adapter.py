@@ -14,8 +14,8 @@ from transformers import DynamicCache
 from drafthead.errors import InputError
 from drafthead.models.base import BaseModel, ModelSpec, Projection
 from drafthead.models.cache import MAX_DEPTH, KVCache
+from drafthead.models.families import FULL, SLIDING, checked_layer_types
 
-FULL, SLIDING = "full_attention", "sliding_attention"
 PIECE = 1024  # tokens of a packed row in one pass, since its mask grows with the square
 # Not cuDNN's, which plans anew for each length
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -54,6 +54,7 @@ class Adapter(BaseModel):
     def __init__(self, name: str, module: Any, fingerprint: str, device: torch.device) -> None:
         self.module, self.config = module.eval(), module.config.get_text_config(decoder=True)
         self.body = module.get_decoder() if module.base_model is module else module.base_model
+        self._layer_types = checked_layer_types(name, self.config)
         takes = inspect.signature(self.body.forward).parameters
         if reason := _obstacle(module, self.config, "position_ids" in takes):
             raise InputError(f"{name} cannot verify a tree: {reason}.")
@@ -139,13 +140,18 @@ class Adapter(BaseModel):
                 **{self._cache_key: view},
             )
         states = [*(out.hidden_states[index] for index in layers), out.last_hidden_state]
+        if any(state.shape != states[-1].shape for state in states):
+            raise InputError(
+                f"The layers of {self.spec.name} pass on more than one hidden state a token, so "
+                "choose a drafter that reads only the final ones, such as redrafter."
+            )
         return torch.cat([state.to(self.device, self.dtype) for state in states], dim=-1)
 
     def _masks(self, behind: Tensor) -> Tensor | dict[str, Tensor]:
         """Additive, since some attention code adds a boolean mask to the scores as it is."""
         window = getattr(self.config, "sliding_window", None)
         masks = {}
-        for kind in set(getattr(self.config, "layer_types", None) or [SLIDING if window else FULL]):
+        for kind in self._layer_types or [SLIDING if window else FULL]:
             unseen = (behind < 0) | (behind >= window) if kind == SLIDING and window else behind < 0
             masks[kind] = unseen[:, None].to(self.dtype) * torch.finfo(self.dtype).min
         return masks if len(masks) > 1 else masks.popitem()[1]
@@ -170,8 +176,6 @@ def _obstacle(module: Any, config: Any, takes_positions: bool) -> str | None:
         return "it is not a causal language model"
     if getattr(module, "_is_stateful", False):
         return "it has a recurrent state, which cannot branch"
-    if others := set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING}:
-        return f"it has layers of the type {min(others)}"
     if not takes_positions or getattr(config, "alibi", False):
         return "its code takes positions from the order of the tokens"
     if "local" in getattr(config, "attention_layers", ()):
@@ -193,7 +197,9 @@ def _context_length(config: Any) -> int:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # past this, one far node changes every node's angles
         return rope["original_max_position_embeddings"]
-    return getattr(config, "max_position_embeddings", None) or LONG_CONTEXT
+    length = getattr(config, "max_position_embeddings", None) or LONG_CONTEXT
+    # Past this, Doge drops keys, and breaks ties among them by the shape of the pass.
+    return min(length, getattr(config, "keep_window_size", length))
 
 
 def _projection(linear: Any, config: Any, device: torch.device) -> Projection:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafthead.errors import InputError, first_line
+from drafthead.errors import InputError, first_line, require_count, require_number
 from drafthead.models.weights import check_shapes
 
 Shapes = dict[str, tuple[int, ...]]
@@ -16,6 +16,7 @@ SLOPES = "transformer.relative_pe.slopes"
 UNUSED_ENDS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 COGVLM_VISION = "model.vision."
 NOT_IN_TRANSFORMERS = ("jais", "cogvlm")
+FULL, SLIDING = "full_attention", "sliding_attention"  # the types of layer that can verify a tree
 ACTIVATIONS = {"jais": "swiglu", "jais2": "relu2"}  # the other families have silu
 
 
@@ -38,7 +39,22 @@ def read_config(name: str, family: str, raw: Mapping[str, Any]) -> Any:
         raise InputError(f"The config of {name} is not valid: {first_line(error)}.") from error
     if config.hidden_act != (usual := ACTIVATIONS.get(family, "silu")):
         raise InputError(f"{name} uses the activation {config.hidden_act!r}, not {usual}.")
+    if raw.get("is_causal") is False:
+        raise InputError(f"{name} has is_causal false, so it is not a causal language model.")
+    if raw.get("per_layer_config"):
+        raise InputError(f"{name} has a per_layer_config, and its layers must all be alike.")
+    require_number(f"The rope_theta of {name}", config.rope_parameters.get("rope_theta"))
+    if SLIDING in checked_layer_types(name, config):
+        require_count(f"The sliding_window of {name}", getattr(config, "sliding_window", None))
     return config
+
+
+def checked_layer_types(name: str, config: Any) -> set[str]:
+    """Those that the config lists, if it lists any."""
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if others := kinds - {FULL, SLIDING}:
+        raise InputError(f"{name} cannot verify a tree: it has layers of the type {min(others)}.")
+    return kinds
 
 
 def _config(family: str, raw: Mapping[str, Any]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafthead.errors import InputError
+from drafthead.errors import InputError, require_number
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Norm
 from drafthead.kernels.twins import rope
@@ -43,7 +43,12 @@ def rope_of(config: Any, device: torch.device) -> Rope:
     if kind not in UNSCALED + SCALED:
         known = ", ".join(UNSCALED + SCALED)
         raise InputError(f"The rope type {kind!r} is not supported; those that are: {known}.")
+    # transformers' code for these families fails on a part, or with the default type ignores it.
+    if kind != "default" and config.rope_parameters.get("partial_rotary_factor") not in (None, 1):
+        raise InputError(f"A partial_rotary_factor is not supported with the rope type {kind!r}.")
     if kind in SCALED:
+        if (factor := config.rope_parameters["factor"]) is not None or kind != "yarn":
+            require_number("The rope's factor", factor)
         frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
         return Rope(frequencies.to(device), float(gain))
     theta = config.rope_parameters["rope_theta"]
