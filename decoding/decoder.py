@@ -10,6 +10,7 @@ from typing import Any, overload
 import torch
 
 from drafthead.decoding.engine import Answer, Engine
+from drafthead.decoding.outside import try_builder
 from drafthead.decoding.result import Result, Speller, make_result
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.step import Request, Stepper
@@ -17,7 +18,7 @@ from drafthead.decoding.trees import TreeBuilder, is_automatic, make_tree
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.kernels import ops
-from drafthead.models.base import check_fits
+from drafthead.models.base import check_fits, check_no_overflow
 from drafthead.models.chat import Messages
 from drafthead.models.pretrained import Pretrained
 
@@ -54,6 +55,9 @@ class TreeDecoder:
         self.engine = self._engine(make_tree(tree, model.device, head, lookup))
         self._automatic = is_automatic(tree)
         self._turn = threading.Lock()  # the engine has one batch, so threads take turns
+        if not self.tree.is_built_in:
+            with self._own_turn():
+                try_builder(self.engine.stepper)
 
     @property
     def tree(self) -> TreeBuilder:
@@ -114,6 +118,8 @@ class TreeDecoder:
             self._suit(requests, batch_size)
             wanted = requests if max_new_tokens else []
             answers = dict(self.engine.run(wanted, sampling, batch_size, trace=trace))
+            for i, answer in answers.items():
+                check_no_overflow(self.base.model, requests[i].prompt, answer.token_ids)
         chat, empty = self.base.chat, Answer([], [])
         results = [
             make_result(chat, answers.get(i, empty), request.seed, max_new_tokens, trace)
@@ -151,7 +157,9 @@ class TreeDecoder:
             while not done:
                 with self._own_turn():  # never held while the caller has control
                     new, done = next(passes)
-                ids += new
+                    ids += new
+                    if done:
+                        check_no_overflow(self.base.model, request.prompt, ids)
                 runs.append(len(new))
                 if piece := speller.piece(ids, last=done):
                     yield piece

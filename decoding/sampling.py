@@ -28,6 +28,9 @@ class Sampling:
             require_count("top_k", self.top_k, least=0)
         if self.top_p is not None:
             require_number("top_p", self.top_p, most=1)
+        for name, value in vars(self).items():  # a kernel takes no numpy scalar
+            if value is not None:
+                object.__setattr__(self, name, int(value) if name == "top_k" else float(value))
 
     @property
     def greedy(self) -> bool:

@@ -5,7 +5,7 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
 import torch
@@ -14,9 +14,10 @@ from torch import Tensor
 from drafthead.classes import TARGET, construct, import_class, path_of
 from drafthead.decoding.auto import node_budget
 from drafthead.decoding.expansion import Embed, Roots, expand, new_pool
+from drafthead.decoding.tuned import NAME as TUNED_FILE
 from drafthead.decoding.tuned import tuned_sizes
 from drafthead.drafters.base import Drafter
-from drafthead.errors import InputError, require_count, require_flag
+from drafthead.errors import InputError, first_line, require_count, require_flag
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Tree
 from drafthead.models.cache import MAX_DEPTH
@@ -24,7 +25,7 @@ from drafthead.models.cache import MAX_DEPTH
 log = logging.getLogger(__name__)
 
 AUTO = "auto"
-MAX_NODES, MAX_WIDTH = 1024, 64
+MAX_NODES, MAX_WIDTH, MAX_CHAINS = 1024, 64, 16
 # Up to so many nodes: the default width, and the share of the head's usual depth. A small tree has
 # no use for the wide, deep search that a large one repays.
 SEARCHES = ((4, 2, 0.5), (8, 4, 0.5), (16, 6, 0.8), (32, 10, 1.0), (MAX_NODES, 16, 1.0))
@@ -35,6 +36,10 @@ class Lookup:
     chains: int = 3
     length: int = 24
     doubt: float = 2.5  # see `offer_chains`
+
+    def __post_init__(self) -> None:
+        require_count("Lookup's chains", self.chains, most=MAX_CHAINS)
+        require_count("Lookup's length", self.length, most=MAX_DEPTH)
 
 
 class TreeBuilder(ABC):
@@ -56,6 +61,8 @@ class TreeBuilder(ABC):
             raise InputError(
                 f"The tree would hold {self.nodes} nodes, and the most is {MAX_NODES}."
             )
+        if not isinstance(self.lookup, Lookup | None):
+            raise InputError("lookup is a setting of the decoder, and not of its tree.")
 
     @abstractmethod
     def build(self, head: Drafter | None, embed: Embed, roots: Roots) -> Tree: ...
@@ -73,11 +80,20 @@ class TreeBuilder(ABC):
         if width < self.width:
             log.warning("The head knows %d tokens, so tree.width is cut to that.", width)
         cut = {k: v for k, v in (("width", width), ("depth", depth)) if v != getattr(self, k)}
+        if fixed := cut.keys() - {field.name for field in fields(self)}:  # type: ignore[arg-type]
+            raise InputError(
+                f"The tree builder {path_of(type(self))} has a fixed {min(fixed)}, which is more "
+                "than the head can draft."
+            )
         return replace(self, **cut)  # type: ignore[type-var]
+
+    @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__ == __name__
 
     def describe(self) -> dict[str, Any]:
         sizes = {"nodes": self.nodes, "width": self.width, "depth": self.depth}
-        if type(self).__module__ == __name__:
+        if self.is_built_in:
             return {"kind": self.kind, **sizes}
         own = {k: v for k, v in vars(self).items() if isinstance(v, str | int | float | list)}
         return {"kind": path_of(type(self)), **sizes, **own}
@@ -161,13 +177,13 @@ def make_tree(
         raise InputError(f'tree must be a mapping such as {{"nodes": 64}}, not {settings!r}.')
     given = {key: value for key, value in (settings or {}).items() if value is not None}
     if TARGET in given:
-        outside = _from_target(given, lookup)
-        return outside if head is None else outside.fitted_to(head)
+        return _from_target(given, head, lookup)
     kind, sizes = given.pop("kind", AUTO), {"nodes", "width", "depth"}
     keys = {AUTO: sizes, BestFirst.kind: sizes, Beam.kind: {"width", "depth"}}
     if not isinstance(kind, str) or kind not in keys:
         raise InputError(f"The tree kind must be auto, best_first or beam, not {kind!r}.")
     if kind == AUTO and not given:
+        _check_tuned(head)
         tuned = tuned_sizes(head, device, batch, length, lookup)
         given = tuned or {"nodes": node_budget(device, batch, length)}
     if unknown := given.keys() - keys[kind]:
@@ -192,7 +208,19 @@ def make_tree(
     return tree if head is None else tree.fitted_to(head)
 
 
-def _from_target(given: dict[str, Any], lookup: bool) -> TreeBuilder:
+def _check_tuned(head: Drafter | None) -> None:
+    """All of them, so that the refusal does not wait for a call with that batch size."""
+    for tuned in head.tuned if head else ():
+        try:
+            BestFirst(tuned.nodes, tuned.width, tuned.depth)
+        except InputError as error:
+            raise InputError(
+                f"The head's {TUNED_FILE} has too large a tree ({first_line(error)}); delete it "
+                "and tune the head again."
+            ) from error
+
+
+def _from_target(given: dict[str, Any], head: Drafter | None, lookup: bool) -> TreeBuilder:
     """A builder from outside the package. A `kind` is left over from the group's default."""
     given.pop("kind", None)
     target = given.pop(TARGET)
@@ -204,4 +232,8 @@ def _from_target(given: dict[str, Any], lookup: bool) -> TreeBuilder:
         if "lookup" not in inspect.signature(cls).parameters:
             raise InputError(f"The tree builder {path} has no field for lookup.")
         given["lookup"] = Lookup()
-    return construct(cls, "tree", given)
+    tree = construct(cls, "tree", given)
+    TreeBuilder.__post_init__(tree)  # the limits hold even if it has its own
+    tree = tree if head is None else tree.fitted_to(head)
+    require_count(f"The reach of {path}", tree.reach(head), least=0, most=MAX_DEPTH)
+    return tree

@@ -103,6 +103,19 @@ class BaseModel(ABC):
         """
 
 
+@torch.no_grad()
+def check_no_overflow(model: BaseModel, prompt: Sequence[int], answer: Sequence[int]) -> None:
+    """Logits that are NaN give token 0, so an fp16 answer that ends in it is read once more."""
+    if model.dtype != torch.float16 or answer[-1] != 0:
+        return
+    tokens = torch.tensor([[*prompt, *answer[:-1]]], device=model.device)
+    hidden, _ = model.forward(tokens, torch.arange(tokens.shape[1], device=model.device)[None])
+    if not hidden[:, len(prompt) - 1 :].isfinite().all():
+        raise InputError(
+            f"{model.spec.name} overflows in float16, so set its dtype to bfloat16 or float32."
+        )
+
+
 def check_fits(made_for: ModelSpec, model: ModelSpec, allow_other_base: bool = False) -> None:
     """Refuse a head that was made for another model."""
     origin = made_for.name or "a model"

@@ -115,8 +115,9 @@ def train(
             at.losses = learner.step.losses.tolist()
             if not math.isfinite(value := at.losses[0]):
                 kept = f"; {output.head} is the best head before that" if best else ""
+                wider = ", or set a wider model.dtype than float16" * (model.dtype == torch.float16)
                 raise InputError(
-                    f"The loss is {value} at step {at.step}, so lower optimizer.lr{kept}."
+                    f"The loss is {value} at step {at.step}, so lower optimizer.lr{wider}{kept}."
                 )
             if logs:
                 best = processes.on_main(partial(record, check))

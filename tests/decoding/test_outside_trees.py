@@ -4,7 +4,7 @@ import pytest
 
 from drafthead import Decoder, InputError
 from drafthead.decoding.expansion import expand
-from drafthead.decoding.trees import BestFirst, TreeBuilder
+from drafthead.decoding.trees import BestFirst, Lookup, TreeBuilder
 from drafthead.kernels import ops
 from tests.helpers import random_head, random_prompts
 
@@ -24,6 +24,34 @@ class Chain(TreeBuilder):
 
 class Inherits(BestFirst):
     pass
+
+
+class Unchecked(Chain):
+    def __post_init__(self):
+        pass
+
+
+class FarReaching(Chain):
+    def reach(self, head):
+        return 33
+
+
+@dataclass(frozen=True)
+class Misbuilt(TreeBuilder):
+    """It draws a chain of four tokens, whatever it says of itself."""
+
+    nodes: int = 5
+    depth: int = 4
+    masked_to: int = 4
+    width = 1
+
+    def build(self, head, embed, roots):
+        return ops.select_tree(expand(head, embed, roots, 1, 4)[0], 5, self.masked_to)
+
+
+@dataclass(frozen=True)
+class FixedDepth(TreeBuilder):
+    nodes, width, depth, build = 5, 1, 4, None
 
 
 class NoDataclass(TreeBuilder):
@@ -69,9 +97,40 @@ def test_it_is_cut_to_the_head_and_may_take_lookup(tiny):
         ({"_target_": NoSizes}, False, "has no nodes"),
         ({"_target_": Chain, "dpeth": 3}, False, "do not suit Chain"),
         ({"_target_": Chain, "depth": 99}, False, "tree.depth"),
+        ({"_target_": Unchecked, "depth": 99}, False, "tree.depth"),
+        ({"_target_": FarReaching, "depth": 3}, False, "reach .* 32"),
         ({"_target_": Chain, "depth": 3}, True, "lookup"),
+        (
+            {"_target_": Inherits, "nodes": 8, "width": 2, "depth": 2, "lookup": True},
+            False,
+            "lookup",
+        ),
     ],
 )
 def test_a_bad_one_is_refused(tiny, settings, lookup, cause):
     with pytest.raises(InputError, match=cause):
         Decoder(tiny, None, settings, lookup=lookup)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"nodes": 4}, "builds 5 nodes, but its nodes is 4"),
+        ({"depth": 3}, "builds a path of 4 tokens, but its depth is 3"),
+        ({"masked_to": 1}, "mask that do not follow from its parents"),
+    ],
+)
+def test_one_whose_tree_would_change_the_output_is_refused(tiny, trained_head, settings, cause):
+    with pytest.raises(InputError, match=cause):
+        Decoder(tiny, trained_head, {"_target_": Misbuilt, **settings})
+
+
+def test_a_size_that_cannot_be_cut_to_the_head_is_refused(tiny):
+    with pytest.raises(InputError, match="fixed depth"):
+        Decoder(tiny, random_head(tiny, "medusa", heads=2), {"_target_": FixedDepth})
+
+
+@pytest.mark.parametrize("size", [{"length": 33}, {"chains": 17}], ids=str)
+def test_its_lookup_has_limits_too(size):
+    with pytest.raises(InputError, match=next(iter(size))):
+        Lookup(**size)

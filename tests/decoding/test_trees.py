@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from drafthead import Decoder, InputError
 from drafthead.decoding.trees import Roots, make_tree
+from tests.commands.running import assert_one_sentence, command
 from tests.helpers import DEVICE, random_head, random_prompts
 
 
@@ -107,4 +110,49 @@ def test_a_tree_beyond_the_heads_reach_is_cut_with_a_message(tiny, caplog, kind)
 def test_a_budget_out_of_step_with_the_trees_shape_still_decodes(tiny, trained_head, tree):
     decoder = Decoder(tiny, trained_head, tree)
     assert decoder.tree.describe().items() >= tree.items()
+    assert_decodes_as_plain(decoder)
+
+
+PAST_THE_LIMITS = [
+    ({"nodes": 1025}, "tree.nodes .* 1024"),
+    ({"width": 65}, "tree.width .* 64"),
+    ({"kind": "best_first", "depth": 33}, "tree.depth .* 32"),
+    ({"kind": "beam", "width": 32, "depth": 32}, "1025 nodes.* 1024"),
+    ({"kind": "beam", "depth": 10**30}, "tree.depth .* 32"),
+]
+
+
+@pytest.mark.parametrize(("tree", "named"), PAST_THE_LIMITS)
+def test_a_tree_past_the_limits_is_refused_before_a_model_is_looked_for(tmp_path, tree, named):
+    with pytest.raises(InputError, match=named):
+        Decoder.from_pretrained(tmp_path / "absent", tree=tree)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [("train", "tree.depth"), ("eval", "tree.width"), ("tune", "tune.nodes")],
+)
+def test_the_commands_refuse_it_as_early(tmp_path, name, setting):
+    outcome = command(tmp_path, name, "model.name=./absent", f"{setting}=1025")
+    assert_one_sentence(outcome, setting, "1025")
+
+
+@pytest.mark.parametrize("size", [{"nodes": 1025}, {"width": 65}, {"depth": 33}], ids=str)
+def test_a_tuned_tree_past_the_limits_is_refused_whatever_batch_it_is_for(tiny, size):
+    head = random_head(tiny)
+    head.tuned = [SimpleNamespace(**{"nodes": 8, "width": 2, "depth": 2, "setting": None} | size)]
+    with pytest.raises(InputError, match=r"tuned_trees\.json has too large a tree"):
+        Decoder(tiny, head)
+
+
+def test_a_tree_at_the_limits_decodes(tiny, trained_head):
+    decoder = Decoder(tiny, trained_head, {"nodes": 1024, "width": 32, "depth": 32}, lookup=True)
+    ours, plain = (d.generate([[5, 6] * 3], max_new_tokens=3) for d in (decoder, Decoder(tiny)))
+    assert ours[0].token_ids == plain[0].token_ids
+
+
+def test_medusa_drafts_no_deeper_than_it_has_heads(tiny, caplog):
+    decoder = Decoder(tiny, random_head(tiny, "medusa", heads=2), {"depth": 5, "width": 64})
+    assert (decoder.tree.width, decoder.tree.depth) == (48, 2)
+    assert len(caplog.records) == 2
     assert_decodes_as_plain(decoder)

@@ -1,15 +1,16 @@
 import json
 import math
+import shutil
 
 import pytest
 import torch
 
-from drafthead import InputError, load_head
+from drafthead import Decoder, InputError, load_head
 from drafthead.data.packing import pack
 from drafthead.drafters.storage import built_in_kinds
 from drafthead.models.pretrained import load_pretrained
 from drafthead.training import loop
-from tests.helpers import DEVICE, editing_tensors, random_head, save_tiny_model
+from tests.helpers import DEVICE, editing_tensors, random_head, reference_model, save_tiny_model
 from tests.training.runs import CORPUS, before_step, last_weights, run
 
 
@@ -73,3 +74,34 @@ def test_a_rate_too_small_for_bf16_still_moves_the_weights(tiny_folder, tmp_path
     moved = last_weights(tmp_path)["blocks.0.weight"] - before
     assert (moved != 0).float().mean() > 0.99
     assert moved.abs().max() < 1e-4  # less than bf16 resolves in most of these weights
+
+
+def test_an_overflow_in_fp16_is_named_in_training_and_in_decoding(loud_folder, tmp_path):
+    folder = shutil.copytree(loud_folder, tmp_path / "louder")
+    with editing_tensors(folder) as tensors:
+        tensors["model.layers.1.mlp.down_proj.weight"] *= 8
+    base = load_pretrained(folder, "float16", DEVICE)
+    with pytest.raises(InputError, match=r"wider model\.dtype than float16"):
+        run(base, tmp_path, max_steps=1)
+    with pytest.raises(InputError, match="overflows in float16"):
+        Decoder(base, lookup=True).generate("hello", max_new_tokens=6)
+    with pytest.raises(InputError, match="overflows in float16"):
+        list(Decoder(base).stream("hello", max_new_tokens=6))
+
+
+def test_an_fp16_answer_may_still_end_in_token_zero(tiny_folder):
+    decoder = Decoder(load_pretrained(tiny_folder, "float16", DEVICE))
+    results = decoder.generate([[5]] * 256, max_new_tokens=1, temperature=9, seed=0, batch_size=256)
+    assert [0] in [result.token_ids for result in results]
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "redrafter_attn"])
+def test_a_saved_head_records_the_hidden_states_that_it_reads(tiny, tmp_path, kind):
+    random_head(tiny, kind, layers=None).save_pretrained(tmp_path)
+    recorded = json.loads((tmp_path / "config.json").read_bytes())["options"]["layers"]
+    head, row = load_head(tmp_path).for_decoding(tiny.model), pack(CORPUS, [3]).to(DEVICE)
+    with torch.no_grad():
+        features = tiny.model.forward(row.tokens, row.positions, layers=head.layers)[1]
+        states = reference_model(tiny)(row.tokens, output_hidden_states=True).hidden_states
+    expected = torch.cat([states[index] for index in (*recorded, -1)], -1)  # the last is normed
+    torch.testing.assert_close(features, expected, atol=1e-3, rtol=0)
