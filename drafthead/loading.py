@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from drafthead.decoding.decoder import TreeDecoder
-from drafthead.decoding.trees import BestFirst
+from drafthead.decoding.trees import BestFirst, make_tree
 from drafthead.drafters import storage
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.tuned import damaged, read_tuned
@@ -75,6 +75,7 @@ class Decoder(TreeDecoder):
         `allow_other_base` lets a head run on other weights of the same sizes, such as a fine-tune.
         With `invariant`, the output is the same for any head, tree and batch in half precision too.
         """
+        make_tree(tree, torch.device("cpu"), lookup=lookup)  # a bad one fails before any loading
         if isinstance(head, str | os.PathLike):
             head = load_head(head)
         options: Any = {"quant": quant, "tokenizer": tokenizer, "device_map": device_map}

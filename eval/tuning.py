@@ -9,7 +9,7 @@ import numpy as np
 
 from drafthead.data.corpus import Corpus
 from drafthead.decoding.decoder import TreeDecoder
-from drafthead.decoding.trees import MAX_WIDTH, make_tree
+from drafthead.decoding.trees import MAX_NODES, MAX_WIDTH, make_tree
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError, require_count
 from drafthead.eval.metrics import tokens_per_step
@@ -39,7 +39,8 @@ class TuneSettings:
             if not values:
                 raise InputError(f"tune.{name} needs at least one number.")
             for value in values:
-                require_count(f"Each of tune.{name}", value, least=1 + (name == "nodes"))
+                limits = (2, MAX_NODES) if name == "nodes" else ()
+                require_count(f"Each of tune.{name}", value, *limits)
             object.__setattr__(self, name, sorted(set(values)))
         require_count("tune.tokens", self.tokens, least=2)
         require_count("tune.repeats", self.repeats)

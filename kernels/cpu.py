@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 ROWS = 8  # that the layout is chosen for; it serves other counts too
+MOST_ROWS = 32  # more gain nothing, and oneDNN keeps half a megabyte for each shape that it meets
 MOST_BYTES = 4 << 30  # of all the copies; the rest of a larger model goes to BLAS
 _copies = WeakIdKeyDictionary()  # a weight -> its version, and its packed copy or None
 _lock = threading.Lock()  # decoders in several threads share the copies
@@ -27,7 +28,8 @@ def _available() -> bool:
 
 def packed_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """`F.linear` for a weight that will be used again, or None where this cannot serve."""
-    suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() > 0
+    suits = x.is_cpu and x.dtype == weight.dtype == torch.float32
+    suits = suits and 0 < x.numel() <= MOST_ROWS * x.shape[-1]
     if not (suits and _available()) or weight.is_inference():
         return None
     with _lock:

@@ -35,7 +35,7 @@ class Llama(Native):
         has_window = self.family in ("mistral", "qwen2", "qwen3")
         window = config.sliding_window if has_window else None
         self.window = window if window and window < self.context_length else None
-        kinds = config.layer_types if self.family in ("qwen2", "qwen3") else None
+        kinds = getattr(config, "layer_types", None)  # a Mistral that has them is a Ministral
         self.slides = [not kinds or kinds[i] == "sliding_attention" for i in range(len(places))]
         if self.window and any(self.slides) and ops.uses_triton(load.device):
             self.why_not_invariant = "a tree shifts the kernel's sums over its sliding window"

@@ -1,6 +1,5 @@
 """Loading a base model, its tokenizer and its generation settings from a folder or the Hub."""
 
-import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,14 +18,13 @@ from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.chat import Chat
 from drafthead.models.cogvlm import CogVLM
 from drafthead.models.families import NOT_IN_TRANSFORMERS, family_of, read_config
+from drafthead.models.generation import generation_of, stored_settings
 from drafthead.models.hardware import named_dtype, pick_device, pick_dtype
 from drafthead.models.images import ImageChat, Images, ImageSource
 from drafthead.models.jais import Jais
 from drafthead.models.llama import Llama
 from drafthead.models.native import Native
 from drafthead.models.weights import read_weights
-
-log = logging.getLogger(__name__)
 
 NATIVE: dict[str, type[Native]] = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Llama),
@@ -35,23 +33,6 @@ NATIVE: dict[str, type[Native]] = {
 }
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 TOKENIZER_FILES = ("*token*", "vocab*", "*.model", "tekken.json")
-# Generation settings that would change transformers' output, with the value that does nothing.
-NOT_APPLIED: dict[str, Any] = {
-    "bad_words_ids": None,
-    "begin_suppress_tokens": None,
-    "exponential_decay_length_penalty": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "min_p": 0,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "sequence_bias": None,
-    "stop_strings": None,
-    "suppress_tokens": None,
-    "typical_p": 1,
-}
 
 
 @dataclass(frozen=True)
@@ -146,7 +127,7 @@ def load_pretrained(
         model.take_images(images)
     # Given no config, transformers would look for Jais's or CogVLM's own code.
     tokenizer = _tokenizer(tokenizer, folder, name, None if model.in_transformers else config)
-    return _with_chat(model, tokenizer, folder, _generation_settings(folder, raw))
+    return _with_chat(model, tokenizer, folder, stored_settings(folder, raw))
 
 
 def load_chat(
@@ -170,21 +151,11 @@ def load_chat(
     tokenizer = _tokenizer(
         tokenizer, folder, name, config if family in NOT_IN_TRANSFORMERS else None
     )
-    chat = Chat(tokenizer, _stop_ids(_generation_settings(folder, raw)))
+    chat = Chat(tokenizer, generation_of(name, stored_settings(folder, raw))[0])
     if family == "cogvlm":
         spec = ModelSpec(name, None, config.hidden_size, config.vocab_size)
         chat = ImageChat(tokenizer, chat.stop_ids, Images({} if images is None else images, spec))
     return chat, context_length(config.get_text_config(decoder=True))
-
-
-def _generation_settings(folder: Path, raw: Mapping[str, Any]) -> Mapping[str, Any]:
-    path = folder / "generation_config.json"
-    return read_json_object(path) if path.exists() else raw
-
-
-def _stop_ids(settings: Mapping[str, Any]) -> list[int]:
-    stops = settings.get("eos_token_id")
-    return [] if stops is None else [stops] if isinstance(stops, int) else stops
 
 
 def _lasting(name: str | os.PathLike[str]) -> str:
@@ -243,11 +214,8 @@ def _tokenizer(given: Any, folder: Path | None, name: str, config: Any = None) -
 def _with_chat(
     model: BaseModel, tokenizer: Any, folder: Path | None, settings: Mapping[str, Any]
 ) -> Pretrained:
-    if ignored := [key for key, idle in NOT_APPLIED.items() if (settings.get(key) or idle) != idle]:
-        name = model.spec.name
-        log.warning("The generation settings %s of %s are not applied.", ", ".join(ignored), name)
-    stop_ids = _stop_ids(settings)
+    stop_ids, repetition_penalty = generation_of(model.spec.name, settings)
     chat = Chat(tokenizer, stop_ids)
     if isinstance(model, CogVLM):
         chat = ImageChat(tokenizer, stop_ids, model.images)
-    return Pretrained(model, chat, folder, settings.get("repetition_penalty") or 1.0)
+    return Pretrained(model, chat, folder, repetition_penalty)

@@ -90,6 +90,7 @@ def _train(
     optimizer = settings_of(OptimizerSettings, config, "optimizer")
     require_count("seed", seed := config["seed"], least=0, most=2**63 - 1)
     device = pick_device(config["device"])
+    make_tree(config["tree"], device)
     if data.path is not None:
         next(data.read())  # a missing or unreadable file fails before the model is fetched
     name, earlier = config["model"]["name"], None
