@@ -23,11 +23,12 @@ class Room(NamedTuple):
 ROOM = {"cuda": Room(64, 256), "cpu": Room(8, 12)}
 
 
-def node_budget(device: torch.device, batch: int = 1, length: int = 0) -> int:
+def node_budget(device: torch.device, batch: int = 1, length: int = 0, lookup: bool = False) -> int:
     """A power of two, so that few graphs serve all calls; 1 is plain decoding."""
     room = ROOM[device.type]
     if 4 * batch > room.most:
         return 1
     share = room.free / (batch * max(length / SHORT_TEXT, 1))
-    # The first nodes are accepted so often that they are worth paying for.
-    return max(2 ** round(math.log2(max(share, 1))), 8 if 16 * batch <= room.most else 4)
+    # The first nodes are accepted so often that they are worth paying for, lookup's above all.
+    least = 8 if (16 if lookup else 32) * batch <= room.most else 4
+    return max(2 ** round(math.log2(max(share, 1))), least)

@@ -14,10 +14,9 @@ from torch import Tensor
 from drafthead.classes import TARGET, construct, import_class, path_of
 from drafthead.decoding.auto import node_budget
 from drafthead.decoding.expansion import Embed, Roots, expand, new_pool
-from drafthead.decoding.tuned import NAME as TUNED_FILE
 from drafthead.decoding.tuned import tuned_sizes
 from drafthead.drafters.base import Drafter
-from drafthead.errors import InputError, first_line, require_count, require_flag
+from drafthead.errors import InputError, require_count, require_flag
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Tree
 from drafthead.models.cache import MAX_DEPTH
@@ -185,9 +184,8 @@ def make_tree(
     if not isinstance(kind, str) or kind not in keys:
         raise InputError(f"The tree kind must be auto, best_first or beam, not {kind!r}.")
     if kind == AUTO and not given:
-        _check_tuned(head)
         tuned = tuned_sizes(head, device, batch, length, lookup, quant, invariant)
-        given = tuned or {"nodes": node_budget(device, batch, length)}
+        given = tuned or {"nodes": node_budget(device, batch, length, lookup)}
     if unknown := given.keys() - keys[kind]:
         known = ", ".join(sorted(keys[kind]))
         raise InputError(f"The {kind} tree has no setting {min(unknown)!r}, only {known}.")
@@ -208,18 +206,6 @@ def make_tree(
             **{"width": width, "depth": max(round(usual * share), 1)} | given, lookup=chains
         )
     return tree if head is None else tree.fitted_to(head)
-
-
-def _check_tuned(head: Drafter | None) -> None:
-    """All of them, so that the refusal does not wait for a call with that batch size."""
-    for tuned in head.tuned if head else ():
-        try:
-            BestFirst(tuned.nodes, tuned.width, tuned.depth)
-        except InputError as error:
-            raise InputError(
-                f"The head's {TUNED_FILE} has too large a tree ({first_line(error)}); delete it "
-                "and tune the head again."
-            ) from error
 
 
 def _from_target(given: dict[str, Any], head: Drafter | None, lookup: bool) -> TreeBuilder:

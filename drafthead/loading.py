@@ -14,8 +14,9 @@ from drafthead.drafters.tuned import damaged, read_tuned
 from drafthead.errors import InputError, require_flag
 from drafthead.export import apple, speculators
 from drafthead.files import read_json_object
+from drafthead.models.finding import find_folder
 from drafthead.models.images import ImageSource
-from drafthead.models.pretrained import find_folder, load_pretrained
+from drafthead.models.pretrained import load_pretrained
 
 
 def load_head(source: str | os.PathLike[str], *, allow_code: bool = False) -> Drafter:

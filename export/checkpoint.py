@@ -12,7 +12,7 @@ from torch import Tensor
 from drafthead.errors import InputError
 from drafthead.files import read_json_object
 from drafthead.models.families import OUTPUT, checked, embedding_name, family_of, read_config
-from drafthead.models.pretrained import find_folder
+from drafthead.models.finding import find_folder
 from drafthead.models.weights import read_weights
 
 

@@ -22,7 +22,7 @@ from drafthead.drafters.storage import (
 from drafthead.errors import InputError, first_line, require_count, require_flag, require_number
 from drafthead.export.writing import cast, check_holds, dtype_name
 from drafthead.files import read_json_object, write_json
-from drafthead.models.pretrained import find_folder
+from drafthead.models.finding import find_folder
 from drafthead.models.weights import WEIGHTS, read_weights, write_file
 
 log = logging.getLogger(__name__)

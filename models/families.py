@@ -29,10 +29,10 @@ def embedding_name(family: str) -> str:
     return "transformer.wte.weight" if family == "jais" else "model.embed_tokens.weight"
 
 
-def read_config(name: str, family: str, raw: Mapping[str, Any]) -> Any:
-    """A transformers config, which has the sizes under Llama's names."""
+def read_config(name: str, family: str, raw: Mapping[str, Any], noted: Any = None) -> Any:
+    """A transformers config, or a note of one, which has the sizes under Llama's names."""
     try:
-        config = _config(family, raw)
+        config = noted or _config(family, raw)
     except KeyError as error:
         raise InputError(f"The config of {name} lacks the key {error}.") from error
     except Exception as error:  # transformers' validation has no common base class

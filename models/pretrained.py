@@ -1,29 +1,32 @@
 """Loading a base model, its tokenizer and its generation settings from a folder or the Hub."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
 from drafthead.errors import InputError, first_line
 from drafthead.files import read_json_object
+from drafthead.kernels.graphs import start_early
 from drafthead.kernels.quantized import LARGEST
 from drafthead.memory import naming_memory
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.chat import Chat
 from drafthead.models.cogvlm import CogVLM
 from drafthead.models.families import NOT_IN_TRANSFORMERS, family_of, read_config
-from drafthead.models.generation import generation_of, stored_settings
+from drafthead.models.finding import find_folder, find_tokenizer, lasting_name
+from drafthead.models.generation import generation_fields, generation_of, stored_settings
 from drafthead.models.hardware import named_dtype, pick_device, pick_dtype
 from drafthead.models.images import ImageChat, Images, ImageSource
 from drafthead.models.jais import Jais
 from drafthead.models.llama import Llama
 from drafthead.models.native import Native
+from drafthead.models.shortcut import note_path, read_note, write_note
 from drafthead.models.weights import read_weights
 
 NATIVE: dict[str, type[Native]] = {
@@ -32,7 +35,6 @@ NATIVE: dict[str, type[Native]] = {
     "cogvlm": CogVLM,
 }
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
-TOKENIZER_FILES = ("*token*", "vocab*", "*.model", "tekken.json")
 
 
 @dataclass(frozen=True)
@@ -41,43 +43,6 @@ class Pretrained:
     chat: Chat
     folder: Path | None  # a model object may have none
     repetition_penalty: float  # the generation config's
-
-
-class _SlowOnly(tqdm):  # type: ignore[type-arg]
-    """A progress bar that stays away when the files are already in the cache."""
-
-    def __init__(self, *args: Any, name: str | None = None, **kwargs: Any) -> None:
-        kwargs["delay"] = 2
-        super().__init__(*args, **kwargs)
-
-    def display(self, *args: Any, **kwargs: Any) -> Any:
-        return self.format_dict["elapsed"] > 2 and super().display(*args, **kwargs)
-
-
-def find_folder(name: str | os.PathLike[str], what: str, weights: bool = True) -> Path:
-    """A local folder, or the download of a Hub repository's configs and safetensors."""
-    if not isinstance(name, str | os.PathLike) or name == "":
-        raise InputError(f"The {what} must be a folder or a Hub name, not {name!r}.")
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise InputError(f"The {what} must be a folder, but {name} is a file.")
-    missing = f"The {what} {name} was not found: there is no such folder"
-    is_path = not isinstance(name, str) or name.startswith((".", "/", "~")) or len(path.parts) > 2
-    if is_path or (len(path.parts) == 2 and path.parent.is_dir()):
-        raise InputError(f"{missing}.")
-    from huggingface_hub import snapshot_download
-
-    patterns = ["*.json", "*.txt", "*.jinja", "*.model"] + ["model*.safetensors"] * weights
-    try:
-        return Path(
-            snapshot_download(
-                str(name), allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_SlowOnly
-            )
-        )
-    except Exception as error:  # the Hub client raises many kinds, and they differ by version
-        raise InputError(f"{missing}, and the Hub said: {first_line(error)}.") from error
 
 
 @naming_memory("loading")
@@ -102,8 +67,9 @@ def load_pretrained(
         return _held(name, dtype, device, tokenizer)
     device = pick_device(device)
     dtype = pick_dtype(dtype, device)
+    start_early(device)
     folder = find_folder(name, "model")
-    name, raw = _lasting(name), read_json_object(folder / "config.json")
+    name, raw = lasting_name(name), read_json_object(folder / "config.json")
     if raw.get("quantization_config"):
         raise InputError(f"{name} is a quantized checkpoint; use the unquantized one.")
     family = family_of(raw)
@@ -113,8 +79,13 @@ def load_pretrained(
         raise InputError(f"device_map needs a model that transformers has, and {family} is none.")
 
     model: BaseModel
-    if isinstance(family, str) and family in NATIVE and not device_map:
-        config = read_config(name, family, raw)
+    is_native = isinstance(family, str) and family in NATIVE and not device_map
+    path = (
+        note_path(folder) if is_native and NATIVE[family] is Llama and tokenizer is None else None
+    )
+    noted = read_note(path, partial(find_tokenizer, None, folder, name)) if path else None
+    if is_native:
+        config = read_config(name, family, raw, noted and noted.config)
         model = NATIVE[family](name, config, read_weights(folder), dtype, device, quant)
     elif quant:
         raise InputError(f"quant works on one device, for the model types {', '.join(NATIVE)}.")
@@ -125,9 +96,14 @@ def load_pretrained(
         model, config = adapt(name, module, folder, device), None
     if isinstance(model, CogVLM) and images is not None:
         model.take_images(images)
+    settings = stored_settings(folder, raw)
+    if noted:
+        return _with_chat(model, noted.tokenizer, folder, settings, noted.generation_fields)
     # Given no config, transformers would look for Jais's or CogVLM's own code.
-    tokenizer = _tokenizer(tokenizer, folder, name, None if model.in_transformers else config)
-    return _with_chat(model, tokenizer, folder, stored_settings(folder, raw))
+    tokenizer = find_tokenizer(tokenizer, folder, name, None if model.in_transformers else config)
+    if path:
+        write_note(path, config, tokenizer, generation_fields())
+    return _with_chat(model, tokenizer, folder, settings)
 
 
 def load_chat(
@@ -139,7 +115,7 @@ def load_chat(
     from drafthead.models.adapter import context_length
 
     folder = find_folder(name, "model", weights=False)
-    name, raw = _lasting(name), read_json_object(folder / "config.json")
+    name, raw = lasting_name(name), read_json_object(folder / "config.json")
     family = family_of(raw)
     if isinstance(family, str) and family in NATIVE:
         config = read_config(name, family, raw)
@@ -148,7 +124,7 @@ def load_chat(
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # transformers' validation has no common base class
             raise InputError(f"The config of {name} is not valid: {first_line(error)}.") from error
-    tokenizer = _tokenizer(
+    tokenizer = find_tokenizer(
         tokenizer, folder, name, config if family in NOT_IN_TRANSFORMERS else None
     )
     chat = Chat(tokenizer, generation_of(name, stored_settings(folder, raw))[0])
@@ -156,12 +132,6 @@ def load_chat(
         spec = ModelSpec(name, None, config.hidden_size, config.vocab_size)
         chat = ImageChat(tokenizer, chat.stop_ids, Images({} if images is None else images, spec))
     return chat, context_length(config.get_text_config(decoder=True))
-
-
-def _lasting(name: str | os.PathLike[str]) -> str:
-    """A head stores this name, and must find the model again from any working directory."""
-    path = Path(name).expanduser()
-    return str(path.resolve() if name and path.is_dir() else name)
 
 
 def _held(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretrained:
@@ -173,7 +143,7 @@ def _held(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretrained:
 
     if not isinstance(module, PreTrainedModel) or not module.can_generate():
         raise InputError(f"{type(module).__name__} is not a causal language model of transformers.")
-    name = _lasting(module.name_or_path or "") or type(module).__name__
+    name = lasting_name(module.name_or_path or "") or type(module).__name__
     if named_dtype(module.dtype) != (
         module.dtype if dtype in (None, "auto") else named_dtype(dtype)
     ):
@@ -190,31 +160,19 @@ def _held(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretrained:
         with suppress(ValueError):  # not a Hub name either
             cached = try_to_load_from_cache(name, "config.json")
             folder = Path(cached).parent if isinstance(cached, str) else None
-    tokenizer = _tokenizer(tokenizer, folder, name)
+    tokenizer = find_tokenizer(tokenizer, folder, name)
     generation: Any = module.generation_config
     return _with_chat(adapt(name, module, folder, chosen), tokenizer, folder, generation.to_dict())
 
 
-def _tokenizer(given: Any, folder: Path | None, name: str, config: Any = None) -> Any:
-    from transformers import AutoTokenizer, PreTrainedTokenizerBase
-
-    if isinstance(given, PreTrainedTokenizerBase):
-        return given
-    if given is not None:
-        folder, name, config = find_folder(given, "tokenizer", weights=False), given, None
-    # Without its files, transformers makes up an empty tokenizer.
-    if folder is None or not any(next(folder.glob(files), None) for files in TOKENIZER_FILES):
-        raise InputError(f"{name} comes with no tokenizer, so name one with tokenizer=.")
-    try:
-        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-    except Exception as error:
-        raise InputError(f"Cannot load the tokenizer of {name}: {first_line(error)}.") from error
-
-
 def _with_chat(
-    model: BaseModel, tokenizer: Any, folder: Path | None, settings: Mapping[str, Any]
+    model: BaseModel,
+    tokenizer: Any,
+    folder: Path | None,
+    settings: Mapping[str, Any],
+    fields: Sequence[str] = (),
 ) -> Pretrained:
-    stop_ids, repetition_penalty = generation_of(model.spec.name, settings)
+    stop_ids, repetition_penalty = generation_of(model.spec.name, settings, fields)
     chat = Chat(tokenizer, stop_ids)
     if isinstance(model, CogVLM):
         chat = ImageChat(tokenizer, stop_ids, model.images)

@@ -37,8 +37,6 @@ class Rope:
 
 def rope_of(config: Any, device: torch.device) -> Rope:
     """From a transformers config, which has gathered every spelling in `rope_parameters`."""
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
     kind = config.rope_parameters.get("rope_type", "default")
     if kind not in UNSCALED + SCALED:
         known = ", ".join(UNSCALED + SCALED)
@@ -47,6 +45,8 @@ def rope_of(config: Any, device: torch.device) -> Rope:
     if kind != "default" and config.rope_parameters.get("partial_rotary_factor") not in (None, 1):
         raise InputError(f"A partial_rotary_factor is not supported with the rope type {kind!r}.")
     if kind in SCALED:
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
         if (factor := config.rope_parameters["factor"]) is not None or kind != "yarn":
             require_number("The rope's factor", factor)
         frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)

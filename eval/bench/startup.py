@@ -1,4 +1,4 @@
-"""A new process's time to its first token, with no kernel compiled yet and with all of them."""
+"""A new process's time to its first token, with empty caches and with those of the one before."""
 
 import json
 import os
@@ -16,8 +16,7 @@ from drafthead.eval.bench.timer import Row
 SCRIPT = """
 import json, sys, time
 marks = [time.time()]
-import drafthead, torch
-from transformers import AutoTokenizer, LlamaConfig
+import drafthead
 drafthead.Decoder
 marks.append(time.time())
 settings = json.loads(sys.argv[1])
@@ -34,7 +33,8 @@ def time_startup(settings: Mapping[str, Any]) -> Iterator[Row]:
     """`settings` are those of `Decoder.from_pretrained`. Its head must be trusted."""
     paths = [str(Path(__file__).parents[3]), *filter(None, sys.path)]  # this very package first
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"TRITON_CACHE_DIR": cache, "PYTHONPATH": os.pathsep.join(paths)}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+        environment |= {"TRITON_CACHE_DIR": cache, "DRAFTHEAD_CACHE": cache}
         for kernels in ("not compiled", "cached"):
             started, command = time.time(), [sys.executable, "-c", SCRIPT, json.dumps(settings)]
             done = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -10,7 +10,8 @@ GPU, CPU = torch.device("cuda"), torch.device("cpu")
 
 def test_the_budget_shrinks_with_the_batch_down_to_plain_decoding():
     sizes = (1, 2, 4, 16, 17, 64, 65)
-    assert [node_budget(GPU, batch) for batch in sizes] == [64, 32, 16, 8, 4, 4, 1]
+    assert [node_budget(GPU, batch) for batch in sizes] == [64, 32, 16, 4, 4, 4, 1]
+    assert [node_budget(GPU, batch, lookup=True) for batch in (16, 17)] == [8, 4]
     assert [node_budget(CPU, batch) for batch in (1, 3, 4)] == [8, 4, 1]
 
 

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -135,14 +133,6 @@ def test_a_tree_past_the_limits_is_refused_before_a_model_is_looked_for(tmp_path
 def test_the_commands_refuse_it_as_early(tmp_path, name, setting):
     outcome = command(tmp_path, name, "model.name=./absent", f"{setting}=1025")
     assert_one_sentence(outcome, setting, "1025")
-
-
-@pytest.mark.parametrize("size", [{"nodes": 1025}, {"width": 65}, {"depth": 33}], ids=str)
-def test_a_tuned_tree_past_the_limits_is_refused_whatever_batch_it_is_for(tiny, size):
-    head = random_head(tiny)
-    head.tuned = [SimpleNamespace(**{"nodes": 8, "width": 2, "depth": 2, "setting": None} | size)]
-    with pytest.raises(InputError, match=r"tuned_trees\.json has too large a tree"):
-        Decoder(tiny, head)
 
 
 def test_a_tree_at_the_limits_decodes(tiny, trained_head):
