@@ -2,9 +2,7 @@
 
 import itertools
 import math
-import statistics
 from collections.abc import Sequence
-from functools import partial
 from os.path import commonprefix
 from typing import Any
 
@@ -15,10 +13,11 @@ from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling, penalize, truncate
 from drafthead.decoding.step import Request
 from drafthead.drafters.base import Drafter
+from drafthead.eval.bench.timer import milliseconds
 from drafthead.eval.benchmark import Trial
-from drafthead.eval.replay import Replayer
+from drafthead.eval.replay import PACE, Replayer
 from drafthead.kernels import ops
-from drafthead.kernels.graphs import Work, capture
+from drafthead.kernels.graphs import Work
 from drafthead.kernels.mode import CHAINED
 from drafthead.models.base import BaseModel
 from drafthead.models.chat import Chat
@@ -27,7 +26,7 @@ from drafthead.models.hardware import clock
 SAMPLES = 8  # answers that are cut into their steps
 REJECTION_TOKENS = {"cpu": 768, "cuda": 32768}  # of prompts and answers
 POSITIONS_AT_ONCE = 128
-REPEATS = {"cpu": 1, "cuda": 20}  # in one timing
+REPEATS = {"cpu": 3, "cuda": 20}
 
 
 def samples(trials: Sequence[Trial], chat: Chat) -> list[dict[str, Any]]:
@@ -50,18 +49,23 @@ def _pieces(trial: Trial, chat: Chat) -> list[str]:
 
 @CHAINED.on()  # as in decoding, whose compiled kernels then serve
 def drawn_tree(
-    trials: Sequence[Trial], decoder: TreeDecoder, sampling: Sampling
+    trials: Sequence[Trial], decoder: TreeDecoder, sampling: Sampling, replayer: Replayer | None
 ) -> dict[str, Any] | None:
-    """The tree of one step, replayed: of the first answer's steps, one at the upper quartile."""
+    """The tree of one step: of the first answer's, one at the upper quartile.
+
+    A `replayer` holds the trials' answers, in their order.
+    """
     index = next((i for i, trial in enumerate(trials) if trial.speculative.runs), None)
     if index is None or not decoder.tree.reach(decoder.head):
         return None
     question, answer, chat = trials[index].question, trials[index].speculative, decoder.base.chat
     step = answer.runs.index(sorted(answer.runs)[len(answer.runs) * 3 // 4])
-    root = sum(answer.runs[:step])
-    corpus = Corpus.of([(question.ids, answer.token_ids[: root + answer.runs[step] + 1])])
-    replayer = Replayer(decoder.base.model, corpus, sampling, [question.seed])
-    tree, accepted = replayer.step(decoder.head, decoder.tree, 0, root)
+    root, example = sum(answer.runs[:step]), index if replayer else 0
+    if replayer is None:
+        corpus = Corpus.of([(question.ids, answer.token_ids[: root + answer.runs[step] + 1])])
+        one_root = PACE["cpu"]  # as in decoding
+        replayer = Replayer(decoder.base.model, corpus, sampling, [question.seed], pace=one_root)
+    tree, accepted = replayer.step(decoder.head, decoder.tree, example, root)
     used = tree.valid[0].nonzero()[:, 0].tolist()
     tokens, parents = tree.tokens[0].tolist(), tree.parents[0].tolist()
     return {
@@ -84,24 +88,29 @@ def drafting_share(
         return 0.0
     prompts = [trial.question.ids for trial in last_call]
     requests = [Request(ids, min(tokens, model.context_length - len(ids))) for ids in prompts]
-    batch, step = engine.prepare(requests, sampling, min(rows, len(requests)))
+    batch, _ = engine.prepare(requests, sampling, min(rows, len(requests)))
 
     @CHAINED.on()
     def draft() -> None:
         engine.stepper.draft(batch, sampling)
 
-    # Launched one by one, its kernels would take longer than they do in the step's graph.
-    alone = draft if isinstance(step, partial) else capture(draft, model.device)
-    times = [[_seconds(work, model.device) for work in (alone, step)] for _ in range(3)]
-    drafting, whole = map(statistics.median, zip(*times, strict=True))
-    return min(drafting / whole, 1.0)
+    def step() -> None:
+        engine.stepper.step(batch, sampling)
+
+    return min(_milliseconds(draft, model) / _milliseconds(step, model), 1.0)
 
 
-def _seconds(work: Work, device: torch.device) -> float:
-    started = clock(device)
-    for _ in range(REPEATS[device.type]):
+def _milliseconds(work: Work, model: BaseModel) -> float:
+    """As the engine runs a step: captured if the model allows it, or else launched by the host."""
+    repeats = REPEATS[model.device.type]
+    if model.captures_trees:
+        return milliseconds(work, model.device, repeats).median
+
+    def awaited() -> None:
         work()
-    return clock(device) - started
+        clock(model.device)
+
+    return milliseconds(awaited, torch.device("cpu"), repeats).median
 
 
 def rejection_sampling_acceptance(

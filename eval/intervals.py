@@ -9,7 +9,7 @@ import numpy as np
 Answer = Mapping[str, Any]
 Interval = list[float]  # its two ends
 
-RESAMPLES, LEVEL = 2000, 0.95
+RESAMPLES, AT_ONCE, LEVEL = 2000, 100, 0.95
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,9 @@ def _interval(
         return None
     sums = np.zeros((count, values.shape[1]))
     np.add.at(sums, owner, values)
-    random = np.random.default_rng(0)
-    totals = np.stack([sums[random.integers(count, size=count)].sum(0) for _ in range(RESAMPLES)])
+    random, blocks = np.random.default_rng(0), range(RESAMPLES // AT_ONCE)
+    draws = (random.integers(count, size=(AT_ONCE, count)) for _ in blocks)
+    totals = np.concatenate([sums.T[:, drawn].sum(-1).T for drawn in draws])
     with np.errstate(all="ignore"):  # a draw may hold only answers without a step
         figures = figure(*totals.T)
     if not (figures := figures[np.isfinite(figures)]).size:

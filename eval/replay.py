@@ -1,13 +1,15 @@
 """The steps that decoding would take to write a given text, found without decoding."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from drafthead.data.corpus import Corpus
-from drafthead.data.packing import Packed, rows_in_order
+from drafthead.data.packing import Packed, pack
 from drafthead.decoding.expansion import Roots
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.trees import TreeBuilder
@@ -18,11 +20,24 @@ from drafthead.kernels.structs import History, Noise, Tree
 from drafthead.kernels.twins.top import GOLDEN, _draw
 from drafthead.models.base import BaseModel
 
-LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 29}
+
+class Pace(NamedTuple):
+    row_tokens: int  # of the examples that are drafted together
+    logits: int  # that one call may hold
+    every_token: bool  # draft from all of a row's tokens at once, or only where a step starts
+
+
+# A CPU pays by the tree. A GPU pays by the launch, and to compile each new shape.
+PACE = {"cpu": Pace(4096, 1 << 24, False), "cuda": Pace(16384, 1 << 29, True)}
 KEPT_BYTES = 2 << 30  # of features; those of a longer text are computed again for each tree
 
 # From a row's starts [R]: their trees, and the nodes [R, P] and depth [R] of each accepted path
 Draft = Callable[[Tensor], tuple[Tree, Tensor, Tensor]]
+
+
+class Row(NamedTuple):
+    text: Packed
+    spans: dict[int, range]  # which of its starts belong to each of its examples
 
 
 def replay(model: BaseModel, head: Drafter, tree: TreeBuilder, corpus: Corpus) -> list[list[int]]:
@@ -40,12 +55,19 @@ class Replayer:
         sampling: Sampling | None = None,
         seeds: Sequence[int] = (),  # with which each answer was sampled
         kept_bytes: int = KEPT_BYTES,
+        pace: Pace | None = None,  # by default, the device's
     ) -> None:
         self.model, self.corpus, self.seeds = model, corpus, seeds
-        self.sampling = sampling or Sampling()
-        self._rows = list(rows_in_order(corpus, model.device))
+        self.sampling, self.pace = sampling or Sampling(), pace or PACE[model.device.type]
+        self._rows = _rows(corpus, self.pace.row_tokens, model.device)
+        self._noises = [self._noise(row) for row in self._rows]
         self._kept: dict[tuple[int, ...], Tensor] = {}
         self._room = kept_bytes
+        self._begun: tuple[object, tuple[State, Any]] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(features.nbytes for features in self._kept.values())
 
     @torch.no_grad()
     def runs(
@@ -54,23 +76,17 @@ class Replayer:
         """For each example, or those `among`, how many tokens each step gives."""
         wanted = range(len(self.corpus)) if among is None else among
         runs: dict[int, list[int]] = {index: [] for index in wanted}
-        device = self.model.device
-        at_once = max(LOGITS_AT_ONCE[device.type] // (tree.width * _vocab(head)), 1)
-        for number, (examples, row) in enumerate(self._rows):
-            spans = self._spans(examples)
-            left = {i: span for i, span in spans.items() if i in runs and span}
+        ahead = None if self.pace.every_token else 1
+        for number, row in enumerate(self._rows):
+            left = {i: span for i, span in row.spans.items() if i in runs and span}
             if not left or not tree.reach(head):
                 runs |= {index: [1] * len(span) for index, span in left.items()}
                 continue
             draft = self._drafter(number, head, tree)
-            # A CPU pays by the tree, so it drafts only where a step starts, a round at a time.
-            # A GPU pays by the launch, so it drafts from every token in one round.
-            ahead = 1 if device.type == "cpu" else None
             while left:
                 asked = [start for span in left.values() for start in span[:ahead]]
-                pieces = torch.tensor(asked, device=row.tokens.device).split(at_once)
-                depths = torch.cat([draft(piece)[2] for piece in pieces]).tolist()
-                accepted = dict(zip(asked, depths, strict=True))
+                depths = torch.cat([draft(piece)[2] for piece in self._pieces(asked, head, tree)])
+                accepted = dict(zip(asked, depths.tolist(), strict=False))
                 for index, span in left.items():
                     while span and span[0] in accepted:
                         runs[index].append(min(accepted[span[0]] + 1, len(span)))
@@ -84,40 +100,57 @@ class Replayer:
         self, head: Drafter | None, tree: TreeBuilder, example: int, root: int
     ) -> tuple[Tree, list[int]]:
         """The tree [1, N] that grows from the answer's token `root`, and its accepted nodes."""
-        number = next(n for n, (examples, _) in enumerate(self._rows) if example in examples)
-        start = self._spans(self._rows[number][0])[example][root]
-        starts = torch.tensor([start], device=self.model.device)
-        drafted, path, depth = self._drafter(number, head, tree)(starts)
-        remaining = int(self.corpus.answer_lengths[example]) - 1 - root
-        return drafted, path[0, : min(int(depth), remaining) + 1].tolist()
+        number, row = next((n, row) for n, row in enumerate(self._rows) if example in row.spans)
+        span = row.spans[example]
+        # As many as `runs` asks for, so that the kernels which it has compiled serve.
+        copies = row.text.starts.shape[1] if self.pace.every_token else 1
+        piece = self._pieces([span[root]] * copies, head, tree)[0]
+        drafted, path, depth = self._drafter(number, head, tree)(piece)
+        accepted = path[0, : min(int(depth[0]), len(span) - root) + 1].tolist()
+        return Tree(*(field[:1] for field in drafted)), accepted
 
-    def _spans(self, examples: Sequence[int]) -> dict[int, range]:
-        """Which of a row's starts belong to each of its examples."""
-        counts = self.corpus.answer_lengths[list(examples)] - 1
-        ends = np.cumsum(counts).tolist()
-        return {i: range(end - n, end) for i, n, end in zip(examples, counts, ends, strict=True)}
+    def _pieces(self, starts: list[int], head: Drafter | None, tree: TreeBuilder) -> list[Tensor]:
+        """The starts of each call. On a GPU the last is repeated, so that all have one shape."""
+        logits = tree.width * (head.vocab_size if head else 1 << 12)  # or lookup's scratch
+        most = max(self.pace.logits // max(logits, 4 * tree.nodes**2), 1)  # or a mask's
+        calls = math.ceil(len(starts) / most)
+        if self.pace.every_token:  # Triton compiles anew for what is not a multiple of 16
+            starts = starts + starts[-1:] * (-len(starts) % (calls * min(most, 16)))
+        return list(torch.tensor(starts, device=self.model.device).tensor_split(calls))
 
     def _features(self, number: int, layers: Sequence[int]) -> Tensor:
         if (features := self._kept.get((number, *layers))) is None:
-            row = self._rows[number][1]
-            _, features = self.model.forward(row.tokens, row.positions, layers=layers)
-            if features.nbytes <= self._room:
+            text, spans = self._rows[number]
+            # On a CPU, attention pays for the other examples of a row too.
+            apart = self.corpus.lengths[list(spans)].tolist()
+            sizes = apart if text.tokens.is_cpu else [sum(apart)]
+            parts = zip(text.tokens.split(sizes, 1), text.positions.split(sizes, 1), strict=True)
+            features = torch.cat([self.model.forward(*p, layers=layers)[1] for p in parts], 1)
+            if self.nbytes + features.nbytes <= self._room:
                 self._kept[number, *layers] = features
-                self._room -= features.nbytes
         return features
 
-    def _drafter(self, number: int, head: Drafter | None, tree: TreeBuilder) -> Draft:
-        (examples, row), model, reach = self._rows[number], self.model, tree.reach(head)
-        state: State = ()
-        context, noise = None, self._noise(examples, row)
-        if head is not None:
+    def _begin(self, number: int, head: Drafter | None) -> tuple[State, Any]:
+        """The head's states and context. The latest are kept, which serves a text of one row."""
+        if head is None:
+            return (), None
+        if self._begun is None or self._begun[0] != (number, head):
+            row, self._begun = self._rows[number].text, None
             features = self._features(number, head.layers)
-            following = model.embed(row.tokens.roll(-1, 1))
-            state, context = head.begin(features, following, row.positions, None)
-        # [A, P + 1]: each start's root, and the true tokens after it
-        truth = torch.stack([row.tokens[0, row.after(1 + d)[0]] for d in range(reach + 2)], dim=1)
+            following = self.model.embed(row.tokens.roll(-1, 1))
+            self._begun = (number, head), head.begin(features, following, row.positions, None)
+        return self._begun[1]
 
-        @CHAINED.on(bool(CHAINED) or model.device.type == "cpu")  # a CPU then packs the weights
+    def _drafter(self, number: int, head: Drafter | None, tree: TreeBuilder) -> Draft:
+        row, model, reach = self._rows[number].text, self.model, tree.reach(head)
+        chained = bool(CHAINED) or model.device.type == "cpu"  # a CPU then packs the weights
+        with CHAINED.on(chained):
+            (state, context), noise = self._begin(number, head), self._noises[number]
+        # [A, P + 1]: each start's root, and the true tokens after it
+        after = row.starts.T + torch.arange(1, reach + 3, device=model.device)
+        truth = row.tokens[0, after.clamp(max=row.tokens.shape[1] - 1)]
+
+        @CHAINED.on(chained)
         def draft(chosen: Tensor) -> tuple[Tree, Tensor, Tensor]:
             slots, text = row.starts[:, chosen], truth[chosen]
             history = History(row.tokens, slots - row.positions.gather(1, slots), slots + 1)
@@ -129,20 +162,28 @@ class Replayer:
 
         return draft
 
-    def _noise(self, examples: Sequence[int], row: Packed) -> Noise | None:
+    def _noise(self, row: Row) -> Noise | None:
         """The noise for the children of each start's root."""
         if self.sampling.greedy:
             return None
         positions = [
             _offset(self.seeds[index]) + torch.arange(1, len(span) + 1)
-            for index, span in self._spans(examples).items()
+            for index, span in row.spans.items()
         ]
-        seed = row.tokens.new_zeros(1)
+        seed = row.text.tokens.new_zeros(1)
         return Noise(self.sampling.temperature, seed, torch.cat(positions)[None].to(seed.device))
 
 
-def _vocab(head: Drafter | None) -> int:
-    return head.vocab_size if head else 1 << 12  # lookup's scratch is about that much
+def _rows(corpus: Corpus, tokens: int, device: torch.device) -> list[Row]:
+    """Of like lengths, since a short last row would need kernels of its own."""
+    lengths, rows = corpus.lengths, []
+    places = (lengths.cumsum() - lengths) * math.ceil(lengths.sum() / tokens) // lengths.sum()
+    for examples in (np.flatnonzero(places == place).tolist() for place in np.unique(places)):
+        counts = (corpus.answer_lengths[examples] - 1).tolist()
+        ends = np.cumsum(counts).tolist()
+        spans = {i: range(end - n, end) for i, n, end in zip(examples, counts, ends, strict=True)}
+        rows.append(Row(pack(corpus, examples).to(device), spans))
+    return rows
 
 
 def _offset(seed: int) -> int:

@@ -1,20 +1,24 @@
 """One evaluation from start to results, and what the points of a sweep can share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from drafthead.data.conversations import Conversation
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling
+from drafthead.drafters.base import Drafter
 from drafthead.eval import extras
 from drafthead.eval.benchmark import Baseline, Trial, calls, gathered, run_benchmark
 from drafthead.eval.prompts import BenchSettings, Interview
+from drafthead.eval.replay import KEPT_BYTES, Replayer
 from drafthead.eval.results import collect
 from drafthead.eval.transcript import Transcript
 from drafthead.models.pretrained import Pretrained, load_pretrained
 from drafthead.models.processes import ALONE, Processes
+
+Kept = TypeVar("Kept")
 
 
 @dataclass(frozen=True)
@@ -30,27 +34,39 @@ class Task:
 
 @dataclass
 class Session:
-    """Holds one base model and one transcript at a time, and every baseline, which is small."""
+    """Holds one base model and head at a time, the transcripts that fit, and all that is small."""
 
     processes: Processes = ALONE
-    _base: tuple[object, Pretrained] | None = None
-    _transcript: tuple[object, Transcript] | None = None
+    _latest: dict[str, tuple[object, Any]] = field(default_factory=dict)
+    _transcripts: list[tuple[object, Transcript]] = field(default_factory=list)
     _baselines: list[tuple[object, Baseline]] = field(default_factory=list)
+    _rates: list[tuple[object, float | None]] = field(default_factory=list)
+
+    def latest(self, name: str, key: object, make: Callable[[], Kept]) -> Kept:
+        """What `make` gave for this name last time, if that was with the same key."""
+        if name not in self._latest or self._key_of(name) != key:
+            self._latest.pop(name, None)  # frees the old one first
+            self._latest[name] = key, make()
+        return self._latest[name][1]
+
+    def _key_of(self, name: str) -> object:
+        return self._latest[name][0] if name in self._latest else None
 
     def base(self, **source: Any) -> Pretrained:
         """The arguments are those of `load_pretrained`."""
-        if self._base is None or self._base[0] != source:
-            self._base = self._transcript = None  # frees the old model first
-            self._base = source, load_pretrained(**source)
-        return self._base[1]
+        if self._key_of("base") != source:  # what was made for the old model goes with it
+            self._transcripts.clear()
+            self._latest.pop("frozen head", None)
+        return self.latest("base", source, lambda: load_pretrained(**source))
 
-    @property
-    def _source(self) -> object:
-        return self._base and self._base[0]
+    def frozen(self, head: Drafter) -> Drafter:
+        """Its copy for decoding with the latest base model. Freezing takes longer than copying."""
+        _, base = self._latest["base"]
+        return self.latest("frozen head", head, lambda: head.for_decoding(base.model))
 
     def _key(self, task: Task) -> object:
         seed = None if task.sampling.greedy else task.seed
-        return self._source, task.prompts, task.sampling, task.max_new_tokens, seed
+        return self._key_of("base"), task.prompts, task.sampling, task.max_new_tokens, seed
 
     def live(self, decoder: TreeDecoder, task: Task) -> dict[str, Any] | None:
         """The results, which only the main process gets."""
@@ -71,25 +87,40 @@ class Session:
         return results | {"baseline_shared": known is not None, "drafting_share": share}
 
     def replayed(self, decoder: TreeDecoder, task: Task, cache: Path) -> dict[str, Any] | None:
-        key = self._key(task), task.seed
-        if self._transcript is None or self._transcript[0] != key:
-            self._transcript = None
+        key, kept = (self._key(task), task.seed), self._transcripts
+        if (transcript := next((t for k, t in kept if k == key), None)) is None:
+            while sum(t.replayer.nbytes for _, t in kept if t.replayer) > KEPT_BYTES // 2:
+                del kept[0]
             interview = Interview(decoder, task.prompts, task.seed, self.processes)
-            made = Transcript(interview, task.sampling, task.max_new_tokens, cache, self._source)
-            self._transcript = key, made
-        return self._results(
-            self._transcript[1].score(decoder, task.bench.batch_size), decoder, task
-        )
+            answering = (task.sampling, task.max_new_tokens, cache, self._key_of("base"))
+            kept.append((key, transcript := Transcript(interview, *answering)))
+        own = transcript.score(decoder, task.bench.batch_size)
+        return self._results(own, decoder, task, transcript.replayer)
 
-    def _results(self, own: list[Trial], decoder: TreeDecoder, task: Task) -> dict[str, Any] | None:
+    def _results(
+        self, own: list[Trial], decoder: TreeDecoder, task: Task, replayer: Replayer | None = None
+    ) -> dict[str, Any] | None:
         trials = gathered(own, self.processes)
         if not self.processes.is_main:
             return None
-        rate = extras.rejection_sampling_acceptance(trials, decoder, task.sampling)
+        replayer = replayer if self.processes.count == 1 else None  # it has only our own answers
         return collect(trials, decoder, task.bench.batch_size) | {
-            "rejection_sampling_acceptance": rate,
+            "rejection_sampling_acceptance": self._rejection_rate(trials, decoder, task),
             "samples": extras.samples(trials, decoder.base.chat),
-            "drawn_tree": extras.drawn_tree(trials, decoder, task.sampling),
+            "drawn_tree": extras.drawn_tree(trials, decoder, task.sampling, replayer),
             "seed": task.seed,
             "processes": self.processes.count,
         }
+
+    def _rejection_rate(
+        self, trials: Sequence[Trial], decoder: TreeDecoder, task: Task
+    ) -> float | None:
+        """It does not depend on the tree, so it is found once for each head and text."""
+        if task.sampling.greedy or decoder.head is None:
+            return None
+        head = self._key_of("head") or object()  # one that was not loaded here is always new
+        key = head, self._key(task), [trial.speculative.token_ids for trial in trials]
+        if all(known != key for known, _ in self._rates):
+            rate = extras.rejection_sampling_acceptance(trials, decoder, task.sampling)
+            self._rates.append((key, rate))
+        return next(rate for known, rate in self._rates if known == key)

@@ -19,6 +19,8 @@ from drafthead.eval.prompts import Interview, Question
 from drafthead.eval.replay import Replayer
 from drafthead.eval.timing import Timed
 from drafthead.files import make_folder
+from drafthead.kernels.graphs import compile_together
+from drafthead.kernels.mode import CHAINED
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,9 @@ class Transcript:
             self.turns.append(questions)
             self.answered += answered
             questions = interview.after(answered)
+        self.texts = [self.base.chat.decode(answer) for _, answer in self.answered]
+        self.replayer: Replayer | None = None
+        self._compiled: list[object] = []
         if self.answered:  # a process may have been given no prompt
             corpus = Corpus.of((question.ids, answer) for question, answer in self.answered)
             seeds = [question.seed for question, _ in self.answered]
@@ -84,8 +89,11 @@ class Transcript:
         )
         return hashlib.sha256(text.encode()).hexdigest()[:24]
 
+    @CHAINED.on()  # as in the prefill, whose compiled kernels then serve
     def score(self, decoder: TreeDecoder, batch_size: int) -> list[Trial]:
         """The trials that the decoder would give, without their times."""
+        if self.replayer is None:
+            return []
         shares: dict[str, tuple[Drafter | None, TreeBuilder, list[int]]] = {}
         done = 0
         for asked in (call for turn in self.turns for call in calls(turn, batch_size)):
@@ -96,8 +104,26 @@ class Transcript:
             done += len(asked)
         runs: dict[int, list[int]] = {}
         for head, tree, share in shares.values():
+            self._compile(self.replayer, head, tree)
             runs |= self.replayer.runs(head, tree, share)
         return [
-            Trial(question, self.base.chat.decode(ids), Timed(list(ids), runs[index], 0.0, 0.0))
+            Trial(question, self.texts[index], Timed(list(ids), runs[index], 0.0, 0.0))
             for index, (question, ids) in enumerate(self.answered)
         ]
+
+    def _compile(self, replayer: Replayer, head: Drafter | None, tree: TreeBuilder) -> None:
+        """On a GPU, the kernels of each new kind of head all at once, and not one by one."""
+        model = self.base.model
+        if model.device.type != "cuda" or not model.captures_trees or head is None:
+            return
+        example = int(replayer.corpus.answer_lengths.argmax())
+        is_new = (kind := (type(head), head.options)) not in self._compiled
+        if is_new and replayer.corpus.answer_lengths[example] > 1:
+            self._compiled.append(kind)
+            # One that keeps no features, since those of a rehearsal mean nothing.
+            spare = Replayer(model, replayer.corpus, self.sampling, replayer.seeds, kept_bytes=0)
+
+            def rehearse() -> None:
+                spare.step(head, tree, example, 0)
+
+            compile_together([rehearse], model.device)

@@ -96,7 +96,8 @@ class Tuner:
     def __init__(
         self, base: Pretrained, head: Drafter, lookup: bool, corpus: Corpus, settings: TuneSettings
     ) -> None:
-        self.base, self.head, self.lookup, self.settings = base, head, lookup, settings
+        self.base, self.lookup, self.settings = base, lookup, settings
+        self.head = head.for_decoding(base.model)  # frozen once, for all the trees
         self.replayer = Replayer(base.model, corpus)
         self._acceptance: dict[Sizes, float] = {}  # which no batch size changes
         # Steps are timed in the middle of the longer answers, which leave most to decode.

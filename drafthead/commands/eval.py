@@ -142,26 +142,36 @@ def load_decoder(config: Config, session: "Session") -> "Decoder":
     from transformers.utils.logging import disable_progress_bar
 
     from drafthead.loading import Decoder
+    from drafthead.models.base import check_fits
 
     disable_progress_bar()
     head, base = load_parts(config, session)
     flags = {key: config[key] for key in ("allow_other_base", "lookup", "invariant")}
-    return Decoder(base, head, config["tree"], **flags)
+    if head is None:
+        return Decoder(base, None, config["tree"], **flags)
+    check_fits(head.base, base.model.spec, config["allow_other_base"])
+    decoder = Decoder(base, session.frozen(head), config["tree"], **flags)
+    decoder.head_parameters = sum(p.numel() for p in head.parameters())  # before any were merged
+    return decoder
 
 
 def load_parts(config: Config, session: "Session") -> tuple["Drafter | None", "Pretrained"]:
     """The config's head and base model."""
-    head, name = chosen_head(config)
+    head, name = chosen_head(config, session)
     source = config["model"] | {"name": name, "device": config["device"]}
     return head, session.base(**source)
 
 
-def chosen_head(config: Config) -> tuple["Drafter | None", str]:
+def chosen_head(config: Config, session: "Session | None" = None) -> tuple["Drafter | None", str]:
     """The config's head, and its base model's name. Its `head` is set to the one that was taken."""
     from drafthead.loading import load_head
 
-    config["head"] = _head_source(config["head"])
-    head = config["head"] and load_head(config["head"], allow_code=config["allow_code"])
+    source = config["head"] = _head_source(config["head"])
+
+    def load() -> "Drafter | None":
+        return load_head(source, allow_code=config["allow_code"]) if source else None
+
+    head = session.latest("head", (source, config["allow_code"]), load) if session else load()
     return head, _model_name(config, head)
 
 

@@ -1,9 +1,11 @@
 import csv
 import json
+from collections import Counter
 
 import pytest
 
-from drafthead import load_head
+from drafthead import load_head, loading
+from drafthead.eval import extras, session
 from tests.commands.running import EVAL, TRAIN, command, succeed
 from tests.commands.test_loggers import as_dict, of_kind, offline, records  # noqa: F401
 
@@ -57,3 +59,29 @@ def test_wandb_gets_each_points_figures_and_the_sweeps_table(tiny_folder, tmp_pa
     table = json.loads((path.parent / "files" / as_dict(logged.item)["sweep.path"]).read_bytes())
     assert table["columns"] == ["point", "tree.nodes", "tokens_per_step", "prompts"]
     assert table["data"][1] == [1, 8, results["tokens_per_step"], 2]
+
+
+def test_a_replayed_sweep_repeats_nothing_that_no_tree_changes(trained_head, tmp_path, monkeypatch):
+    trained_head.save_pretrained(tmp_path / "head")
+    watched = [(loading, "load_head"), (type(trained_head), "freeze"), (session, "Transcript")]
+    watched.append((extras, "rejection_sampling_acceptance"))
+    calls = Counter()
+
+    def counting(name, function):
+        return lambda *args, **kwargs: (calls.update([name]), function(*args, **kwargs))[1]
+
+    for owner, name in watched:
+        monkeypatch.setattr(owner, name, counting(name, getattr(owner, name)))
+    points = ["-m", "tree.nodes=4,8", "temperature=0,0.8", "head=head", *EVAL]
+    succeed(tmp_path, "eval", *points, "mode=replay", "output_dir=replay")
+    assert [calls[name] for _, name in watched] == [1, 1, 2, 1]
+
+    succeed(tmp_path, "eval", *points, "output_dir=live")
+    for number in range(4):
+        live, replayed = (
+            json.loads((tmp_path / f"{mode}/{number}/results.json").read_bytes())
+            for mode in ("live", "replay")
+        )
+        for key in ("steps", "drawn_tree", "rejection_sampling_acceptance", "head_parameters"):
+            assert replayed[key] == live[key]
+    assert live["head_parameters"] == sum(p.numel() for p in trained_head.parameters())

@@ -6,7 +6,7 @@ from drafthead import Decoder
 from drafthead.data.corpus import Corpus
 from drafthead.decoding.sampling import Sampling
 from drafthead.eval import replay as replay_module
-from drafthead.eval.replay import Replayer, replay
+from drafthead.eval.replay import Pace, Replayer, replay
 from tests.helpers import random_head, random_prompts
 
 
@@ -25,8 +25,9 @@ def test_replay_gives_exactly_the_live_decoders_runs(tiny, trained_head, tree):
     assert_replay_equals_decoding(Decoder(tiny, trained_head, tree))
 
 
-def test_replay_is_exact_with_a_draft_vocabulary_and_in_small_pieces(tiny, monkeypatch):
-    monkeypatch.setattr(replay_module, "LOGITS_AT_ONCE", {"cpu": 2000, "cuda": 2000})
+@pytest.mark.parametrize("pace", [Pace(300, 2000, False), Pace(300, 40_000, True)], ids=str)
+def test_replay_is_exact_with_a_draft_vocabulary_and_in_small_pieces(tiny, monkeypatch, pace):
+    monkeypatch.setattr(replay_module, "PACE", {"cpu": pace, "cuda": pace})
     head = random_head(tiny, draft_vocab_size=16)
     assert_replay_equals_decoding(Decoder(tiny, head, {"nodes": 16}))
 
@@ -56,4 +57,18 @@ def test_the_base_model_reads_the_text_once_for_all_trees(tiny, trained_head, mo
     for nodes in (16, 1, 8):
         decoder = Decoder(tiny, trained_head, {"nodes": nodes})
         assert [sum(runs) for runs in replayer.runs(decoder.head, decoder.tree).values()] == [3, 0]
-    assert forward.call_count == 1
+    assert sum(call.args[0].numel() for call in forward.call_args_list) == 8
+
+
+def test_at_a_gpus_pace_a_step_and_all_calls_have_one_shape(tiny, trained_head, monkeypatch):
+    decoder = Decoder(tiny, trained_head, {"nodes": 16})
+    prompts = random_prompts(4, 9, 20)
+    results = decoder.generate(prompts, max_new_tokens=30, trace=True)
+    monkeypatch.setattr(replay_module, "reorder", reorder := Mock(wraps=replay_module.reorder))
+    corpus = Corpus.of(zip(prompts, (result.token_ids for result in results), strict=True))
+    replayer, last = Replayer(tiny.model, corpus, pace=Pace(4096, 20_000, True)), results[2]
+    assert list(replayer.runs(decoder.head, decoder.tree).values()) == [r.runs for r in results]
+    tree, path = replayer.step(decoder.head, decoder.tree, 2, last.runs[0])
+    assert (tree.tokens.tolist(), path[1:]) == ([last.trace[1].tokens], last.trace[1].accepted)
+    assert reorder.call_count > 2
+    assert len({call.args[1].shape for call in reorder.call_args_list}) == 1
