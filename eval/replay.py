@@ -28,7 +28,7 @@ class Pace(NamedTuple):
 
 
 # A CPU pays by the tree. A GPU pays by the launch, and to compile each new shape.
-PACE = {"cpu": Pace(4096, 1 << 24, False), "cuda": Pace(16384, 1 << 29, True)}
+PACE = {"cpu": Pace(4096, 1 << 22, False), "cuda": Pace(16384, 1 << 29, True)}
 KEPT_BYTES = 2 << 30  # of features; those of a longer text are computed again for each tree
 
 # From a row's starts [R]: their trees, and the nodes [R, P] and depth [R] of each accepted path
