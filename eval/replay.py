@@ -14,6 +14,7 @@ from drafthead.decoding.expansion import Roots
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.trees import TreeBuilder
 from drafthead.drafters.base import Drafter, State, reorder
+from drafthead.eval import pruning
 from drafthead.kernels import ops
 from drafthead.kernels.mode import CHAINED
 from drafthead.kernels.structs import History, Noise, Tree
@@ -77,15 +78,18 @@ class Replayer:
         wanted = range(len(self.corpus)) if among is None else among
         runs: dict[int, list[int]] = {index: [] for index in wanted}
         ahead = None if self.pace.every_token else 1
+        prune = not self.pace.every_token and pruning.gains(tree)
+        width = pruning.NARROW if prune else tree.width  # about what is left of it
         for number, row in enumerate(self._rows):
             left = {i: span for i, span in row.spans.items() if i in runs and span}
             if not left or not tree.reach(head):
                 runs |= {index: [1] * len(span) for index, span in left.items()}
                 continue
-            draft = self._drafter(number, head, tree)
+            draft = self._drafter(number, head, tree, prune)
             while left:
                 asked = [start for span in left.values() for start in span[:ahead]]
-                depths = torch.cat([draft(piece)[2] for piece in self._pieces(asked, head, tree)])
+                pieces = self._pieces(asked, head, tree.nodes, width)
+                depths = torch.cat([draft(piece)[2] for piece in pieces])
                 accepted = dict(zip(asked, depths.tolist(), strict=False))
                 for index, span in left.items():
                     while span and span[0] in accepted:
@@ -104,15 +108,17 @@ class Replayer:
         span = row.spans[example]
         # As many as `runs` asks for, so that the kernels which it has compiled serve.
         copies = row.text.starts.shape[1] if self.pace.every_token else 1
-        piece = self._pieces([span[root]] * copies, head, tree)[0]
+        piece = self._pieces([span[root]] * copies, head, tree.nodes, tree.width)[0]
         drafted, path, depth = self._drafter(number, head, tree)(piece)
         accepted = path[0, : min(int(depth[0]), len(span) - root) + 1].tolist()
         return Tree(*(field[:1] for field in drafted)), accepted
 
-    def _pieces(self, starts: list[int], head: Drafter | None, tree: TreeBuilder) -> list[Tensor]:
+    def _pieces(
+        self, starts: list[int], head: Drafter | None, nodes: int, width: int
+    ) -> list[Tensor]:
         """The starts of each call. On a GPU the last is repeated, so that all have one shape."""
-        logits = tree.width * (head.vocab_size if head else 1 << 12)  # or lookup's scratch
-        most = max(self.pace.logits // max(logits, 4 * tree.nodes**2), 1)  # or a mask's
+        logits = width * (head.vocab_size if head else 1 << 12)  # or lookup's scratch
+        most = max(self.pace.logits // max(logits, 4 * nodes**2), 1)  # or a mask's
         calls = math.ceil(len(starts) / most)
         if self.pace.every_token:  # Triton compiles anew for what is not a multiple of 16
             starts = starts + starts[-1:] * (-len(starts) % (calls * min(most, 16)))
@@ -141,7 +147,9 @@ class Replayer:
             self._begun = (number, head), head.begin(features, following, row.positions, None)
         return self._begun[1]
 
-    def _drafter(self, number: int, head: Drafter | None, tree: TreeBuilder) -> Draft:
+    def _drafter(
+        self, number: int, head: Drafter | None, tree: TreeBuilder, prune: bool = False
+    ) -> Draft:
         row, model, reach = self._rows[number].text, self.model, tree.reach(head)
         chained = bool(CHAINED) or model.device.type == "cpu"  # a CPU then packs the weights
         with CHAINED.on(chained):
@@ -156,7 +164,10 @@ class Replayer:
             history = History(row.tokens, slots - row.positions.gather(1, slots), slots + 1)
             own_noise = noise and noise._replace(positions=noise.positions[:, chosen])
             roots = Roots(text[None, :, 0], reorder(state, slots), context, own_noise, history)
-            drafted = tree.build(head, model.embed, roots)
+            if prune and head is not None:
+                drafted = pruning.build(tree, head, model.embed, roots, text)
+            else:
+                drafted = tree.build(head, model.embed, roots)
             path, _, depth = ops.walk(drafted, text.gather(1, drafted.depths + 1), reach)
             return drafted, path, depth
 

@@ -5,8 +5,10 @@ import pytest
 from drafthead import Decoder
 from drafthead.data.corpus import Corpus
 from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.trees import BestFirst
+from drafthead.eval import pruning
 from drafthead.eval import replay as replay_module
-from drafthead.eval.replay import Pace, Replayer, replay
+from drafthead.eval.replay import PACE, Pace, Replayer, replay
 from tests.helpers import random_head, random_prompts
 
 
@@ -72,3 +74,27 @@ def test_at_a_gpus_pace_a_step_and_all_calls_have_one_shape(tiny, trained_head, 
     assert (tree.tokens.tolist(), path[1:]) == ([last.trace[1].tokens], last.trace[1].accepted)
     assert reorder.call_count > 2
     assert len({call.args[1].shape for call in reorder.call_args_list}) == 1
+
+
+@pytest.mark.parametrize("kind", ["trained", "eagle3", "redrafter_attn", "medusa"])
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0)], ids=["greedy", "sampled"])
+def test_pruning_changes_no_step_and_asks_the_head_for_less(
+    tiny, trained_head, monkeypatch, kind, sampling
+):
+    head = trained_head if kind == "trained" else random_head(tiny, kind, draft_vocab_size=40)
+    prompts, seeds, head = random_prompts(*[4] * 8), range(8), head.for_decoding(tiny.model)
+    results = Decoder(tiny).generate(prompts, max_new_tokens=12, seed=0, **vars(sampling))
+    corpus = Corpus.of(zip(prompts, (result.token_ids for result in results), strict=True))
+    monkeypatch.setattr(head, "step", step := Mock(wraps=head.step))
+
+    def replayed(tree, narrow):
+        step.reset_mock()
+        monkeypatch.setattr(pruning, "gains", lambda tree: tree.width > narrow)
+        runs = Replayer(tiny.model, corpus, sampling, seeds, pace=PACE["cpu"]).runs(head, tree)
+        return runs, sum(call.args[1].shape[1] for call in step.call_args_list)
+
+    for tree in (BestFirst(4, 9, 4), BestFirst(200, 3, 3), BestFirst(40, 24, 3)):
+        (pruned, few), (whole, many) = replayed(tree, 0), replayed(tree, 64)
+        assert pruned == whole
+    assert max(run for runs in whole.values() for run in runs) > 1
+    assert few < many
