@@ -69,7 +69,7 @@ def _compose(
     groups = GlobalHydra.instance().config_loader().list_groups("")
     chosen = {k: v for k, v in settings.items() if k in groups and isinstance(v, str)}
     arguments = [*(f"{group}={choice}" for group, choice in chosen.items())]
-    arguments += map(common._quoted, overrides)
+    arguments += map(common.quoted, overrides)
     if config_dir is not None:
         if not (folder := Path(config_dir).expanduser().resolve()).is_dir():
             raise InputError(f"The config_dir {config_dir} is not a folder.")

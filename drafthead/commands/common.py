@@ -18,6 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from drafthead.commands.mistakes import explained
 from drafthead.commands.sweeps import Note, Notes, conclude
 from drafthead.errors import InputError, first_line
 from drafthead.eval.sweep import Point
@@ -69,12 +70,13 @@ def run(name: str, job: Callable[[Config], Figures]) -> None:
             job(resolved(config))
 
     _set_up(started)
-    sys.argv[1:] = map(_quoted, sys.argv[1:])
+    sys.argv[1:] = map(quoted, sys.argv[1:])
     with _one_sentence():
         if int(os.environ.get("WORLD_SIZE") or 1) > 1 and {"-m", "--multirun"} & set(sys.argv):
             raise InputError("A sweep runs in one process, so launch each of its points by itself.")
         try:
-            hydra.main("pkg://drafthead.configs", name, version_base="1.3")(task)()
+            with explained(name):
+                hydra.main("pkg://drafthead.configs", name, version_base="1.3")(task)()
         finally:  # an interrupted sweep still gets the table of its finished points
             points = conclude(notes.take())
         if failed := sum(point.error is not None for point in points):
@@ -130,7 +132,7 @@ def _run_point(
     notes.leave(replace(note, point=point))
 
 
-def _quoted(argument: str) -> str:
+def quoted(argument: str) -> str:
     """Hydra's grammar trips over accents, brackets and commas, which file names often have."""
     key, _, value = argument.partition("=")
     sweeping = "," in value and bool({"-m", "--multirun"} & set(sys.argv))

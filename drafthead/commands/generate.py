@@ -13,6 +13,7 @@ from drafthead.errors import InputError, require_flag
 SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
 OPTIONS = ("device", "tree", "lookup", "invariant", "allow_other_base")
 KEYS = (*COMMON_KEYS, *SETTINGS, *OPTIONS, "head", "allow_code")
+NAMES = (*KEYS, "hydra", "--config-dir")
 FOR_HYDRA = re.compile(r"(?!prompt=)([+~]*[A-Za-z_][\w.]*=|--?[a-z][a-z-]*(=|$))")
 TAKES_A_VALUE = re.compile(r"--?(?!(m|multirun|resolve)$)[a-z][a-z-]*")
 
@@ -21,7 +22,9 @@ def main() -> None:
     """The prompt never meets Hydra, whose grammar would take it apart."""
     kept, prompts = sys.argv[:1], []
     for before, argument in itertools.pairwise(sys.argv):
-        if FOR_HYDRA.match(argument) or TAKES_A_VALUE.fullmatch(before):
+        # "x=1, why?" is a prompt, and "head=my head" a setting.
+        is_text = " " in argument and re.split(r"[.=/]", argument.lstrip("+~"))[0] not in NAMES
+        if (FOR_HYDRA.match(argument) and not is_text) or TAKES_A_VALUE.fullmatch(before):
             kept.append(argument)
         else:
             prompts.append(argument.removeprefix("prompt="))

@@ -193,7 +193,11 @@ def _take_weights(head: "Drafter", earlier: "Drafter", config: Config) -> None:
     from drafthead.models.base import check_fits
     from drafthead.models.weights import check_shapes
 
-    check_fits(earlier.base, head.base, config["allow_other_base"])
+    try:
+        check_fits(earlier.base, head.base, config["allow_other_base"])
+    except InputError as error:
+        own = " (model=of_head takes the head's own)" * (earlier.base.name is not None)
+        raise InputError(f"{str(error).removesuffix('.')}{own}.") from error
     shapes = {name: tensor.shape for name, tensor in head.state_dict().items()}
     check_shapes(earlier.state_dict(), shapes, config["init_head"])
     head.load_state_dict(earlier.state_dict())

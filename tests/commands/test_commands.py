@@ -156,22 +156,26 @@ def test_a_prompt_longer_than_the_context_gets_one_sentence(tmp_path, head):
 @pytest.mark.parametrize(
     ("name", "setting", "named"),
     [
-        ("train", "train.max_stepz=3", "max_stepz"),
+        ("train", "train.max_stepz=3", "max_stepz is not a setting; the nearest is train.max_s"),
+        ("train", "lr=1e-3", "the nearest is optimizer.lr"),
         ("train", "+train.max_stepz=3", "max_stepz"),
         ("train", "+drafter.layerz=3", "layerz"),
-        ("train", "drafter=redrafterr", "redrafterr"),
-        ("eval", "temprature=1", "temprature"),
+        ("train", "drafter=redrafterr", "redrafter_attn, not 'redrafterr'"),
+        ("eval", "temprature=1", "temprature is not a setting; the nearest is temperature"),
+        ("eval", "-m temprature=1,2", "the nearest is temperature"),
         ("eval", "+temprature=1", "temprature"),
         ("eval", "+model.dtyp=fp16", "dtyp"),
-        ("eval", "tree.nodez=4", "nodez"),
+        ("eval", "zzz=4", "--help lists them"),
+        ("eval", "tree=beam tree.nodes=4", "tree.nodes is not a setting of the tree that"),
+        ("eval", "tree.nodes=4,8", "add -m for a sweep"),
+        ("eval", "outputs/run", "key=value pairs"),
+        ("eval", "bench.split=a(b", "needs quotes"),
     ],
 )
 def test_a_misspelt_key_is_an_error(tiny_folder, tmp_path, head, name, setting, named):
     usual = TRAIN if name == "train" else [*EVAL, f"head={head}"]
-    outcome = command(tmp_path, name, f"model.name={tiny_folder}", *usual, setting)
-    assert outcome.status != 0
-    assert named in outcome.err
-    assert "Traceback" not in outcome.err
+    outcome = command(tmp_path, name, *setting.split(), f"model.name={tiny_folder}", *usual)
+    assert_one_sentence(outcome, named)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ def head(trained_head, tmp_path_factory):
     ("arguments", "prompt"),
     [
         ([ODD], ODD),
-        (["top_k=9", "prompt=x=1, so?"], "x=1, so?"),
+        (["top_k=9", "prompt=x=1"], "x=1"),
+        (["x=1, so?"], "x=1, so?"),
         (["--config-dir", ".", "lookup=false", "-1 or 1?"], "-1 or 1?"),
         ([], "piped"),
     ],

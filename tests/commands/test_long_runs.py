@@ -106,7 +106,7 @@ def test_fine_tuning_starts_from_the_heads_weights_and_vocabulary(tiny_folder, f
 def test_a_head_moves_to_another_base_model_only_on_request(first, tmp_path):
     other, head = save_tiny_model(tmp_path / "other", seed=1), f"init_head={first / 'run'}"
     outcome = command(tmp_path, "train", f"model.name={other}", head)
-    assert_one_sentence(outcome, "allow_other_base")
+    assert_one_sentence(outcome, "allow_other_base", "model=of_head")
     train(tmp_path, other, head, "allow_other_base=true")
     results, _ = evaluate(tmp_path)
     assert results["model"] == str(other.resolve())
