@@ -15,8 +15,6 @@ from drafthead.eval.sweep import Point
 from drafthead.eval.table import heading
 from drafthead.files import replacing, write_text
 
-__all__ = ["Run", "write_report"]
-
 NAME = "report.html"
 RECORDED = ("versions", "seed", "processes", "head_parameters", "config")
 OLD_SAMPLES = 3  # answers shown of a file that has none cut into steps

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from drafthead.files import write_text
+from drafthead.errors import InputError, first_line
+from drafthead.files import read_json_object, write_json, write_text
 
+FORMAT_VERSION, POINTS = 1, "sweep.json"
 Rows = list[list[str]]  # the first holds the titles
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
@@ -34,12 +36,17 @@ def swept(points: Sequence[Point]) -> list[str]:
     return [key for key in keys if len({point.settings.get(key) for point in points}) > 1]
 
 
+def _title(figure: str, keys: Sequence[str]) -> str:
+    """`loss` is both a setting and a figure."""
+    return f"measured_{figure}" if figure in keys else figure
+
+
 def records(points: Sequence[Point]) -> list[dict[str, Any]]:
     """The table with its numbers as numbers, for a logger."""
     keys = swept(points)
     return [
         {"point": point.number, **{key: as_number(point.settings.get(key)) for key in keys}}
-        | {name: value for name, value in point.figures.items() if value is not None}
+        | {_title(name, keys): v for name, v in point.figures.items() if v is not None}
         | ({"error": point.error} if point.error else {})
         for point in points
     ]
@@ -57,7 +64,7 @@ def tabulate(points: Sequence[Point]) -> Rows:
     measured = (name for p in points for name, value in p.figures.items() if value is not None)
     figures = list(dict.fromkeys(measured))
     failed = any(point.error for point in points)
-    rows = [["point", *keys, *figures] + ["error"] * failed]
+    rows = [["point", *keys, *(_title(name, keys) for name in figures)] + ["error"] * failed]
     for point in points:
         cells = [str(point.number), *(point.settings.get(key, "") for key in keys)]
         cells += [_number(point.figures.get(name)) for name in figures]
@@ -105,9 +112,29 @@ def report(points: Sequence[Point], folder: Path) -> None:
         table.add_column(Text(title.replace("_", " ")), overflow="fold")
     for row in body:
         table.add_row(*map(Text, row))
-    Console(highlight=False).print(table)
+    console = Console(highlight=False)
+    if not console.is_terminal:  # a log file has no edge at which to fold a cell
+        console.width = 1 << 12
+    console.print(table)
     for point in failed:
         print(f"Point {point.number} failed: {point.error}")
     for suffix, render in (("csv", as_csv), ("md", as_markdown), ("tex", as_latex)):
         write_text(folder / f"table.{suffix}", render(rows), keep_earlier=True)
+    record = {"format_version": FORMAT_VERSION, "points": list(map(asdict, points))}
+    write_json(folder / POINTS, record, keep_earlier=True)
     print(f"The table is in {folder / 'table.csv'}, and beside it as .md and .tex")
+
+
+def read_points(folder: Path) -> list[Point]:
+    """Those of the latest sweep in this folder, if there was one."""
+    if not (path := folder / POINTS).is_file():
+        return []
+    if (record := read_json_object(path)).get("format_version") != FORMAT_VERSION:
+        raise InputError(f"{path} is not of format version {FORMAT_VERSION}; upgrade drafthead.")
+    try:
+        return [
+            Point(int(p["number"]), dict(p["settings"]), dict(p["figures"]), p["error"])
+            for p in record["points"]
+        ]
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({first_line(error)}).") from error

@@ -22,6 +22,7 @@ from drafthead.commands.common import (
 )
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.eval.loggers import LoggerSettings, check_installed, make_logger
+from drafthead.eval.runs import Run
 from drafthead.files import write_json
 
 if TYPE_CHECKING:
@@ -120,7 +121,7 @@ def job(config: Config, folder: Path | None = None, session: "Session | None" = 
     write_json(folder / NAME, results, keep_earlier=True)
     print(f"The results are in {folder / NAME}")
     if config["report"] and not in_sweep():  # a sweep has one report for all its points
-        from drafthead.eval.report import Run, write_report
+        from drafthead.eval.report import write_report
 
         write_report([Run(results)], folder)
     _log(results, config, folder)

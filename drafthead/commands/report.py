@@ -3,15 +3,21 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 from drafthead.commands.common import new_folder
+from drafthead.commands.sweeps import evaluations
 from drafthead.errors import InputError, first_line
-from drafthead.eval.definitions import read_results
+from drafthead.eval.definitions import NAME, read_results
+from drafthead.eval.runs import Run
+from drafthead.eval.sweep import read_points, swept
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Write one report on earlier evaluations.")
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a results.json, or its folder")
+    parser.add_argument(
+        "runs", nargs="+", metavar="RUN", help="a results.json, its folder, or a sweep's"
+    )
     parser.epilog = (
         "output_dir=DIR names the report's folder; the default is a new one in outputs/."
     )
@@ -25,12 +31,29 @@ def main() -> None:
         sys.exit(f"Error: {error}")
 
 
+def _runs(source: str, named: bool) -> list[tuple[dict[str, Any], dict[str, str]]]:
+    """The results of a run, or of a sweep's points, each with the settings that set it apart."""
+    path = Path(source).expanduser()
+    if "=" in source and not path.exists():
+        raise InputError(
+            f"{source.partition('=')[0]} is not a setting; the only one is output_dir."
+        )
+    points = [] if (path / NAME).exists() else read_points(path)
+    found = [
+        (read_results(results), settings)
+        for point in points
+        for results, settings in evaluations(path, point, swept(points))
+    ]
+    own = {"run": source} if named or not found else {}
+    return [(results, own | settings) for results, settings in found or [(read_results(path), {})]]
+
+
 def _write(sources: list[str], folder: Path) -> None:
-    from drafthead.eval.report import Run, write_report
+    from drafthead.eval.report import write_report
 
     if not sources:
         raise InputError("Name at least one results.json, or its folder.")
-    runs = [Run(read_results(Path(source).expanduser()), {"run": source}) for source in sources]
+    runs = [Run(*found) for source in sources for found in _runs(source, len(sources) > 1)]
     try:
         write_report(runs, folder)
     except (LookupError, TypeError, AttributeError) as error:

@@ -10,6 +10,7 @@ from typing import Any
 from drafthead.eval import sweep
 from drafthead.eval.definitions import NAME, read_results
 from drafthead.eval.loggers import LoggerSettings, make_logger
+from drafthead.eval.runs import Run
 from drafthead.eval.sweep import Point
 from drafthead.files import read_json_object, write_json
 
@@ -47,8 +48,8 @@ def conclude(notes: Sequence[Note]) -> list[Point]:
         return []
     folder, keys = notes[0].root, sweep.swept(points)
     sweep.report(points, folder)
-    if found := [run for note in notes if note.report for run in _evaluations(note, keys)]:
-        from drafthead.eval.report import Run, write_report
+    if found := [run for n in notes if n.report for run in evaluations(n.root, n.point, keys)]:
+        from drafthead.eval.report import write_report
 
         runs = [Run(read_results(path), settings) for path, settings in found]
         write_report(runs, folder, [point for point in points if point.error])
@@ -59,9 +60,11 @@ def conclude(notes: Sequence[Note]) -> list[Point]:
     return points
 
 
-def _evaluations(note: Note, keys: Sequence[str]) -> Iterator[tuple[Path, dict[str, str]]]:
+def evaluations(
+    root: Path, point: Point, keys: Sequence[str]
+) -> Iterator[tuple[Path, dict[str, str]]]:
     """The point's results file, or those of the `evals` that followed its training."""
-    point, folder = note.point, note.root / str(note.point.number)
+    folder = root / str(point.number)
     settings = {key: point.settings[key] for key in keys if key in point.settings}
     if "tokens_per_step" in point.figures:
         yield folder / NAME, settings

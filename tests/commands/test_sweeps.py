@@ -6,7 +6,7 @@ import pytest
 
 from drafthead import load_head, loading
 from drafthead.eval import extras, session
-from tests.commands.running import EVAL, TRAIN, command, succeed
+from tests.commands.running import EVAL, TRAIN, assert_one_sentence, command, succeed
 from tests.commands.test_loggers import as_dict, of_kind, offline, records  # noqa: F401
 
 
@@ -32,6 +32,14 @@ def test_a_sweep_goes_on_past_a_failing_point_and_ends_in_one_table(tiny_folder,
     (report,) = tmp_path.rglob("report.html")
     assert "Point 1 failed" in report.read_text("utf-8")
     assert not list(tmp_path.glob("outputs/.sweep-*"))
+
+    succeed(tmp_path, "report", "sweep", "output_dir=again")
+    page = (tmp_path / "again/report.html").read_text("utf-8")
+    assert page.count("The settings of tree.nodes=4 lookup=") == 2
+    assert_one_sentence(command(tmp_path, "report", "sweep", "outdir=x"), "output_dir")
+    for damage in ('{"format_version": 2}', '{"format_version": 1, "points": [3]}'):
+        (tmp_path / "sweep/sweep.json").write_text(damage)
+        assert_one_sentence(command(tmp_path, "report", "sweep"), "sweep.json")
 
 
 def test_a_training_sweep_has_a_head_and_a_row_for_each_point(tiny_folder, tmp_path):

@@ -1,6 +1,6 @@
 import csv
 
-from drafthead.eval.sweep import Point, as_csv, as_latex, as_markdown, report, tabulate
+from drafthead.eval.sweep import Point, as_csv, as_latex, as_markdown, records, report, tabulate
 
 
 def test_the_table_has_the_settings_that_differ_then_figures_then_errors():
@@ -32,3 +32,14 @@ def test_a_second_sweep_in_a_folder_keeps_the_first_ones_table(tmp_path, capsys)
         report([Point(0, {"head": head}), Point(1, {"head": "z"})], tmp_path)
     assert "[red]x" in capsys.readouterr().out
     assert "[red]x" in (tmp_path / "table.1.csv").read_text("utf-8")
+
+
+def test_a_figure_does_not_take_the_column_of_a_setting_with_its_name():
+    points = [Point(0, {"loss": "ce"}, {"loss": 2.5}), Point(1, {"loss": "kl"}, {"loss": 0.5})]
+    assert tabulate(points)[0] == ["point", "loss", "measured_loss"]
+    assert records(points)[1] == {"point": 1, "loss": "kl", "measured_loss": 0.5}
+
+
+def test_a_logged_table_folds_no_cell(tmp_path, capsys):
+    report([Point(0, {"head": "long/" * 30}), Point(1, {"head": "z"})], tmp_path)
+    assert "long/" * 30 in capsys.readouterr().out
