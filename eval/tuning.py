@@ -103,8 +103,9 @@ class Tuner:
         settings: TuneSettings,
         invariant: bool = False,
     ) -> None:
+        self.base, self.lookup, self.settings = base, lookup, settings
         self.invariant = invariant
-        self.base, self.head, self.lookup, self.settings = base, head, lookup, settings
+        self.head = head.for_decoding(base.model)  # frozen once, for all the trees
         self.replayer = Replayer(base.model, corpus)
         self._acceptance: dict[Sizes, float] = {}  # which no batch size changes
         # Steps are timed in the middle of the longer answers, which leave most to decode.
