@@ -76,6 +76,11 @@ class TreeDecoder:
         head, base = self._head if tree.nodes > 1 else None, self.base
         return Engine(Stepper(base.model, head, tree, base.chat.stop_ids, self.invariant))
 
+    def size_tree(self, prompts: Sequence[Sequence[int]], batch_size: int) -> None:
+        """Give an automatic tree the size that it would have in decoding these. Not public."""
+        with self._own_turn():
+            self._suit([Request(ids, 1) for ids in prompts], batch_size)
+
     def _suit(self, requests: Sequence[Request], batch_size: int) -> None:
         """Give an automatic tree the size for this call."""
         if self._automatic and requests and (self._head or self.lookup):

@@ -123,7 +123,10 @@ class Drafter(nn.Module, ABC):
 
     @torch.no_grad()
     def for_decoding(self, model: BaseModel) -> "Drafter":
-        """A frozen copy, with the model's device and dtype."""
+        """A frozen copy, with the model's device and dtype; or itself, if it is one already."""
+        own = (self.output(0).device, self.output(0).dtype) if self.is_frozen else None
+        if own == (model.device, model.dtype):
+            return self
         head = copy.deepcopy(self).to(model.device, model.dtype).eval()
         if not head.is_frozen:
             head.attach(model)

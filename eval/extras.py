@@ -18,7 +18,7 @@ from drafthead.eval.benchmark import Trial
 from drafthead.eval.replay import PACE, Replayer
 from drafthead.kernels import ops
 from drafthead.kernels.graphs import Work
-from drafthead.kernels.mode import CHAINED
+from drafthead.kernels.mode import CHAINED, PASSING_TREE
 from drafthead.models.base import BaseModel
 from drafthead.models.chat import Chat
 from drafthead.models.hardware import clock
@@ -48,6 +48,7 @@ def _pieces(trial: Trial, chat: Chat) -> list[str]:
 
 
 @CHAINED.on()  # as in decoding, whose compiled kernels then serve
+@PASSING_TREE.on()
 def drawn_tree(
     trials: Sequence[Trial], decoder: TreeDecoder, sampling: Sampling, replayer: Replayer | None
 ) -> dict[str, Any] | None:

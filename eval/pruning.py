@@ -84,6 +84,6 @@ def _children(
     noise = roots.noise and roots.noise._replace(positions=roots.noise.positions[:, owners])
     sharpness, noise = _confidence(head, noise, depth, 1)
     log_probs, children = ops.top_tokens(
-        vectors, k, noise, head.token_ids, sharpness, head.output(depth), head.frozen_bias
+        vectors, k, noise, head.token_ids, sharpness, head.drafting_output(depth), head.frozen_bias
     )
     return state, log_probs[0], children[0]

@@ -20,7 +20,7 @@ from drafthead.eval.replay import Replayer
 from drafthead.eval.timing import Timed
 from drafthead.files import make_folder
 from drafthead.kernels.graphs import compile_together
-from drafthead.kernels.mode import CHAINED
+from drafthead.kernels.mode import CHAINED, PASSING_TREE
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +90,7 @@ class Transcript:
         return hashlib.sha256(text.encode()).hexdigest()[:24]
 
     @CHAINED.on()  # as in the prefill, whose compiled kernels then serve
+    @PASSING_TREE.on()
     def score(self, decoder: TreeDecoder, batch_size: int) -> list[Trial]:
         """The trials that the decoder would give, without their times."""
         if self.replayer is None:
@@ -97,8 +98,7 @@ class Transcript:
         shares: dict[str, tuple[Drafter | None, TreeBuilder, list[int]]] = {}
         done = 0
         for asked in (call for turn in self.turns for call in calls(turn, batch_size)):
-            # Nothing is decoded, but an automatic tree takes the size that it would have.
-            decoder.generate([q.ids for q in asked], max_new_tokens=0, batch_size=batch_size)
+            decoder.size_tree([q.ids for q in asked], batch_size)
             *_, share = shares.setdefault(repr(decoder.tree), (decoder.head, decoder.tree, []))
             share += range(done, done + len(asked))
             done += len(asked)

@@ -26,5 +26,7 @@ class Switch:
 # No weight changes. So a kernel may start, and fetch its weights, before the one ahead has ended,
 # and a CPU may keep them packed.
 CHAINED = Switch("chained")
+# The tree's shape will not be used for long, so no kernel is worth compiling for it alone.
+PASSING_TREE = Switch("passing_tree")
 # A node's result must be the same to the bit, whatever tree and batch it is in.
 INVARIANT = Switch("invariant")

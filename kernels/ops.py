@@ -15,6 +15,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import torch
 
 from drafthead.errors import InputError
+from drafthead.kernels.mode import PASSING_TREE
 from drafthead.kernels.twins import (
     accept,
     attention,
@@ -81,6 +82,17 @@ def _op(twin: Callable[Args, Out]) -> Callable[Args, Out]:
     return op
 
 
+def _tree_op(twin: Callable[Args, Out]) -> Callable[Args, Out]:
+    """Its kernel is compiled for each shape of tree, and gives just what the twin does."""
+    usual = _op(twin)
+
+    @wraps(twin)
+    def op(*args: Args.args, **kwargs: Args.kwargs) -> Out:
+        return (twin if PASSING_TREE else usual)(*args, **kwargs)
+
+    return op
+
+
 # A transformer layer. Its linear, norm, rotation and attention have gradients.
 linear = _op(layer.linear)
 add_linear = _op(layer.add_linear)
@@ -103,10 +115,10 @@ vocab_loss = _op(loss.vocab_loss)
 # Drafting and acceptance
 cutoff = _op(cutting.cutoff)
 top_tokens = _op(top.top_tokens)
-grow = _op(tree.grow)
+grow = _tree_op(tree.grow)
 find_chains = _op(lookup.find_chains)
 offer_chains = _op(lookup.offer_chains)
-select_tree = _op(tree.select_tree)
-walk = _op(accept.walk)
+select_tree = _tree_op(tree.select_tree)
+walk = _tree_op(accept.walk)
 keep_path = _op(accept.keep_path)
 append = _op(accept.append)

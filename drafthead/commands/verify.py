@@ -31,7 +31,7 @@ def job(config: Config) -> Figures:
     if config["repetition_penalty"] is None:
         sampling = replace(sampling, repetition_penalty=decoder.base.repetition_penalty)
     questions = Interview(decoder, prompts, config["seed"]).first
-    decoder.generate([q.ids for q in questions], max_new_tokens=0, batch_size=bench.batch_size)
+    decoder.size_tree([q.ids for q in questions], bench.batch_size)
     if not decoder.tree.reach(decoder.head):  # as an automatic tree is for these prompts
         raise InputError("Nothing is drafted, so there is nothing to verify: set head= and tree=.")
     path = output_dir(config, "verify") / "verify.json"
@@ -43,7 +43,7 @@ def job(config: Config) -> Figures:
     tests["fit"] = fit = verifier.fit(sampling, settings, config["seed"])
     print(
         f"{_verdict(fit)} fit: {fit['tokens']:,} sampled tokens against the base model's "
-        f"probabilities, p = {fit['p_value']:.3g}; {fit['impossible_tokens']} had none."
+        f"probabilities, p = {fit['p_value']:.3g}; {fit['impossible_tokens']} were impossible."
     )
     failed = [name for name, test in tests.items() if not test["passed"]]
     record = {"format_version": FORMAT_VERSION, "passed": not failed, **tests}

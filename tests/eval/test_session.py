@@ -8,6 +8,7 @@ from drafthead import Decoder
 from drafthead.decoding.sampling import Sampling
 from drafthead.eval import benchmark, transcript
 from drafthead.eval.session import Session
+from drafthead.kernels import ops
 from tests.eval.evaluating import column, task
 
 
@@ -97,3 +98,13 @@ def test_the_drawn_tree_and_the_samples_are_the_steps_that_were_taken(tiny, deco
     assert len(path) >= answer["runs"][tree["step"]] > 1
     assert [tree["tokens"][node] for node in path] == written[root : root + len(path)]
     assert [tree["parents"][node] for node in path[1:]] == path[:-1]
+
+
+def test_replay_asks_for_no_kernel_that_is_compiled_for_each_tree(decoder, tmp_path, monkeypatch):
+    session, asked = Session(), set()
+    session.replayed(decoder, task(), tmp_path)  # plain decoding answers, with all its kernels
+    monkeypatch.setattr(ops, "uses_triton", lambda device: True)
+    monkeypatch.setattr(ops, "_fused", lambda twin: asked.add(twin.__name__) or twin)
+    session.replayed(decoder, task(), tmp_path)
+    assert "top_tokens" in asked
+    assert not asked & {"grow", "select_tree", "walk"}
