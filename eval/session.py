@@ -60,6 +60,7 @@ class Session:
             self._latest.pop("frozen head", None)
         return self.latest("base", source, lambda: load_pretrained(**source))
 
+    @naming_memory("loading")
     def frozen(self, head: Drafter) -> Drafter:
         """Its copy for decoding with the latest base model. Freezing takes longer than copying."""
         _, base = self._latest["base"]
