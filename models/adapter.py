@@ -14,12 +14,11 @@ from transformers import DynamicCache
 from drafthead.errors import InputError
 from drafthead.models.base import BaseModel, ModelSpec, Projection
 from drafthead.models.cache import MAX_DEPTH, KVCache
-from drafthead.models.families import FULL, SLIDING, checked_layer_types
+from drafthead.models.families import FULL, SLIDING, checked_layer_types, context_length
 
 PIECE = 1024  # tokens of a packed row in one pass, since its mask grows with the square
 # Not cuDNN's, which plans anew for each length
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-LONG_CONTEXT = 1 << 17  # of a model whose config names none
 
 
 class _View(DynamicCache):
@@ -191,15 +190,6 @@ def _size(config: Any, key: str, usual: int) -> int:
         if isinstance(size := getattr(config, key), int):
             return size
     return usual
-
-
-def context_length(config: Any) -> int:
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # past this, one far node changes every node's angles
-        return rope["original_max_position_embeddings"]
-    length = getattr(config, "max_position_embeddings", None) or LONG_CONTEXT
-    # Past this, Doge drops keys, and breaks ties among them by the shape of the pass.
-    return min(length, getattr(config, "keep_window_size", length))
 
 
 def _projection(linear: Any, config: Any, device: torch.device) -> Projection:

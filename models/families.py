@@ -1,6 +1,7 @@
 """The families whose checkpoints are read here: their configs, and the tensors that they hold."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ UNUSED_ENDS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 COGVLM_VISION = "model.vision."
 NOT_IN_TRANSFORMERS = ("jais", "cogvlm")
 FULL, SLIDING = "full_attention", "sliding_attention"  # the types of layer that can verify a tree
+LONG_CONTEXT = 1 << 17  # of a model whose config names none
 ACTIVATIONS = {"jais": "swiglu", "jais2": "relu2"}  # the other families have silu
 
 
@@ -29,14 +31,20 @@ def embedding_name(family: str) -> str:
     return "transformer.wte.weight" if family == "jais" else "model.embed_tokens.weight"
 
 
-def read_config(name: str, family: str, raw: Mapping[str, Any], noted: Any = None) -> Any:
-    """A transformers config, or a note of one, which has the sizes under Llama's names."""
+@contextmanager
+def reading_config(name: str) -> Iterator[None]:
     try:
-        config = noted or _config(family, raw)
+        yield
     except KeyError as error:
         raise InputError(f"The config of {name} lacks the key {error}.") from error
     except Exception as error:  # transformers' validation has no common base class
         raise InputError(f"The config of {name} is not valid: {first_line(error)}.") from error
+
+
+def read_config(name: str, family: str, raw: Mapping[str, Any]) -> Any:
+    """A transformers config, which has the sizes under Llama's names."""
+    with reading_config(name):
+        config = _config(family, raw)
     if config.hidden_act != (usual := ACTIVATIONS.get(family, "silu")):
         raise InputError(f"{name} uses the activation {config.hidden_act!r}, not {usual}.")
     if raw.get("is_causal") is False:
@@ -55,6 +63,15 @@ def checked_layer_types(name: str, config: Any) -> set[str]:
     if others := kinds - {FULL, SLIDING}:
         raise InputError(f"{name} cannot verify a tree: it has layers of the type {min(others)}.")
     return kinds
+
+
+def context_length(config: Any) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # past this, one far node changes every node's angles
+        return rope["original_max_position_embeddings"]
+    length = getattr(config, "max_position_embeddings", None) or LONG_CONTEXT
+    # Past this, Doge drops keys, and breaks ties among them by the shape of the pass.
+    return min(length, getattr(config, "keep_window_size", length))
 
 
 def _config(family: str, raw: Mapping[str, Any]) -> Any:

@@ -4,13 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from drafthead.errors import InputError, first_line
+from drafthead.errors import InputError
 from drafthead.files import read_json_object
 from drafthead.kernels.graphs import start_early
 from drafthead.kernels.quantized import LARGEST
@@ -18,7 +17,13 @@ from drafthead.memory import naming_memory
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.chat import Chat
 from drafthead.models.cogvlm import CogVLM
-from drafthead.models.families import NOT_IN_TRANSFORMERS, family_of, read_config
+from drafthead.models.families import (
+    NOT_IN_TRANSFORMERS,
+    context_length,
+    family_of,
+    read_config,
+    reading_config,
+)
 from drafthead.models.finding import find_folder, find_tokenizer, lasting_name
 from drafthead.models.generation import generation_fields, generation_of, stored_settings
 from drafthead.models.hardware import named_dtype, pick_device, pick_dtype
@@ -26,7 +31,7 @@ from drafthead.models.images import ImageChat, Images, ImageSource
 from drafthead.models.jais import Jais
 from drafthead.models.llama import Llama
 from drafthead.models.native import Native
-from drafthead.models.shortcut import note_path, read_note, write_note
+from drafthead.models.shortcut import Description, by_note
 from drafthead.models.weights import read_weights
 
 NATIVE: dict[str, type[Native]] = {
@@ -68,8 +73,7 @@ def load_pretrained(
     device = pick_device(device)
     dtype = pick_dtype(dtype, device)
     start_early(device)
-    folder = find_folder(name, "model")
-    name, raw = lasting_name(name), read_json_object(folder / "config.json")
+    name, folder, raw = _checkpoint(name, weights=True)
     if raw.get("quantization_config"):
         raise InputError(f"{name} is a quantized checkpoint; use the unquantized one.")
     family = family_of(raw)
@@ -79,13 +83,9 @@ def load_pretrained(
         raise InputError(f"device_map needs a model that transformers has, and {family} is none.")
 
     model: BaseModel
-    is_native = isinstance(family, str) and family in NATIVE and not device_map
-    path = (
-        note_path(folder) if is_native and NATIVE[family] is Llama and tokenizer is None else None
-    )
-    noted = read_note(path, partial(find_tokenizer, None, folder, name)) if path else None
-    if is_native:
-        config = read_config(name, family, raw, noted and noted.config)
+    fields: Sequence[str] = ()
+    if _is_native(family) and not device_map:
+        config, tokenizer, fields = _describe(name, folder, raw, tokenizer)
         model = NATIVE[family](name, config, read_weights(folder), dtype, device, quant)
     elif quant:
         raise InputError(f"quant works on one device, for the model types {', '.join(NATIVE)}.")
@@ -93,45 +93,58 @@ def load_pretrained(
         from drafthead.models.adapting import adapt, load_module
 
         module = load_module(name, folder, raw, dtype, device_map or device)
-        model, config = adapt(name, module, folder, device), None
+        model = adapt(name, module, folder, device)
+        tokenizer = find_tokenizer(tokenizer, folder, name)
     if isinstance(model, CogVLM) and images is not None:
         model.take_images(images)
-    settings = stored_settings(folder, raw)
-    if noted:
-        return _with_chat(model, noted.tokenizer, folder, settings, noted.generation_fields)
-    # Given no config, transformers would look for Jais's or CogVLM's own code.
-    tokenizer = find_tokenizer(tokenizer, folder, name, None if model.in_transformers else config)
-    if path:
-        write_note(path, config, tokenizer, generation_fields())
-    return _with_chat(model, tokenizer, folder, settings)
+    return _with_chat(model, tokenizer, folder, stored_settings(folder, raw), fields)
 
 
 def load_chat(
     name: str | os.PathLike[str], tokenizer: Any = None, images: ImageSource | None = None
 ) -> tuple[Chat, int]:
     """The `chat` and the context length that `load_pretrained` gives, without the weights."""
-    from transformers import AutoConfig
-
-    from drafthead.models.adapter import context_length
-
-    folder = find_folder(name, "model", weights=False)
-    name, raw = lasting_name(name), read_json_object(folder / "config.json")
-    family = family_of(raw)
-    if isinstance(family, str) and family in NATIVE:
-        config = read_config(name, family, raw)
+    name, folder, raw = _checkpoint(name, weights=False)
+    fields: Sequence[str] = ()
+    if _is_native(family := family_of(raw)):
+        config, tokenizer, fields = _describe(name, folder, raw, tokenizer)
     else:
-        try:
+        from transformers import AutoConfig
+
+        with reading_config(name):
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # transformers' validation has no common base class
-            raise InputError(f"The config of {name} is not valid: {first_line(error)}.") from error
-    tokenizer = find_tokenizer(
-        tokenizer, folder, name, config if family in NOT_IN_TRANSFORMERS else None
-    )
-    chat = Chat(tokenizer, generation_of(name, stored_settings(folder, raw))[0])
+        config = config.get_text_config(decoder=True)
+        tokenizer = find_tokenizer(tokenizer, folder, name)
+    stop_ids, _ = generation_of(name, stored_settings(folder, raw), fields)
+    chat = Chat(tokenizer, stop_ids)
     if family == "cogvlm":
         spec = ModelSpec(name, None, config.hidden_size, config.vocab_size)
-        chat = ImageChat(tokenizer, chat.stop_ids, Images({} if images is None else images, spec))
-    return chat, context_length(config.get_text_config(decoder=True))
+        chat = ImageChat(tokenizer, stop_ids, Images({} if images is None else images, spec))
+    return chat, context_length(config)
+
+
+def _checkpoint(name: str | os.PathLike[str], weights: bool) -> tuple[str, Path, dict[str, Any]]:
+    """Its lasting name, its folder and its config.json."""
+    folder = find_folder(name, "model", weights)
+    return lasting_name(name), folder, read_json_object(folder / "config.json")
+
+
+def _is_native(family: object) -> bool:
+    return isinstance(family, str) and family in NATIVE
+
+
+def _describe(name: str, folder: Path, raw: Mapping[str, Any], tokenizer: Any) -> Description:
+    family = family_of(raw)
+
+    def by_transformers() -> Description:
+        config = read_config(name, family, raw)
+        # Given no config, transformers would look for Jais's or CogVLM's own code.
+        given = config if family in NOT_IN_TRANSFORMERS else None
+        found = find_tokenizer(tokenizer, folder, name, given)
+        return Description(config, found, generation_fields())
+
+    is_usual = NATIVE[family] is Llama and tokenizer is None
+    return by_note(folder, by_transformers) if is_usual else by_transformers()
 
 
 def _held(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretrained:

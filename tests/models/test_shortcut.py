@@ -1,4 +1,5 @@
 import json
+import logging
 import shutil
 from types import SimpleNamespace
 
@@ -6,7 +7,7 @@ import pytest
 import torch
 
 from drafthead import InputError
-from drafthead.models import shortcut
+from drafthead.models import noted, pretrained, shortcut
 from drafthead.models.pretrained import load_pretrained
 from tests.helpers import DEVICE, REAL_MODEL, chat_of, run_python, save_tiny_model
 from tests.models.families import packed_logits, random_module, with_tokenizer
@@ -27,7 +28,11 @@ def twice(folder):
 
 
 def is_noted(base):
-    return isinstance(base.chat.tokenizer, shortcut.NotedTokenizer)
+    return isinstance(base.chat.tokenizer, noted.NotedTokenizer)
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def assert_same_text(first, second):
@@ -107,9 +112,54 @@ def test_a_changed_file_or_a_damaged_note_is_not_used(tiny_folder, tmp_path, not
 def test_what_a_note_cannot_hold_is_left_to_transformers(tmp_path, notes):
     rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
     assert not is_noted(twice(save_tiny_model(tmp_path / "m", rope_parameters=rope))[1])
-    path = save_tiny_model(tmp_path / "split") / "tokenizer_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"split_special_tokens": True}))
-    assert not is_noted(twice(path.parent)[1])
+    for setting in ("split_special_tokens", "clean_up_tokenization_spaces"):
+        folder = save_tiny_model(tmp_path / setting)
+        edit(folder / "tokenizer_config.json", **{setting: True})
+        assert not is_noted(twice(folder)[1])
+
+
+def test_a_template_added_in_its_own_folder_is_seen(tiny_folder, tmp_path, notes):
+    folder = shutil.copytree(tiny_folder, tmp_path / "m")
+    twice(folder)
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "default.jinja").write_text("other")
+    assert [base.chat.render(ODD[0]) for base in twice(folder)] == ["other", "other"]
+
+
+def test_a_token_cache_keeps_its_name_where_the_tokenizer_was_saved_truncating(
+    tiny_folder, tmp_path, notes
+):
+    folder = shutil.copytree(tiny_folder, tmp_path / "m")
+    cut = {"direction": "Right", "max_length": 8, "strategy": "LongestFirst", "stride": 0}
+    edit(folder / "tokenizer.json", truncation=cut)
+    usual = load_pretrained(folder, "float32", DEVICE, tokenizer=folder)  # which takes no note
+    assert {base.chat.fingerprint() for base in twice(folder)} == {usual.chat.fingerprint()}
+
+
+@pytest.mark.parametrize("template", ["{{ messages[-1].content.upper() }}", None])
+def test_a_loaded_model_needs_its_folder_no_more(template, tmp_path, notes):
+    first, second = twice(save_tiny_model(tmp_path / "m", template=template))
+    shutil.rmtree(tmp_path / "m")
+    assert is_noted(second)
+    assert_same_text(first, second)
+    for name in ("bos_token", "special_tokens_map", "added_tokens_decoder", "split_special_tokens"):
+        assert getattr(second.chat.tokenizer, name) == getattr(first.chat.tokenizer, name)
+
+
+def test_a_tokenizer_that_fails_on_the_probe_still_loads(tiny_folder, tmp_path, notes):
+    folder = shutil.copytree(tiny_folder, tmp_path / "m")
+    words = {"type": "WordLevel", "vocab": {"<unk>": 0, "<s>": 1, "</s>": 2, "a": 3}}
+    edit(folder / "tokenizer.json", model=words | {"unk_token": "absent"})
+    assert [base.chat.encode_continuations(["a"]) for base in twice(folder)] == [[[3]]] * 2
+
+
+def test_a_model_that_transformers_warns_of_is_not_noted(tiny_folder, notes, monkeypatch):
+    def warning(*arguments, find=pretrained.find_tokenizer):
+        logging.getLogger("transformers.tokenizers").warning("Its pattern is wrong.")
+        return find(*arguments)
+
+    monkeypatch.setattr(pretrained, "find_tokenizer", warning)
+    assert not is_noted(twice(tiny_folder)[1])
 
 
 def test_a_cache_folder_that_cannot_be_made_stops_nothing(tiny_folder, notes):
