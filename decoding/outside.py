@@ -25,16 +25,19 @@ def try_builder(stepper: Stepper) -> None:
 def _faults(tree: Tree, nodes: int, depth: int) -> Iterator[str]:
     if not isinstance(tree, Tree):
         yield f"must return a Tree from build, not a {type(tree).__name__}"
-    parents, depths, mask = (field[0].tolist() for field in (tree.parents, tree.depths, tree.mask))
+    parents, depths, valid, mask = (field[0].tolist() for field in tree[1:])
     if len(parents) > nodes:
         yield f"builds {len(parents)} nodes, but its nodes is {nodes}"
     paths = [[0]]
     for node, parent in enumerate(parents[1:], 1):
-        if not 0 <= parent < node:
+        if not 0 <= parent < (node if valid[node] else len(parents)):
             yield "must put each parent before its children"
-        paths.append([*paths[parent], node])
+        paths.append([*paths[parent], node] if parent < node else [node])
     if (deepest := max(map(len, paths)) - 1) > depth:
         yield f"builds a path of {deepest} tokens, but its depth is {depth}"
-    for path, own_depth, sees in zip(paths, depths, mask, strict=True):
-        if own_depth != len(path) - 1 or [node for node, seen in enumerate(sees) if seen] != path:
+    for node, (path, own_depth, sees) in enumerate(zip(paths, depths, mask, strict=True)):
+        if node and not valid[node]:  # which is then never accepted
+            if not sees[node]:
+                yield "must let an unused slot see itself"
+        elif own_depth != len(path) - 1 or [i for i, seen in enumerate(sees) if seen] != path:
             yield "builds depths or a mask that do not follow from its parents"

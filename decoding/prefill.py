@@ -27,13 +27,13 @@ class Prefiller:
         fitting = (min(n, context) for n in CAPTURED_LENGTHS if n >= len(request.prompt))
         return next(fitting, None) if self._graphs else None
 
-    def _alone(self, count: int) -> bool:
-        """Read alone, a prompt's cache does not depend on what else is in the batch."""
-        return self.stepper.invariant or (self._graphs is not None and count <= MOST_ALONE)
+    def _alone(self, count: int, captured: bool) -> bool:
+        """Read alone, a prompt fits a graph, and its cache does not depend on the others."""
+        return self.stepper.invariant or (captured and count <= MOST_ALONE)
 
     def uncaptured(self, requests: Iterable[Request], rows: int) -> dict[int, tuple[Batch, Work]]:
         """The passes, by length, that a batch of `rows` will want for these and has no graph of."""
-        samples = {self._padded(r): r for r in requests} if self._alone(rows) else {}
+        samples = {self._padded(r): r for r in requests} if self._alone(rows, captured=True) else {}
         passes: dict[int, tuple[Batch, Work]] = {}
         for length, request in samples.items():
             if length and length not in self._captured:
@@ -62,7 +62,7 @@ class Prefiller:
     def _groups(self, requests: Mapping[int, Request]) -> Iterator[list[int]]:
         """Prompts of like length go together, so that little of a pass is padding."""
         rows = sorted(requests, key=lambda row: -len(requests[row].prompt))
-        alone = self._alone(len(rows)) and (self.stepper.invariant or bool(self._captured))
+        alone = self._alone(len(rows), bool(self._captured))
         while rows:
             longest = len(requests[rows[0]].prompt)
             group = rows[: 1 if alone else max(PASS_TOKENS // longest, 1)]

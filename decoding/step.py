@@ -1,7 +1,7 @@
 """The prefill and the step, on tensors whose shapes never depend on their values."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -100,7 +100,8 @@ class Stepper:
             width = (len(self.layers) + 1) * self.model.spec.hidden_size
             features = zeros(path, width, dtype=self.model.dtype)
             positions, head_cache = self._places.repeat(rows, 1), self.head.new_cache(rows, slots)
-            head_cache = head_cache and replace(head_cache, lengths=positions[:, 0])
+            if head_cache is not None:  # in place, for an outside head's may be of any class
+                head_cache.lengths.set_(positions[:, 0])
             unread = Unread(features, zeros(path), positions, zeros(), head_cache)
         text = Text(zeros(slots), cache.lengths, zeros(), done, ends_run)
         return Batch(text, zeros(), zeros(), cache, unread)
@@ -144,6 +145,7 @@ class Stepper:
 
         if self.head and (unread := batch.unread):
             if unread.cache:
+                unread.cache.lengths.zero_()
                 self.head.begin(
                     features, self.model.embed(text.tokens[:, 1:]), positions, unread.cache
                 )

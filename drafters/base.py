@@ -4,6 +4,7 @@ import copy
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -41,7 +42,7 @@ class Drafter(nn.Module, ABC):
     tuned: Sequence[Any] = ()  # the trees that `drafthead tune` stored beside it
     is_frozen = False
     frozen_bias: Tensor | None = None  # of the logits; only `freeze` may set one
-    _rounded: Sequence[Quantized | None] = ()  # by depth; see `drafting_output`
+    _rounded: Mapping[int, Quantized] = {}  # by depth; see `drafting_output`
     token_ids: Tensor | None  # the draft vocabulary: the token that each output row stands for
     _history: Mapping[str, Any] | None = None  # what its config.json says of its training
 
@@ -133,24 +134,28 @@ class Drafter(nn.Module, ABC):
             head.freeze()
             head.is_frozen = True
         on_kernels = model.device.type == "cuda" and ops.uses_triton(model.device)
-        head._rounded = _in_int8(head) if on_kernels and model.dtype != torch.float32 else ()
+        head._rounded = _in_int8(head) if on_kernels and model.dtype != torch.float32 else {}
         return head
 
     def drafting_output(self, depth: int) -> Weight:
         """`output` is most of what a depth reads, so the kernels read a half one in int8."""
-        return (self._rounded[depth] if self._rounded else None) or self.output(depth)
+        return self._rounded.get(depth) or self.output(depth)
 
     def confidence(self, depth: int) -> Confidence:
         return self.calibration[min(depth, len(self.calibration) - 1)]
 
 
-def _in_int8(head: Drafter) -> list[Quantized | None]:
-    """For each depth, with one copy of each matrix. None where the head works it out anew."""
+def _in_int8(head: Drafter) -> dict[int, Quantized]:
+    """By depth, with one copy of each matrix, and none of one that the head works out anew."""
     held = [*head.parameters(), *head.buffers(), *vars(head).values()]
-    outputs = (head.output(depth) for depth in range(head.max_depth or MAX_DEPTH))
-    kept = [matrix if any(matrix is x for x in held) else None for matrix in outputs]
-    rounded = {m: quantize(m.nan_to_num(0, 0, 0), "int8") for m in set(kept) if m is not None}
-    return [None if matrix is None else rounded[matrix] for matrix in kept]
+    outputs = {}
+    with suppress(Exception):  # an outside head may have fewer matrices, and name no max_depth
+        for depth in range(head.max_depth or MAX_DEPTH):
+            matrix = head.output(depth)
+            if any(matrix is x for x in held):
+                outputs[depth] = matrix
+    rounded = {m: quantize(m.nan_to_num(0, 0, 0), "int8") for m in set(outputs.values())}
+    return {depth: rounded[matrix] for depth, matrix in outputs.items()}
 
 
 def reorder(state: State, nodes: Tensor) -> State:

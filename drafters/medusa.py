@@ -13,12 +13,12 @@ from drafthead.drafters.base import Drafter, Sample, State
 from drafthead.errors import require_count
 from drafthead.kernels import ops
 from drafthead.models.base import BaseModel, ModelSpec
-from drafthead.models.cache import KVCache
+from drafthead.models.cache import MAX_DEPTH, KVCache
 
 
 class Medusa(Drafter):
     def __init__(self, base: ModelSpec, *, heads: int, draft_vocab_size: int | None = None) -> None:
-        require_count("drafter.heads", heads, most=32)
+        require_count("drafter.heads", heads, most=MAX_DEPTH)
         super().__init__(base, heads=heads, draft_vocab_size=draft_vocab_size)
         hidden, self.max_depth = base.hidden_size, heads
         self.blocks = nn.ModuleList(nn.Linear(hidden, hidden) for _ in range(heads))

@@ -105,10 +105,11 @@ class BaseModel(ABC):
 
 @torch.no_grad()
 def check_no_overflow(model: BaseModel, prompt: Sequence[int], answer: Sequence[int]) -> None:
-    """Logits that are NaN give token 0, so an fp16 answer that ends in it is read once more."""
-    if model.dtype != torch.float16 or answer[-1] != 0:
+    """Logits that are NaN give token 0, so an fp16 answer is read once more, up to its last."""
+    if model.dtype != torch.float16 or 0 not in answer:
         return
-    tokens = torch.tensor([[*prompt, *answer[:-1]]], device=model.device)
+    last = max(index for index, token in enumerate(answer) if token == 0)
+    tokens = torch.tensor([[*prompt, *answer[:last]]], device=model.device)
     hidden, _ = model.forward(tokens, torch.arange(tokens.shape[1], device=model.device)[None])
     if not hidden[:, len(prompt) - 1 :].isfinite().all():
         raise InputError(

@@ -50,6 +50,21 @@ class Misbuilt(TreeBuilder):
 
 
 @dataclass(frozen=True)
+class Padded(Chain):
+    """Its last slot is unused, and is its own parent."""
+
+    sees_itself: bool = True
+
+    def build(self, head, embed, roots):
+        tree, last = super().build(head, embed, roots), self.depth
+        for field in (tree.valid, tree.mask, tree.depths):
+            field[:, last].zero_()
+        tree.parents[:, last].fill_(last)
+        tree.mask[:, last, last].fill_(self.sees_itself)
+        return tree
+
+
+@dataclass(frozen=True)
 class FixedDepth(TreeBuilder):
     nodes, width, depth, build = 5, 1, 4, None
 
@@ -123,6 +138,15 @@ def test_a_bad_one_is_refused(tiny, settings, lookup, cause):
 def test_one_whose_tree_would_change_the_output_is_refused(tiny, trained_head, settings, cause):
     with pytest.raises(InputError, match=cause):
         Decoder(tiny, trained_head, {"_target_": Misbuilt, **settings})
+
+
+def test_an_unused_slot_need_only_see_itself(tiny, trained_head):
+    prompts, settings = random_prompts(4, 9), {"max_new_tokens": 24, "seed": 0}
+    padded = Decoder(tiny, trained_head, {"_target_": Padded, "depth": 3})
+    chain = Decoder(tiny, trained_head, {"_target_": Chain, "depth": 2})
+    assert padded.generate(prompts, **settings) == chain.generate(prompts, **settings)
+    with pytest.raises(InputError, match="unused slot"):
+        Decoder(tiny, trained_head, {"_target_": Padded, "depth": 3, "sees_itself": False})
 
 
 def test_a_size_that_cannot_be_cut_to_the_head_is_refused(tiny):

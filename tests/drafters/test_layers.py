@@ -42,10 +42,10 @@ def test_each_output_matrix_is_rounded_once_unless_the_head_works_it_out(tiny, m
         random_head(tiny, kind).for_decoding(tiny.model) for kind in ("redrafter_attn", "medusa")
     )
     assert shared.drafting_output(0) is shared.output(0)  # fp32 is left as it is
-    assert len({id(matrix) for matrix in base._in_int8(shared)}) == 1
+    assert len({id(matrix) for matrix in base._in_int8(shared).values()}) == 1
     medusa._rounded = base._in_int8(medusa)
     for depth in range(medusa.max_depth):
         error = medusa.drafting_output(depth).dequantize() - medusa.output(depth)
         assert error.norm() < 0.01 * medusa.output(depth).norm()
     monkeypatch.setattr(shared, "output", lambda depth: depth * shared.lm_head)
-    assert not any(base._in_int8(shared))
+    assert not base._in_int8(shared)

@@ -1,0 +1,67 @@
+import pytest
+import torch
+from torch import nn
+
+from drafthead import Decoder, Drafter
+from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.step import Request
+from drafthead.drafters import base
+from tests.helpers import random_prompts
+
+
+class Slots:
+    """The least that a step needs of a head's cache."""
+
+    def __init__(self, lengths):
+        self.lengths = lengths
+
+    def load(self, rows, other):
+        self.lengths.index_copy_(0, rows, other.lengths)
+
+
+class Watching(Drafter):
+    """It has two output matrices and names no `max_depth`."""
+
+    usual_depth = 2
+
+    def __init__(self, base):
+        super().__init__(base)
+        self.heads = nn.ModuleList(nn.Linear(base.hidden_size, base.vocab_size) for _ in range(2))
+        self.starts = []
+
+    def new_cache(self, batch, slots):
+        return Slots(self.output(0).new_zeros(batch, dtype=torch.int64))
+
+    def begin(self, features, next_embeddings, positions, cache):
+        self.starts.append(torch.stack([cache.lengths, positions[:, 0]]))
+        return (features,), None
+
+    def step(self, state, embeddings, depth, context):
+        return state, state[0]
+
+    def output(self, depth):
+        return self.heads[depth].weight
+
+
+@pytest.fixture
+def stepper(tiny):
+    return Decoder(tiny, Watching(tiny.model.spec), {"nodes": 4, "depth": 2}).engine.stepper
+
+
+@torch.no_grad()
+def test_any_cache_has_the_length_of_the_text_before_the_new_positions(stepper):
+    small = stepper.prefill([Request(ids, 8) for ids in random_prompts(5, 3)], Sampling())
+    stepper.read(small, Sampling())  # again, as a captured prefill is
+    batch = stepper.new_batch(2, 32)
+    batch.load(torch.arange(2, device=stepper.model.device), small)
+    for _ in range(3):
+        stepper.step(batch, Sampling())
+    lengths, firsts = torch.stack(stepper.head.starts, dim=1).tolist()
+    assert lengths == firsts
+    assert lengths[:4] == [[0, 0], [0, 0], [4, 2], [5, 3]]
+
+
+def test_a_head_is_rounded_only_as_deep_as_it_has_matrices(stepper):
+    head = stepper.head
+    head._rounded = base._in_int8(head)
+    assert [head.drafting_output(depth).kind for depth in range(2)] == ["int8"] * 2
