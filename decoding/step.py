@@ -101,7 +101,7 @@ class Stepper:
             features = zeros(path, width, dtype=self.model.dtype)
             positions, head_cache = self._places.repeat(rows, 1), self.head.new_cache(rows, slots)
             if head_cache is not None:  # in place, for an outside head's may be of any class
-                head_cache.lengths.set_(positions[:, 0])
+                head_cache.lengths.set_(positions.untyped_storage(), 0, (rows,), (path,))
             unread = Unread(features, zeros(path), positions, zeros(), head_cache)
         text = Text(zeros(slots), cache.lengths, zeros(), done, ends_run)
         return Batch(text, zeros(), zeros(), cache, unread)

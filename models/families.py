@@ -32,7 +32,7 @@ def embedding_name(family: str) -> str:
 
 
 @contextmanager
-def reading_config(name: str) -> Iterator[None]:
+def parsing_config(name: str) -> Iterator[None]:
     try:
         yield
     except KeyError as error:
@@ -43,7 +43,7 @@ def reading_config(name: str) -> Iterator[None]:
 
 def read_config(name: str, family: str, raw: Mapping[str, Any]) -> Any:
     """A transformers config, which has the sizes under Llama's names."""
-    with reading_config(name):
+    with parsing_config(name):
         config = _config(family, raw)
     if config.hidden_act != (usual := ACTIVATIONS.get(family, "silu")):
         raise InputError(f"{name} uses the activation {config.hidden_act!r}, not {usual}.")

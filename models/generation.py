@@ -54,8 +54,9 @@ def generation_of(
 ) -> Generation:
     stops, penalty = (settings.get(key) for key in APPLIED)
     stop_ids = [] if stops is None else list(stops) if isinstance(stops, list | tuple) else [stops]
-    for stop in stop_ids:  # some configs say "none" with -1
-        require_count(f"Each eos_token_id of {name}", stop, least=-1, most=2**31)
+    stop_ids = [int(s) if isinstance(s, float) and s.is_integer() else s for s in stop_ids]
+    for stop in stop_ids:  # some configs say "none" with a negative one
+        require_count(f"Each eos_token_id of {name}", stop, least=-(2**31), most=2**31)
     require_number(f"The repetition_penalty of {name}", penalty := penalty or 1.0)
 
     unapplied = _unapplied(settings, fields or generation_fields())

@@ -21,8 +21,8 @@ from drafthead.models.families import (
     NOT_IN_TRANSFORMERS,
     context_length,
     family_of,
+    parsing_config,
     read_config,
-    reading_config,
 )
 from drafthead.models.finding import find_folder, find_tokenizer, lasting_name
 from drafthead.models.generation import generation_fields, generation_of, stored_settings
@@ -111,7 +111,7 @@ def load_chat(
     else:
         from transformers import AutoConfig
 
-        with reading_config(name):
+        with parsing_config(name):
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config = config.get_text_config(decoder=True)
         tokenizer = find_tokenizer(tokenizer, folder, name)

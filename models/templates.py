@@ -70,7 +70,7 @@ class Template:
 
     def _keeps(self, probe: Messages, in_parts: bool) -> bool:
         with suppress(InputError):
-            text = _applied(self.tokenizer, probe, True, in_parts)
+            text = _applied(self.tokenizer, probe, True, in_parts).upper()  # some change the case
             return all(each["content"] in text for each in probe if MARK in each["content"])
         return False
 

@@ -91,6 +91,10 @@ def test_a_setting_of_the_wrong_type_is_refused_on_loading(tmp_path, settings):
         load_pretrained(tmp_path)
 
 
+def test_a_stop_token_may_be_negative_or_written_as_a_float():
+    assert json.dumps(generation_of("it", {"eos_token_id": [-100, 2.0]}).stop_ids) == "[-100, 2]"
+
+
 @pytest.mark.parametrize("method", ["generate", "stream"])
 def test_a_callers_setting_that_is_not_supported_is_named(tiny, method):
     call = getattr(Decoder(tiny), method)

@@ -87,6 +87,12 @@ def test_generation_settings_that_are_not_applied_are_named(tmp_path, caplog):
     assert "no_repeat_ngram_size" in caplog.text
 
 
+def test_a_template_that_changes_the_case_keeps_its_roles(tmp_path):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content | lower }}.{% endfor %}"
+    chat = load_pretrained(save_tiny_model(tmp_path, template=template)).chat
+    assert chat.render([{"role": "system", "content": "A"}, *chat_of("B")]) == "system:a.user:b."
+
+
 def test_a_prompt_has_one_bos_with_a_template_or_without(tiny, tmp_path):
     for base in (tiny, load(save_tiny_model(tmp_path, template=None))):
         (ids,) = base.chat.encode_prompts([chat_of("hi", "hello", "more")])
