@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling
@@ -61,10 +61,9 @@ class Transformers:
         self.model = base.model.module or model.to(self.device)
 
     def _generate(self, *args: Any, **settings: Any) -> torch.Tensor:
-        # cuDNN's attention plans anew for each length, which would slow this baseline unfairly.
-        with sdpa_kernel(
-            [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-        ):
+        from drafthead.models.adapter import BACKENDS
+
+        with sdpa_kernel(BACKENDS):  # cuDNN's would slow this baseline unfairly
             return self.model.generate(*args, **settings)
 
     def time(self, prompt: list[int], tokens: int, sampling: Sampling, seed: int) -> Timed:
