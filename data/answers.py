@@ -55,7 +55,8 @@ class Examples:
 
     def _kept(self, conversation: Conversation, answers: Answers) -> Iterator[Example]:
         messages, skipped = conversation.messages, self.tally.skipped
-        asked = full = False
+        # With no question at all, a system message is the prompt.
+        asked, full = messages[0]["role"] == "system" and not _asks(messages), False
         for turn, said in enumerate(messages):
             if said["role"] != "assistant":
                 asked = asked or _asks([said])

@@ -67,6 +67,14 @@ def test_any_template_learns_each_answer_after_decodings_prompt_and_loses_no_tex
     assert tally.skipped == {answers.UNASKED: 1, answers.NO_TEXT: 1}
 
 
+def test_without_a_question_a_system_message_is_the_prompt():
+    chat = chat_with(t.PLAIN)
+    assert spelt(chat, said("s:Rhyme.", "a:Time.")) == [
+        ("<s>[system]Rhyme.</s>\n[assistant]", "Time.</s>")
+    ]
+    assert kept(chat, said("a:Time."))[1].skipped == {answers.UNASKED: 1}
+
+
 def test_the_learned_tokens_are_those_of_a_templates_generation_marks_and_the_stop():
     chat, messages = chat_with(t.MARKED), chat_of("Hi", "Yes.", "More?", "No.")
     whole = chat.tokenizer.apply_chat_template(messages, return_assistant_tokens_mask=True)
