@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import math
 from typing import Any
 
 from drafthead.errors import InputError
@@ -45,7 +46,8 @@ class Unpacked(io.RawIOBase):
         if count := self.ahead.readinto(buffer):
             return count
         self.ahead = io.BytesIO(self.content.read(MAX_RECORD + 1))
-        if self.content.tell() > max(MAX_RECORD, MAX_EXPANSION * self.file.tell()):
+        packed = self.file.tell() if self.file.seekable() else math.inf  # a pipe does not say
+        if self.content.tell() > max(MAX_RECORD, MAX_EXPANSION * packed):
             raise InputError(
                 f"{self.label} expands to more than the limit of {MAX_EXPANSION} times its size; "
                 "unpack it if it is really data."

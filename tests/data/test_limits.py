@@ -4,11 +4,12 @@ import gzip
 import os
 import time
 import tracemalloc
+from threading import Thread
 
 import pytest
 
 from drafthead import InputError
-from drafthead.data.conversations import read_conversations, source_fingerprint
+from drafthead.data.conversations import read_conversations
 from drafthead.data.limits import MAX_NESTING, MAX_RECORD
 from tests.data.saving import Way, parquet, read_back
 
@@ -87,7 +88,7 @@ def test_ten_times_the_data_takes_about_the_same_memory(tmp_path, kind):
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
-def test_a_pipe_cannot_be_a_caches_source(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(InputError, match="is a pipe"):
-        source_fingerprint(tmp_path / "pipe")
+def test_gzip_is_read_from_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    Thread(target=pipe.write_bytes, args=[gzip.compress(b'{"prompt": "a"}')], daemon=True).start()
+    assert [each.messages[0]["content"] for each in read_conversations(pipe)] == ["a"]
