@@ -14,6 +14,7 @@ from drafthead.errors import InputError
 Named = Iterable[tuple[str, Tensor]]
 
 HOLDS = {"apple": "redrafter", "speculators": "eagle3", "trtllm": "redrafter", "gguf": None}
+ONLY = f"only {' and '.join(sorted(set(filter(None, HOLDS.values()))))} heads have outside formats"
 _CODES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int8: "I8"}
 
 
@@ -21,8 +22,7 @@ def check_holds(format_name: str, head: Drafter) -> None:
     kind = kind_of(head)
     if HOLDS[format_name] != kind:
         able = " or ".join(name for name, held in HOLDS.items() if held == kind)
-        kinds = " and ".join(sorted(set(filter(None, HOLDS.values()))))
-        advice = f"export it as {able}" if able else f"only {kinds} heads have outside formats"
+        advice = f"export it as {able}" if able else ONLY
         raise InputError(f"The {format_name} format cannot hold a head of kind {kind}; {advice}.")
 
 

@@ -69,7 +69,7 @@ def _check_free(folder: Path, config: Config) -> None:
 
 
 def _head(config: Config) -> "Drafter | None":
-    from drafthead.export.writing import check_holds
+    from drafthead.export.writing import ONLY, check_holds
     from drafthead.loading import load_head
 
     name, source = config["format"], config["head"]
@@ -77,7 +77,12 @@ def _head(config: Config) -> "Drafter | None":
         if name in ("apple", "speculators"):
             raise InputError(f"The {name} format holds a head; set head= to its folder.")
         return None
-    head = load_head(str(source))
+    try:
+        head = load_head(str(source))
+    except InputError as error:
+        if "set allow_code" not in str(error):  # which would not help, so there is no such key
+            raise
+        raise InputError(f"{source} is a head of its own class; {ONLY}.") from error
     check_holds(name, head)
     return head
 
