@@ -148,11 +148,11 @@ def resolved(config: DictConfig) -> Config:
     from drafthead.models.hardware import pick_device
 
     check_keys(config.model, ("name", "dtype", *MODEL_OPTIONS), "model")
-    for key in PATH_KEYS:  # an unset shell variable, as a rule
-        if OmegaConf.select(config, key) == "":
-            raise InputError(f"{key}= is empty.")
-    pick_device(config.device)  # here, or OmegaConf would bury its error in one of its own
     try:
+        for key in PATH_KEYS:  # an unset shell variable, as a rule
+            if OmegaConf.select(config, key) == "":
+                raise InputError(f"{key}= is empty.")
+        pick_device(config.device)  # here, or OmegaConf would bury its error in one of its own
         return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except OmegaConfBaseException as error:
         raise InputError(f"The config is not valid: {first_line(error)}.") from error

@@ -41,20 +41,25 @@ def _explain(error: HydraException, command: str) -> str:
         return f"Settings are key=value pairs, and {error.override!r} is not one."
     if line.startswith("Ambiguous value"):
         return f"{quoted} has several values: add -m for a sweep, or write a list as [a,b]."
-    if line.startswith("Could not override") and "is not in struct" in str(error.__cause__):
+    is_unknown = "is not in struct" in str(error.__cause__) or "No match in the defaults" in line
+    if line.startswith("Could not override") and is_unknown:
         return _no_such_key(quoted, command)
     return f"The settings are not valid: {line}."
 
 
 def _no_such_key(key: str, command: str) -> str:
-    """Hydra would advise `+key=`, which is refused as well."""
+    """Hydra would advise `+key=`, which is refused as well, but for a class's options."""
     with initialize_config_module("drafthead.configs", version_base="1.3"):
         known = list(_keys(OmegaConf.to_container(compose(command))))  # type: ignore[arg-type]
+    group, _, option = key.partition(".")
+    plus = f"; if its class takes {option}, write +{key}=" * (group == "drafter" and group in known)
     if key in known:
-        return f"{key} is not a setting of the {key.partition('.')[0]} that was chosen."
+        return f"{key} is not a setting of the {group} that was chosen{plus}."
     near = [name for name in known if name.endswith(f".{key}")]
     if near := near or difflib.get_close_matches(key, known, n=1, cutoff=0.8):
         return f"{key} is not a setting; the nearest is {near[0]}."
+    if plus:
+        return f"{key} is not in the drafter's file{plus}."
     return f"{key} is not a setting; --help lists them."
 
 

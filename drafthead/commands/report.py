@@ -38,14 +38,17 @@ def _runs(source: str, named: bool) -> list[tuple[dict[str, Any], dict[str, str]
         raise InputError(
             f"{source.partition('=')[0]} is not a setting; the only one is output_dir."
         )
-    points = [] if (path / NAME).exists() else read_points(path)
+    if (path / NAME).exists() or not (points := read_points(path)):
+        return [(read_results(path), {"run": source})]
     found = [
         (read_results(results), settings)
         for point in points
         for results, settings in evaluations(path, point, swept(points))
     ]
-    own = {"run": source} if named or not found else {}
-    return [(results, own | settings) for results, settings in found or [(read_results(path), {})]]
+    if not found:
+        raise InputError(f"No point of the sweep in {source} was evaluated.")
+    own = {"run": source} if named else {}
+    return [(results, own | settings) for results, settings in found]
 
 
 def _write(sources: list[str], folder: Path) -> None:

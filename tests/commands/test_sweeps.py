@@ -1,11 +1,13 @@
 import csv
 import json
 from collections import Counter
+from dataclasses import asdict
 
 import pytest
 
 from drafthead import load_head, loading
 from drafthead.eval import extras, session
+from drafthead.eval.sweep import Point
 from tests.commands.running import EVAL, TRAIN, assert_one_sentence, command, succeed
 from tests.commands.test_loggers import as_dict, of_kind, offline, records  # noqa: F401
 
@@ -37,6 +39,10 @@ def test_a_sweep_goes_on_past_a_failing_point_and_ends_in_one_table(tiny_folder,
     page = (tmp_path / "again/report.html").read_text("utf-8")
     assert page.count("The settings of tree.nodes=4 lookup=") == 2
     assert_one_sentence(command(tmp_path, "report", "sweep", "outdir=x"), "output_dir")
+    (tmp_path / "sweep/sweep.json").write_text(
+        json.dumps({"format_version": 1, "points": [asdict(Point(0, {}, error="No."))]})
+    )
+    assert_one_sentence(command(tmp_path, "report", "sweep"), "No point", "was evaluated")
     for damage in ('{"format_version": 2}', '{"format_version": 1, "points": [3]}'):
         (tmp_path / "sweep/sweep.json").write_text(damage)
         assert_one_sentence(command(tmp_path, "report", "sweep"), "sweep.json")
