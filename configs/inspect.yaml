@@ -6,7 +6,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-examples: 3 # how many to show, from the first; the counts cover all
+examples: 3 # how many to show, from the first
 
 hydra:
   help:

@@ -1,12 +1,15 @@
 """The corpus that a run trains on: self-written or the user's, cached on disk as tokens."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from tqdm.auto import tqdm
+
 from drafthead.data.answers import AT_BUDGET, Examples, Tally, as_message, listed
 from drafthead.data.cache import UNFINISHED, cache_path
+from drafthead.data.conversations import Conversation
 from drafthead.data.corpus import Corpus, Example
 from drafthead.data.journal import Journal
 from drafthead.data.questions import Asker
@@ -23,6 +26,7 @@ from drafthead.models.templates import Messages
 log = logging.getLogger(__name__)
 
 SAMPLED_TEMPERATURE = 0.9
+PATIENCE = 3  # seconds of reading without a word
 
 
 def prepare_corpus(
@@ -76,19 +80,30 @@ def _cached(path: Path) -> Corpus | None:
     return None
 
 
+def _reading(settings: DataSettings, tally: Tally) -> Iterable[Conversation]:
+    """The user's conversations, with a running count if they take long."""
+    quiet = not log.isEnabledFor(logging.WARNING)  # as it is in all processes but the main one
+    found = settings.read(tally.records)
+    return tqdm(found, "Reading", unit=" conversations", delay=PATIENCE, disable=quiet)
+
+
 def kept_corpus(chat: Chat, context_length: int, settings: DataSettings, tally: Tally) -> Corpus:
     """The user's own answers, which need no weights."""
     examples = _examples(chat, context_length, settings, tally)
-    return Corpus.of(examples.kept(settings.read(tally.records)))
+    return Corpus.of(examples.kept(_reading(settings, tally)))
 
 
 @naming_memory("writing")
-def written_corpus(writer: Writer, settings: DataSettings, tally: Tally) -> Corpus:
-    """The base model's answers, to the user's prompts or to its own."""
+def written_corpus(
+    writer: Writer, settings: DataSettings, tally: Tally, most: int | None = None
+) -> Corpus:
+    """The base model's answers to its own prompts, or to `most` of the user's conversations."""
     chat, tokens = writer.chat, settings.answer_tokens
     examples = _examples(chat, writer.base.model.context_length, settings, tally)
     if settings.path is not None:
-        return Corpus.of(examples.regenerated(settings.read(tally.records), writer, tokens))
+        found = enumerate(_reading(settings, tally))  # all of them, so that they are counted
+        chosen = (conversation for n, conversation in found if most is None or n < most)
+        return Corpus.of(examples.regenerated(chosen, writer, tokens))
 
     def answers(prompts: Sequence[Messages], temperature: float = 0.0) -> list[Example | None]:
         return examples.written([*map(chat.render, prompts)], writer, tokens, temperature)

@@ -68,8 +68,6 @@ def list_files(source: str, split: str | None, subset: str | None) -> list[tuple
 
 
 def file_digest(path: Path, label: str) -> str:
-    if path.is_fifo():
-        raise InputError(f"{label} is a pipe, and training reads its data twice; save it first.")
     with _reading(label), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -1,9 +1,11 @@
 """The settings under `data`."""
 
 import itertools
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from drafthead.data.conversations import Conversation, read_counting
 from drafthead.data.questions import check_mix
@@ -60,3 +62,11 @@ class DataSettings:
         options = (self.split, self.subset, self.columns, self.skip_broken)
         found = read_counting(str(self.path), *options, Counter() if counts is None else counts)
         return itertools.islice(found, self.limit)
+
+    def check_source(self) -> None:
+        """So that a missing or unreadable file fails before the model is fetched."""
+        if self.path is None:
+            return
+        if Path(os.path.expanduser(str(self.path))).is_fifo():  # noqa: PTH111 (see list_files)
+            raise InputError(f"{self.path} is a pipe, and the data is read twice; save it first.")
+        next(self.read())

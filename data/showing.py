@@ -29,7 +29,8 @@ def example_lines(corpus: Corpus, index: int, chat: Chat) -> Iterator[Line]:
             yield style, f"  {label} | {harmless(line)}"
 
 
-def count_lines(corpus: Corpus, tally: Tally) -> Iterator[Line]:
+def count_lines(corpus: Corpus, tally: Tally, sample: int | None = None) -> Iterator[Line]:
+    """With `sample`, the corpus was made of only that many of the conversations."""
     records, tokens = tally.records, corpus.lengths.sum()
     learned = corpus.answer_lengths.sum()
     read = [
@@ -38,6 +39,8 @@ def count_lines(corpus: Corpus, tally: Tally) -> Iterator[Line]:
         ("  broken", records[BROKEN], ""),
         ("  conversations", records[FOUND], ""),
     ]
+    if sample:
+        read.append(("  answered", sample, "only these count below; data.limit=N answers N"))
     made = [
         ("examples", len(corpus), "one for each answer"),
         ("  truncated", tally.truncated.total(), listed(tally.truncated)),

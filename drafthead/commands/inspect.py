@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 KEYS = ("device", "seed", "output_dir", "model", "data", "examples")
+SAMPLE = 32  # conversations of a file that the model answers, unless data.limit says how many
 
 
 def main() -> None:
@@ -26,6 +27,7 @@ def job(config: Config) -> Figures:
     from rich.console import Console
 
     from drafthead.data.answers import Tally
+    from drafthead.data.conversations import FOUND
     from drafthead.data.prepare import require_answers
     from drafthead.data.settings import DataSettings
     from drafthead.data.showing import count_lines, example_lines
@@ -33,20 +35,25 @@ def job(config: Config) -> Figures:
     check_keys(config, KEYS)
     require_count("examples", config["examples"], least=0)
     data, tally = settings_of(DataSettings, config, "data"), Tally()
-    if data.path is not None:
-        next(data.read())  # a missing or unreadable file fails before the model is fetched
-    corpus, chat = _corpus(config, data, tally)
+    data.check_source()
+    most = SAMPLE if data.regenerate and data.limit is None else None
+    corpus, chat = _corpus(config, data, tally, most)
+    sample = most if most and tally.records[FOUND] > most else None
     lines = []
     for index in range(min(config["examples"], len(corpus))):
         lines += [*example_lines(corpus, index, chat), ("", "")]
+    lines += count_lines(corpus, tally, sample)
     console, encoding = Console(highlight=False), sys.stdout.encoding or "utf-8"
-    for style, text in [*lines, *count_lines(corpus, tally)]:
+    for style, text in lines:
         console.out(text.encode(encoding, "backslashreplace").decode(encoding), style=style)
-    require_answers(corpus, data, tally)
+    if sample is None:
+        require_answers(corpus, data, tally)
     return {"examples": len(corpus), "learned_tokens": int(corpus.answer_lengths.sum())}
 
 
-def _corpus(config: Config, data: "DataSettings", tally: "Tally") -> tuple["Corpus", "Chat"]:
+def _corpus(
+    config: Config, data: "DataSettings", tally: "Tally", most: int | None
+) -> tuple["Corpus", "Chat"]:
     """Made afresh, since a cache does not know what was left out of it."""
     from drafthead.data.prepare import kept_corpus, written_corpus
     from drafthead.data.writer import Writer
@@ -57,11 +64,10 @@ def _corpus(config: Config, data: "DataSettings", tally: "Tally") -> tuple["Corp
     if not data.is_written:
         chat, context_length = load_chat(name, model["tokenizer"], model["images"])
         return kept_corpus(chat, context_length, data, tally), chat
-    log.info(
-        "The model writes the answers, as in training; %s.",
-        "data.conversations=N asks for fewer"
-        if data.path is None
-        else "data.limit=N reads fewer records, and data.regenerate=false shows their own answers",
-    )
+    if data.path is None:
+        count, advice = data.conversations, "data.conversations=N asks for fewer"
+    else:
+        count, advice = data.limit or SAMPLE, "data.regenerate=false shows their own answers"
+    log.info("The model answers up to %s conversations, as in training; %s.", f"{count:,}", advice)
     base = load_pretrained(name, model["dtype"], config["device"], **model_options(config))
-    return written_corpus(Writer(base, data.seed, data.batch_size), data, tally), base.chat
+    return written_corpus(Writer(base, data.seed, data.batch_size), data, tally, most), base.chat

@@ -74,7 +74,8 @@ def _train(
 ) -> "Output":
     import torch  # here, like the rest, so that --help need not wait for it
 
-    from drafthead.data.prepare import DataSettings, prepare_corpus
+    from drafthead.data.prepare import prepare_corpus
+    from drafthead.data.settings import DataSettings
     from drafthead.decoding.trees import make_tree
     from drafthead.loading import load_head
     from drafthead.models.hardware import pick_device
@@ -91,8 +92,7 @@ def _train(
     require_count("seed", seed := config["seed"], least=0, most=2**63 - 1)
     device = pick_device(config["device"])
     make_tree(config["tree"], device)
-    if data.path is not None:
-        next(data.read())  # a missing or unreadable file fails before the model is fetched
+    data.check_source()
     name, earlier = config["model"]["name"], None
     if config["init_head"] is not None:
         earlier = load_head(str(config["init_head"]), allow_code=config["allow_code"])
@@ -119,7 +119,7 @@ def _train(
         prepared - started,
         sum(p.numel() for p in head.parameters()) / 1e6,
     )
-    if data.path is not None and not data.regenerate:
+    if not data.is_written:
         log.info("The checks draft your answers, not the model's; eval.py gives decoding's figure.")
     parts = (base.model, head, corpus, tree, settings, loss, optimizer, seed, output)
     best = train(*parts, fine_tune=earlier is not None, processes=processes)

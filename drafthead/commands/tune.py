@@ -21,7 +21,8 @@ def main() -> None:
 
 
 def job(config: Config) -> Figures:
-    from drafthead.data.prepare import DataSettings, prepare_corpus
+    from drafthead.data.prepare import prepare_corpus
+    from drafthead.data.settings import DataSettings
     from drafthead.decoding.tuned import store_tuned
     from drafthead.drafters.tuned import NAME, Setting, Tuned
     from drafthead.eval.session import Session
@@ -37,6 +38,7 @@ def job(config: Config) -> Figures:
         raise InputError(
             "Tuning needs the model's greedy answers, so leave data.sampled and data.regenerate."
         )
+    data.check_source()
     head, base = load_parts(config, Session())
     if head is None:
         raise InputError("Tuned trees are stored with a head, so set head= to its folder.")

@@ -6,7 +6,7 @@ from hydra.utils import get_class
 
 from drafthead.commands import bench
 from drafthead.commands.common import check_keys, settings_of
-from drafthead.data.prepare import DataSettings
+from drafthead.data.settings import DataSettings
 from drafthead.decoding.trees import make_tree
 from drafthead.drafters.base import Drafter
 from drafthead.eval.prompts import BenchSettings

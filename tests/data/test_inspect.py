@@ -1,5 +1,6 @@
 """`drafthead inspect`, and what training makes of the same settings."""
 
+import os
 import re
 import shutil
 
@@ -12,7 +13,7 @@ from drafthead.data.corpus import Corpus
 from drafthead.data.showing import harmless
 from drafthead.eval.prompts import Interview
 from drafthead.models.pretrained import load_chat, load_pretrained
-from tests.commands.running import CHATS, command, succeed, train
+from tests.commands.running import CHATS, assert_one_sentence, command, succeed, train
 from tests.data.templates import DEFAULT_SYSTEM, NO_SYSTEM, chat_with
 from tests.helpers import chat_of, save_tiny_model, write_jsonl
 from tests.models import families
@@ -66,6 +67,28 @@ def test_it_counts_the_tokens_that_training_takes(tiny_folder, tmp_path, source)
     corpus = Corpus.load(*tmp_path.glob("outputs/cache/*"))
     assert (shown["examples"], shown["tokens"]) == (len(corpus), len(corpus.tokens))
     assert shown["learned tokens"] == corpus.answer_lengths.sum()
+
+
+def test_the_model_answers_only_a_sample_of_a_long_file_unless_told(tiny_folder, tmp_path):
+    write_jsonl(tmp_path / "chats.jsonl", [*CHATS * 2, []])
+    for limit, read, answered in ((None, 41, 32), (35, 35, 35)):
+        options = ("data.answer_tokens=4", f"data.limit={limit or 'null'}")
+        shown = counts(inspect(tmp_path, tiny_folder, OWN[0], *options))
+        assert (shown["records"], shown.get("answered")) == (read, None if limit else 32)
+        assert shown["examples"] + shown["answers skipped"] == answered
+
+
+def test_slow_reading_shows_a_count(weightless, tmp_path, monkeypatch):
+    monkeypatch.setattr("drafthead.data.prepare.PATIENCE", 0)
+    write_jsonl(tmp_path / "chats.jsonl", CHATS)
+    assert "20 conversations" in succeed(tmp_path, "inspect", f"model.name={weightless}", *OWN).err
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+@pytest.mark.parametrize("name", ["inspect", "train", "tune"])
+def test_a_pipe_is_refused_before_any_of_it_is_read(tmp_path, name):
+    os.mkfifo(tmp_path / "pipe")
+    assert_one_sentence(command(tmp_path, name, "data.path=pipe"), "pipe is a pipe")
 
 
 def test_a_users_text_can_neither_steer_the_terminal_nor_pass_for_learned(weightless, tmp_path):

@@ -1,6 +1,7 @@
 import pytest
 
-from drafthead.data.prepare import DataSettings, prepare_corpus
+from drafthead.data.prepare import prepare_corpus
+from drafthead.data.settings import DataSettings
 from drafthead.decoding.engine import Engine
 from tests.helpers import chat_of, composed, cut_short, write_jsonl
 

@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 
 from drafthead import InputError
 from drafthead.data import prepare
-from drafthead.data.prepare import DataSettings, prepare_corpus
+from drafthead.data.prepare import prepare_corpus
+from drafthead.data.settings import DataSettings
 from drafthead.decoding.engine import Engine
 from drafthead.models.pretrained import load_pretrained
 from tests.helpers import (
