@@ -27,7 +27,7 @@ import pytest
 import drafthead.commands
 from drafthead.commands import common
 from drafthead.models.pretrained import load_pretrained
-from tests.commands.running import CHATS, command
+from tests.commands.running import CHATS, command, without_pdfs
 from tests.helpers import ROOT, TEMPLATE, random_head, save_tiny_model, write_jsonl
 
 MODEL, SHIPPED = "HuggingFaceTB/SmolLM2-135M-Instruct", "heads/smollm2-135m-instruct"
@@ -113,6 +113,7 @@ class Reader:
             patch.setenv(f"WANDB_{name}", value)
         for kind in ("CACHE", "CONFIG", "DATA", "ARTIFACT"):
             patch.setenv(f"WANDB_{kind}_DIR", str(folder / ".wandb"))
+        without_pdfs(patch)
         cheap = partial(_cheap, common.resolved)
         found = pkgutil.iter_modules(drafthead.commands.__path__, "drafthead.commands.")
         for module in [import_module(each.name) for each in found]:

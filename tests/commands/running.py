@@ -8,6 +8,7 @@ import sys
 from typing import NamedTuple
 
 import pytest
+from matplotlib.figure import Figure
 
 from drafthead import cli
 from tests.helpers import chat_of
@@ -29,6 +30,12 @@ class Outcome(NamedTuple):
     err: str
 
 
+def without_pdfs(patch):
+    """A figure's PDF takes longer than a tiny run. tests/eval/test_report.py saves them."""
+    save = Figure.savefig
+    patch.setattr(Figure, "savefig", lambda self, path: path.suffix == ".pdf" or save(self, path))
+
+
 def command(folder, *arguments):
     """`drafthead ARGUMENTS device=cpu` in `folder`, without a new process's slow start."""
     out, err, status = io.StringIO(), io.StringIO(), 0
@@ -38,6 +45,7 @@ def command(folder, *arguments):
         contextlib.redirect_stderr(err),
     ):
         patch.chdir(folder)
+        without_pdfs(patch)
         patch.setattr(sys, "argv", ["drafthead", *arguments, "device=cpu"])
         patch.setattr(logging.getLogger("drafthead"), "handlers", [])
         try:
