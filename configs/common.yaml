@@ -1,4 +1,4 @@
-# What both commands share. `${by_device:a,b}` is a on a CPU and b on a GPU.
+# What the commands share. `${by_device:a,b}` is a on a CPU and b on a GPU.
 device: auto # cpu, cuda or cuda:N
 seed: 0
 output_dir: null # a new folder under outputs/

@@ -1,4 +1,4 @@
-"""The names of token caches, each a hash of everything that decides the tokens."""
+"""Token caches, each named by a hash of everything that decides the tokens."""
 
 import hashlib
 import json
@@ -8,8 +8,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from drafthead.data.conversations import source_fingerprint, source_suffixes
+from drafthead.data.corpus import Corpus
 from drafthead.data.questions import OPENERS
 from drafthead.data.settings import DataSettings
+from drafthead.errors import InputError
 from drafthead.files import read_json_object
 from drafthead.models.pretrained import Pretrained
 
@@ -35,6 +37,18 @@ def cache_path(base: Pretrained, settings: DataSettings) -> Path:
                     path.with_suffix(suffix),
                 )
     return earlier if earlier.exists() and not path.exists() else path  # a read-only folder
+
+
+def read_cache(path: Path, what: str) -> Corpus | None:
+    """None where it has to be made: it is absent, damaged or of a newer version."""
+    if path.exists():
+        try:
+            corpus = Corpus.load(path)
+            log.info("Using the %s cached in %s.", what, path)
+            return corpus
+        except InputError as error:
+            log.warning("%s It is made again.", error)
+    return None
 
 
 def _first_key(base: Pretrained, settings: DataSettings) -> str:

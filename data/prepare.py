@@ -3,12 +3,11 @@
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from tqdm.auto import tqdm
 
 from drafthead.data.answers import AT_BUDGET, Examples, Tally, as_message, listed
-from drafthead.data.cache import UNFINISHED, cache_path
+from drafthead.data.cache import UNFINISHED, cache_path, read_cache
 from drafthead.data.conversations import Conversation
 from drafthead.data.corpus import Corpus, Example
 from drafthead.data.journal import Journal
@@ -34,7 +33,7 @@ def prepare_corpus(
 ) -> Corpus:
     """The same in every process. Only the main one reads and writes the cache."""
     path = processes.on_main(lambda: cache_path(base, settings))
-    if (cached := processes.on_main(lambda: _cached(path))) is not None:
+    if (cached := processes.on_main(lambda: read_cache(path, "tokens"))) is not None:
         return cached
     make_folder(path.parent)  # before the work, which it would be a pity to lose
     journal, tally = Journal(path.with_suffix(UNFINISHED)), Tally()
@@ -67,17 +66,6 @@ def require_answers(corpus: Corpus, settings: DataSettings, tally: Tally) -> Non
             "data.columns=[prompt,answer]"
         )
     raise InputError(f"{settings.path or 'The self-written text'} has nothing to learn: {cause}.")
-
-
-def _cached(path: Path) -> Corpus | None:
-    if path.exists():
-        try:
-            corpus = Corpus.load(path)
-            log.info("Using the tokens cached in %s.", path)
-            return corpus
-        except InputError as error:
-            log.warning("%s It is made again.", error)
-    return None
 
 
 def _reading(settings: DataSettings, tally: Tally) -> Iterable[Conversation]:

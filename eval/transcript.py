@@ -2,18 +2,17 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
+from drafthead.data.cache import read_cache
 from drafthead.data.corpus import Corpus
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.trees import TreeBuilder
 from drafthead.drafters.base import Drafter
-from drafthead.errors import InputError
 from drafthead.eval.benchmark import Trial, calls
 from drafthead.eval.prompts import Interview, Question
 from drafthead.eval.replay import Replayer
@@ -21,8 +20,6 @@ from drafthead.eval.timing import Timed
 from drafthead.files import make_folder
 from drafthead.kernels.graphs import compile_together
 from drafthead.kernels.mode import CHAINED, PASSING_TREE
-
-log = logging.getLogger(__name__)
 
 BATCH_SIZE = {"cpu": 16, "cuda": 64}
 
@@ -52,13 +49,8 @@ class Transcript:
 
     def _answers(self, questions: Sequence[Question], cache: Path) -> list[Sequence[int]]:
         path = cache / f"answers-{self._key(questions)}.safetensors"
-        if path.exists():
-            try:
-                corpus = Corpus.load(path)
-                log.info("Using the answers cached in %s.", path)
-                return [corpus.example(index)[1] for index in range(len(corpus))]
-            except InputError as error:
-                log.warning("%s It is made again.", error)
+        if (corpus := read_cache(path, "answers")) is not None:
+            return [corpus.example(index)[1] for index in range(len(corpus))]
         make_folder(cache)  # before the work, which it would be a pity to lose
         plain, size = TreeDecoder(self.base), BATCH_SIZE[self.base.model.device.type]
         answers: list[Sequence[int]] = []

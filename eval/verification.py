@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafthead.decoding.decoder import Result, TreeDecoder
+from drafthead.decoding.decoder import TreeDecoder
+from drafthead.decoding.result import Result
 from drafthead.decoding.sampling import Sampling
 from drafthead.errors import require_count, require_number
 from drafthead.eval.benchmark import first_difference

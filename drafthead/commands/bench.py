@@ -15,7 +15,7 @@ from drafthead.commands.common import (
     run,
     settings_of,
 )
-from drafthead.commands.eval import chosen_head
+from drafthead.commands.parts import chosen_head
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.files import set_aside, write_json
 

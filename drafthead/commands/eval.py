@@ -3,15 +3,11 @@
 import logging
 import uuid
 from dataclasses import replace
-from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from omegaconf import OmegaConf
-
 from drafthead.commands.common import (
     COMMON_KEYS,
-    LATEST,
     Config,
     Figures,
     check_keys,
@@ -20,6 +16,7 @@ from drafthead.commands.common import (
     run,
     settings_of,
 )
+from drafthead.commands.parts import load_decoder
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.eval.loggers import LoggerSettings, check_installed, make_logger
 from drafthead.eval.runs import Run
@@ -28,13 +25,8 @@ from drafthead.files import write_json
 if TYPE_CHECKING:
     from drafthead.data.conversations import Conversation
     from drafthead.decoding.sampling import Sampling
-    from drafthead.drafters.base import Drafter
     from drafthead.eval.prompts import BenchSettings
     from drafthead.eval.session import Session
-    from drafthead.loading import Decoder
-    from drafthead.models.pretrained import Pretrained
-
-log = logging.getLogger(__name__)
 
 HEADLINE = ("tokens_per_step", "tokens_per_second", "speedup", "equal_to_plain", "prompts")
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "repetition_penalty")
@@ -137,65 +129,3 @@ def _log(results: Config, config: Config, folder: Path) -> None:
         logger.share_figures(numbers(results))
         groups = results["groups"].items()
         logger.share_table("tasks", [{"task": name, **numbers(row)} for name, row in groups])
-
-
-def load_decoder(config: Config, session: "Session") -> "Decoder":
-    from transformers.utils.logging import disable_progress_bar
-
-    from drafthead.loading import Decoder
-    from drafthead.models.base import check_fits
-
-    disable_progress_bar()
-    head, base = load_parts(config, session)
-    flags = {key: config[key] for key in ("allow_other_base", "lookup", "invariant")}
-    if head is None:
-        return Decoder(base, None, config["tree"], **flags)
-    check_fits(head.base, base.model.spec, config["allow_other_base"])
-    decoder = Decoder(base, session.frozen(head), config["tree"], **flags)
-    decoder.head_parameters = sum(p.numel() for p in head.parameters())  # before any were merged
-    return decoder
-
-
-def load_parts(config: Config, session: "Session") -> tuple["Drafter | None", "Pretrained"]:
-    """The config's head and base model."""
-    head, name = chosen_head(config, session)
-    source = config["model"] | {"name": name, "device": config["device"]}
-    return head, session.base(**source)
-
-
-def chosen_head(config: Config, session: "Session | None" = None) -> tuple["Drafter | None", str]:
-    """The config's head, and its base model's name. Its `head` is set to the one that was taken."""
-    from drafthead.loading import load_head
-
-    source = config["head"] = _head_source(config["head"])
-
-    def load() -> "Drafter | None":
-        return load_head(source, allow_code=config["allow_code"]) if source else None
-
-    head = session.latest("head", (source, config["allow_code"]), load) if session else load()
-    return head, _model_name(config, head)
-
-
-def _head_source(given: object) -> str | None:
-    if given is not None:
-        return None if str(given).lower() == "none" else str(given)
-    if not LATEST.exists():
-        raise InputError(
-            "No head has been trained here yet: train one, or pass head=DIR or head=none."
-        )
-    latest = LATEST.read_text(encoding="utf-8").strip()
-    log.info("Using the latest head, %s.", latest)
-    return latest
-
-
-def _model_name(config: Config, head: "Drafter | None") -> str:
-    if config["model"]["name"] is not None:
-        return str(config["model"]["name"])
-    if head is None:
-        default = files("drafthead.configs") / "model" / "smollm2_135m.yaml"
-        return OmegaConf.create(default.read_text()).name
-    if head.base.name is None:
-        raise InputError(
-            f"The head {config['head']} does not name its base model: set model.name=."
-        )
-    return head.base.name

@@ -7,7 +7,7 @@ import sys
 from functools import partial
 
 from drafthead.commands.common import COMMON_KEYS, Config, Figures, check_keys, model_options, run
-from drafthead.commands.eval import chosen_head
+from drafthead.commands.parts import chosen_head
 from drafthead.errors import InputError, require_flag
 
 SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")

@@ -52,14 +52,13 @@ def _no_such_key(key: str, command: str) -> str:
     with initialize_config_module("drafthead.configs", version_base="1.3"):
         known = list(_keys(OmegaConf.to_container(compose(command))))  # type: ignore[arg-type]
     group, _, option = key.partition(".")
-    plus = f"; if its class takes {option}, write +{key}=" * (group == "drafter" and group in known)
     if key in known:
-        return f"{key} is not a setting of the {group} that was chosen{plus}."
+        return f"{key} is not a setting of the {group} that was chosen."
     near = [name for name in known if name.endswith(f".{key}")]
     if near := near or difflib.get_close_matches(key, known, n=1, cutoff=0.8):
         return f"{key} is not a setting; the nearest is {near[0]}."
-    if plus:
-        return f"{key} is not in the drafter's file{plus}."
+    if group == "drafter" and group in known:
+        return f"{key} is not in the drafter's file; if its class takes {option}, write +{key}=."
     return f"{key} is not a setting; --help lists them."
 
 

@@ -80,7 +80,8 @@ def _train(
     from drafthead.loading import load_head
     from drafthead.models.hardware import pick_device
     from drafthead.models.pretrained import load_pretrained
-    from drafthead.training.loop import TrainSettings, train
+    from drafthead.training.learner import TrainSettings
+    from drafthead.training.loop import train
     from drafthead.training.objective import LossSettings
     from drafthead.training.optimizers import OptimizerSettings
     from drafthead.training.output import Output

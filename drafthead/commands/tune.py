@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from drafthead.commands.common import Config, Figures, check_keys, run, settings_of
-from drafthead.commands.eval import load_parts
+from drafthead.commands.parts import load_parts
 from drafthead.errors import InputError, require_flag
 
 if TYPE_CHECKING:

@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from drafthead.commands.common import Config, Figures, check_keys, output_dir, run, settings_of
-from drafthead.commands.eval import DECODING_KEYS, check_decoding, load_decoder
+from drafthead.commands.eval import DECODING_KEYS, check_decoding
+from drafthead.commands.parts import load_decoder
 from drafthead.errors import InputError
 from drafthead.files import write_json
 
