@@ -27,6 +27,7 @@ train_length: 384 # of each of its examples
 
 head: none
 allow_code: false
+allow_other_base: false
 max_new_tokens: ${by_device:32,128}
 peers: ${by_device:[eager,prompt_lookup],[eager,compiled,prompt_lookup]} # also: assisted
 peer_prompts: 4

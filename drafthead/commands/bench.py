@@ -31,7 +31,8 @@ COUNTS = {"repeats": 1, "context": 1, "batch_size": 1, "train_tokens": 4, "train
 COUNTS |= {"max_new_tokens": 2, "peer_prompts": 1, "fills": 1, "seed": 0}
 LISTS = {"rows": 1, "batch_sizes": 1, "contexts": 0}  # each with its least value
 GROUPS = ("shape", "drafter", "loss", "optimizer", "bench")
-OTHERS = ("parts", "lookup", "head", "allow_code", "peers", "assistant")
+FLAGS = ("allow_code", "allow_other_base")
+OTHERS = ("parts", "lookup", "head", "peers", "assistant", *FLAGS)
 
 
 def main() -> None:
@@ -89,7 +90,8 @@ def checked(config: Config) -> Config:
             raise InputError(f"{key} takes {', '.join(known)}; not {unknown[0]!r}.")
     if "assisted" in config["peers"] and not config["assistant"]:
         raise InputError("The peer assisted needs assistant=, a smaller model with that tokenizer.")
-    require_flag("allow_code", config["allow_code"])
+    for flag in FLAGS:
+        require_flag(flag, config[flag])
     return config
 
 
@@ -124,8 +126,8 @@ class Bench:
         """The head, and the settings of `Decoder.from_pretrained`, which name it by its path."""
         config = dict(self.config)  # bench.json keeps `head` as it was given
         head, name = chosen_head(config)
-        settings = {key: config[key] for key in ("head", "device", "tree", "lookup")}
-        settings |= model_options(config)
+        keys = ("head", "device", "tree", "lookup", "allow_other_base")
+        settings = {key: config[key] for key in keys} | model_options(config)
         return head, settings | {"name": name, "dtype": config["model"]["dtype"]}
 
     @cached_property

@@ -80,9 +80,10 @@ def _head(config: Config) -> "Drafter | None":
     try:
         head = load_head(str(source))
     except InputError as error:
-        if "set allow_code" not in str(error):  # which would not help, so there is no such key
+        cause, _, advice = str(error).rpartition("; ")
+        if "allow_code" not in advice or not cause:  # it would not help, so there is no such key
             raise
-        raise InputError(f"{source} is a head of its own class; {ONLY}.") from error
+        raise InputError(f"{cause}; {ONLY}.") from error
     check_holds(name, head)
     return head
 

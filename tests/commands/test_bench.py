@@ -7,7 +7,7 @@ from drafthead.eval.bench.decoders import lengthened
 from drafthead.eval.bench.steps import _weights
 from drafthead.loading import Decoder
 from tests.commands.running import assert_one_sentence, command, succeed
-from tests.helpers import write_jsonl
+from tests.helpers import save_tiny_model, write_jsonl
 
 SHAPE = {
     "vocab_size": 96,
@@ -46,6 +46,14 @@ def test_peers_and_batches_run_on_a_real_model_and_head(tiny, trained_head, tmp_
     assert [row["tokens/s"] > 0 for row in results["peers"]] == [True] * 5
     assert [row["nodes"] for row in results["batches"]] == [8, 1, 8, 1]
     assert results["batches"][1]["tokens per step"] == 1
+
+
+def test_a_head_is_timed_on_a_fine_tune_as_the_refusal_advises(trained_head, tmp_path):
+    save_head(trained_head, tmp_path / "head")
+    settings = ["head=head", f"model.name={save_tiny_model(tmp_path / 'other', seed=1)}"]
+    settings += ["parts=peers", "peers=[]", "peer_prompts=1", "max_new_tokens=4"]
+    assert "set allow_other_base" in command(tmp_path, "bench", *settings).err
+    assert len(bench(tmp_path, *settings, "allow_other_base=true")["peers"]) == 2
 
 
 def test_start_up_is_timed_in_new_processes(tiny, tmp_path):

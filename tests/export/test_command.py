@@ -52,7 +52,7 @@ def test_a_head_of_its_own_class_is_not_sent_after_allow_code(tiny, tmp_path):
     random_head(tiny).save_pretrained(tmp_path / "mine")
     with editing_config(tmp_path / "mine") as config:
         config["kind"] = "my_heads.Mine"
-    assert "own class; only eagle3 and redrafter" in refusal(tmp_path, "apple", "head=mine")
+    assert "my_heads.Mine; only eagle3 and" in refusal(tmp_path, "apple", "head=mine")
 
 
 def test_an_export_is_replaced_only_on_request(tmp_path):

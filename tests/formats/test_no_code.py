@@ -53,7 +53,8 @@ def outside(tmp_path, mark):
     ids=lambda arguments: arguments[0],
 )
 def test_no_command_imports_a_heads_class_unasked(outside, arguments):
-    assert_one_sentence(command(outside.parent, *arguments, MODEL), CLASS, "allow_code")
+    advice = "outside formats" if arguments[0] == "export" else "allow_code"
+    assert_one_sentence(command(outside.parent, *arguments, MODEL), CLASS, advice)
 
 
 def test_nor_does_a_decoder_or_a_text_for_the_flag(outside):
