@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from drafthead.commands.common import Config, Figures, check_keys, run, settings_of
-from drafthead.commands.eval import load_parts
+from drafthead.commands.parts import load_parts
 from drafthead.errors import InputError, require_flag
 
 if TYPE_CHECKING:
@@ -21,7 +21,8 @@ def main() -> None:
 
 
 def job(config: Config) -> Figures:
-    from drafthead.data.prepare import DataSettings, prepare_corpus
+    from drafthead.data.prepare import prepare_corpus
+    from drafthead.data.settings import DataSettings
     from drafthead.decoding.tuned import store_tuned
     from drafthead.drafters.tuned import NAME, Setting, Tuned
     from drafthead.eval.session import Session
@@ -37,6 +38,7 @@ def job(config: Config) -> Figures:
         raise InputError(
             "Tuning needs the model's greedy answers, so leave data.sampled and data.regenerate."
         )
+    data.check_source()
     head, base = load_parts(config, Session())
     if head is None:
         raise InputError("Tuned trees are stored with a head, so set head= to its folder.")
