@@ -48,7 +48,7 @@ def expand(
     same_in_tree = [True] * len(state)  # parts that no step has changed need no reordering
     for d in range(depth):
         new_state, vectors = head.step(state, embed(tokens.view(batch, -1)), d, roots.context)
-        sharpness, noise = _confidence(head, roots.noise, d, widths[d])
+        sharpness, noise = confidence_at(head, roots.noise, d, widths[d])
         best = ops.top_tokens(
             vectors, k, noise, head.token_ids, sharpness, head.drafting_output(d), head.frozen_bias
         )
@@ -77,7 +77,7 @@ def _follow(parts: list[Tensor], origins: Tensor) -> list[Tensor]:
     ]
 
 
-def _confidence(
+def confidence_at(
     head: Drafter, noise: Noise | None, depth: int, width: int
 ) -> tuple[float, Noise | None]:
     """The sharpness and noise for `top_tokens`. With the base model's noise, the two agree more."""

@@ -18,7 +18,7 @@ from drafthead.eval import pruning
 from drafthead.kernels import ops
 from drafthead.kernels.mode import CHAINED
 from drafthead.kernels.structs import History, Noise, Tree
-from drafthead.kernels.twins.top import GOLDEN, _draw
+from drafthead.kernels.twins.top import GOLDEN, draw_bits
 from drafthead.models.base import BaseModel
 
 
@@ -203,5 +203,5 @@ def _offset(seed: int) -> int:
     A row has one seed, but holds several answers. A seed only picks where its stream starts in
     one cycle of 2**64 states, along which each position moves on by `GOLDEN`.
     """
-    own, zero = _draw(torch.tensor([seed, 0]), 0).tolist()
+    own, zero = draw_bits(torch.tensor([seed, 0]), 0).tolist()
     return ((own - zero) * pow(GOLDEN, -1, 2**64) + 2**63) % 2**64 - 2**63

@@ -11,7 +11,14 @@ from torch import Tensor
 
 from drafthead.errors import InputError
 from drafthead.files import read_json_object
-from drafthead.models.families import OUTPUT, checked, embedding_name, family_of, read_config
+from drafthead.models.families import (
+    OUTPUT,
+    checked,
+    embedding_name,
+    family_of,
+    read_config,
+    require_unquantized,
+)
 from drafthead.models.finding import find_folder
 from drafthead.models.weights import read_weights
 
@@ -53,8 +60,7 @@ def read_checkpoint(source: str | os.PathLike[str], families: tuple[str, ...]) -
         raise InputError(
             f"{name} has the model_type {family!r}; this format takes {', '.join(families)}."
         )
-    if raw.get("quantization_config"):
-        raise InputError(f"{name} is a quantized checkpoint; use the unquantized one.")
+    require_unquantized(name, raw)
     config = read_config(name, family, raw)
     tensors = checked(name, family, config, read_weights(folder))
     return Checkpoint(name, folder, family, config, tensors)

@@ -27,6 +27,11 @@ def family_of(raw: Mapping[str, Any]) -> Any:
     return "cogvlm" if is_cogvlm else raw.get("model_type")
 
 
+def require_unquantized(name: str, raw: Mapping[str, Any]) -> None:
+    if raw.get("quantization_config"):
+        raise InputError(f"{name} is a quantized checkpoint; use the unquantized one.")
+
+
 def embedding_name(family: str) -> str:
     return "transformer.wte.weight" if family == "jais" else "model.embed_tokens.weight"
 

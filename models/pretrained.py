@@ -23,6 +23,7 @@ from drafthead.models.families import (
     family_of,
     parsing_config,
     read_config,
+    require_unquantized,
 )
 from drafthead.models.finding import find_folder, find_tokenizer, lasting_name
 from drafthead.models.generation import generation_fields, generation_of, stored_settings
@@ -74,8 +75,7 @@ def load_pretrained(
     dtype = pick_dtype(dtype, device)
     start_early(device)
     name, folder, raw = _checkpoint(name, weights=True)
-    if raw.get("quantization_config"):
-        raise InputError(f"{name} is a quantized checkpoint; use the unquantized one.")
+    require_unquantized(name, raw)
     family = family_of(raw)
     if images is not None and family != "cogvlm":
         raise InputError(f"Only CogVLM takes images, and {name} is of the type {family!r}.")
