@@ -59,8 +59,7 @@ class Llama(Native):
                 q = self._turn_and_cache(qkv, turn, slots, kv, *self.head_norms[index])
             else:
                 q = ops.rope_and_cache(x, *layer.qkv, norm, angles, kv, cache.lengths)
-            sees = near if self.slides[index] else visible
-            seen = ops.tree_attention(q, kv[0], kv[1], sees, then=layer.gate_up[0])
+            seen = ops.tree_attention(q, kv[0], kv[1], near if self.slides[index] else visible)
             x, squares = self._after_attention(layer, x, seen)
             return x
 

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -25,6 +26,11 @@ def explained(command: str) -> Iterator[None]:
         yield
     except HydraException as error:
         raise InputError(_explain(error, command)) from error
+    except (KeyError, AttributeError) as error:
+        key = getattr(error, "key", None) or next(iter(error.args), None)
+        if f"~{key}" not in sys.argv:
+            raise
+        raise InputError(f"{key} is needed, so leave out ~{key}.") from error
     finally:
         del os.environ[RAISE]
 

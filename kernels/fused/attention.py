@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from drafthead.kernels.fused.attention_backward import attention_gradients
-from drafthead.kernels.fused.attention_forward import FETCHED, attend, merge_splits
+from drafthead.kernels.fused.attention_forward import attend, merge_splits
 from drafthead.kernels.fused.common import (
     dot_precision,
     needs_grad,
@@ -17,15 +17,13 @@ from drafthead.kernels.fused.common import (
     unit_stride,
 )
 from drafthead.kernels.fused.launch import launch
-from drafthead.kernels.mode import CHAINED, INVARIANT
-from drafthead.kernels.quantized import Weight
+from drafthead.kernels.mode import INVARIANT
 from drafthead.kernels.structs import Visible
 
 SLOTS_PER_SPLIT = 256
 UNSPLIT_SLOTS = 1024  # up to here, one pass costs less than a second launch to merge splits
 ENOUGH_PROGRAMS = 256
 AHEAD = 512
-FETCHERS = 128  # programs, where all but a few only fetch the next weight
 
 
 class Tiles(NamedTuple):
@@ -53,18 +51,9 @@ def _splits(programs: int, slots: int) -> int:
     return max(min(slots // SLOTS_PER_SPLIT, ENOUGH_PROGRAMS // programs), 1)
 
 
-def _to_fetch(weight: Weight | None) -> Tensor | None:
-    """A small weight's bytes. In a larger model, fetching costs more than it saves."""
-    if not (CHAINED and isinstance(weight, Tensor) and weight.is_contiguous()):
-        return None
-    fits = FETCHERS * FETCHED.value <= weight.nbytes <= 8 << 20 and weight.data_ptr() % 16 == 0
-    return weight.view(torch.uint8) if fits else None
-
-
 def _forward(
-    q: Tensor, keys: Tensor, values: Tensor, visible: Visible, own: Tensor | None,
-    then: Weight | None = None, training: bool = False,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    q: Tensor, keys: Tensor, values: Tensor, visible: Visible, own: Tensor | None, training: bool
+) -> tuple[Tensor, Tensor | None]:
     """The output and, in training, the log of each query's softmax denominator."""
     (batch, nodes, heads, size), (_, kv_heads, slots, _) = q.shape, keys.shape
     q, keys, values = unit_stride(q), unit_stride(keys), unit_stride(values)
@@ -82,9 +71,6 @@ def _forward(
         queries = group * min(block_q // group, tiles.slots // window)
     grid = (batch * kv_heads, triton.cdiv(nodes * group, queries))
     splits = 1 if training else _splits(math.prod(grid), slots)
-    fetched = _to_fetch(then) if batch * nodes * splits == 1 and not window else None
-    if fetched is not None:
-        grid = grid[0], max(grid[1], FETCHERS // grid[0])
 
     parts = out = q.new_empty(q.shape)
     log_sums = None
@@ -95,7 +81,7 @@ def _forward(
     launch(
         attend, (*grid, splits), q, keys, values, end,
         *(None if x is None else x.contiguous() for x in (first, recent, own)), parts, log_sums,
-        fetched, *q.stride()[:3], *keys.stride()[:3], *values.stride()[:3], *end.stride(),
+        *q.stride()[:3], *keys.stride()[:3], *values.stride()[:3], *end.stride(),
         nodes, 0 if own is None else own.shape[2], slots, math.log2(math.e) / math.sqrt(size),
         window, UNSPLIT_SLOTS if INVARIANT else 0, kv_heads, group, size, queries,
         block_q, tiles.slots, block_d, dot_precision(q), tiles.warps if tiles.lanes else 0,
@@ -126,15 +112,10 @@ class _Attention(torch.autograd.Function):
 
 
 def tree_attention(
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    visible: Visible,
-    own: Tensor | None = None,
-    then: Weight | None = None,
+    q: Tensor, keys: Tensor, values: Tensor, visible: Visible, own: Tensor | None = None
 ) -> Tensor:
     if not needs_grad(q, keys, values, own):
-        return _forward(q, keys, values, visible, own, then)[0]
+        return _forward(q, keys, values, visible, own, training=False)[0]
     if visible.recent is not None:
         raise ValueError("attention over a tree has no gradient")
     return _Attention.apply(q, keys, values, own, visible)

@@ -9,15 +9,13 @@ import triton
 import triton.language as tl
 
 from drafthead.kernels.fused.common import Int, sum_of_lanes
-from drafthead.kernels.fused.launch import follow, prefetch, prefetch_range, wait
-
-FETCHED = tl.constexpr(16384)  # the bytes of `then` that each idle program fetches
+from drafthead.kernels.fused.launch import follow, prefetch, wait
 
 
 @triton.jit(do_not_specialize=["nodes", "owned", "end_row", "end_node", "capacity"])
 def attend(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, ends: tl.tensor, firsts: tl.tensor,
-    recent: tl.tensor, own: tl.tensor, out: tl.tensor, log_sums: tl.tensor, then: tl.tensor,
+    recent: tl.tensor, own: tl.tensor, out: tl.tensor, log_sums: tl.tensor,
     q_row: Int, q_node: Int, q_head: Int, k_row: Int, k_head: Int, k_slot: Int,
     v_row: Int, v_head: Int, v_slot: Int, end_row: Int, end_node: Int,
     nodes: Int, owned: Int, capacity: Int, scale: float, WINDOW: tl.constexpr, SPAN: tl.constexpr,
@@ -25,12 +23,6 @@ def attend(
     BLOCK_Q: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, PRECISION: tl.constexpr,
     LANES: tl.constexpr, AHEAD: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    if then is not None:
-        then += (tl.program_id(0) + tl.num_programs(0) * tl.program_id(1)) * FETCHED
-        if tl.program_id(1) * QUERIES >= nodes * GROUP:  # a program that only fetches
-            wait(CHAINED)
-            prefetch_range(then, tl.full([], FETCHED, tl.int32), CHAINED)
-            return
     row = (tl.program_id(0) // KV_HEADS).to(tl.int64)
     kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
     split, splits = tl.program_id(2), tl.num_programs(2)

@@ -54,17 +54,6 @@ def prefetch(pointers: tl.tensor, CHAINED: tl.constexpr) -> None:
         )
 
 
-@triton.jit
-def prefetch_range(start: tl.tensor, count: tl.tensor, CHAINED: tl.constexpr) -> None:
-    """The same for `count` bytes, which the copy engine fetches. Both are multiples of 16."""
-    if CHAINED:
-        tl.inline_asm_elementwise(
-            "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
-            " @first cp.async.bulk.prefetch.L2.global [$1], $2; }",
-            "=&r,l,r", [start, count], tl.int32, False, 1,
-        )  # fmt: skip
-
-
 @cache
 def _can_chain(device: int) -> bool:
     return torch.cuda.get_device_capability(device) >= (9, 0)

@@ -8,22 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.kernels.mode import INVARIANT
-from drafthead.kernels.quantized import Weight
 from drafthead.kernels.structs import Visible
 
 
 def tree_attention(
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    visible: Visible,
-    own: Tensor | None = None,
-    then: Weight | None = None,
+    q: Tensor, keys: Tensor, values: Tensor, visible: Visible, own: Tensor | None = None
 ) -> Tensor:
     """q [B, N, heads, D] over keys and values [B, KV heads, S, D]. A query sees at least one.
 
     `own` [B, N, M, 2, KV heads, D] gives each query M more keys and values that only it sees.
-    `then` is a weight that will be read soon, which a kernel may fetch while the memory is idle.
     """
     if INVARIANT:
         return _one_by_one(q, keys, values, visible)

@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from drafthead.kernels import ops
-from drafthead.kernels.mode import CHAINED, INVARIANT
+from drafthead.kernels.mode import INVARIANT
 from drafthead.kernels.structs import Visible
 from tests.helpers import DEVICE
 from tests.kernels.compare import (
@@ -111,11 +111,3 @@ def test_own_keys_count_once_when_the_context_is_split():
     q, (keys, values), own = randn(1, 2, 2, 16), randn(2, 1, 1, 2100, 16), randn(1, 2, 5, 2, 1, 16)
     args = (q, keys, values, Visible(torch.tensor([[9, 9]], device=DEVICE)), own)
     assert_near(fused(ops.tree_attention, *args), twin(ops.tree_attention, *args), torch.float32)
-
-
-def test_fetching_the_next_weight_changes_no_result():
-    q, (keys, values) = randn(1, 1, 9, 64), randn(2, 1, 3, 40, 64)
-    args = (q, keys, values, Visible(torch.tensor([[33]], device=DEVICE)))
-    with CHAINED.on():
-        fetching = fused(ops.tree_attention, *args, None, randn(1024, 512))
-        assert torch.equal(fetching, fused(ops.tree_attention, *args))
