@@ -172,7 +172,7 @@ def test_a_prompt_longer_than_the_context_gets_one_sentence(tmp_path, head):
         ("eval", "tree=beam tree.nodes=4", "tree.nodes is not a setting of the tree that"),
         ("eval", "tree.nodes=4,8", "add -m for a sweep"),
         ("eval", "outputs/run", "key=value pairs"),
-        ("eval", "~report", "leave out ~report"),
+        ("eval", "~tree", "leave out ~tree"),
         ("eval", "bench.split=a(b", "needs quotes"),
     ],
 )
