@@ -18,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from drafthead.commands.mistakes import explained
+from drafthead.commands.mistakes import explained, naming_deleted_keys
 from drafthead.commands.sweeps import Note, Notes, conclude
 from drafthead.errors import InputError, first_line
 from drafthead.eval.sweep import Point
@@ -68,7 +68,7 @@ def run(name: str, job: Callable[[Config], Figures]) -> None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             _run_point(job, config, _root(config.output_dir, name), notes)
             return
-        with _one_sentence():  # inside Hydra, which would print a traceback
+        with _one_sentence(), naming_deleted_keys():  # inside Hydra, which would print a traceback
             job(resolved(config))
 
     _set_up(started)
@@ -122,8 +122,9 @@ def _run_point(
     note = Note(root, replace(point, error="It did not finish."))
     notes.leave(note)
     try:
-        settings = resolved(config)
-        point = replace(point, figures=job(settings))
+        with naming_deleted_keys():
+            settings = resolved(config)
+            point = replace(point, figures=job(settings))
         note = replace(note, logger=settings.get("logger"), report=settings.get("report", True))
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)

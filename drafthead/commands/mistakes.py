@@ -26,13 +26,20 @@ def explained(command: str) -> Iterator[None]:
         yield
     except HydraException as error:
         raise InputError(_explain(error, command)) from error
+    finally:
+        del os.environ[RAISE]
+
+
+@contextmanager
+def naming_deleted_keys() -> Iterator[None]:
+    """Hydra lets `~key` delete any key, and a job would fail only where it reads that one."""
+    try:
+        yield
     except (KeyError, AttributeError) as error:
         key = getattr(error, "key", None) or next(iter(error.args), None)
         if f"~{key}" not in sys.argv:
             raise
         raise InputError(f"{key} is needed, so leave out ~{key}.") from error
-    finally:
-        del os.environ[RAISE]
 
 
 def _explain(error: HydraException, command: str) -> str:
