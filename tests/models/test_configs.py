@@ -1,6 +1,6 @@
 """A config.json in any spelling gives transformers' logits or a refusal, and never a default."""
 
-import re
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -16,6 +16,8 @@ from tests.models import families
 from tests.models.families import TREE, check_logits, check_tree_pass, module_logits, random_module
 from tests.models.test_llama import ORIGINAL, ROPES
 
+# transformers 5.17 fails on that config itself, before any check of ours.
+NESTED_THETA = "not valid" if version("transformers").startswith("5.17.") else "rope_theta"
 EVERY_ROPE = ROPES | {
     "default": {},
     "longrope": {"short_factor": [1.0, 2.0, 3.0, 4.0], "long_factor": [9.0] * 4, **ORIGINAL},
@@ -92,7 +94,7 @@ def test_an_unusual_config_gives_transformers_logits(saved, family, changes, pat
         ("llama", rope("linear", factor=0), "rope's factor"),
         ("llama", {"rope_theta": 0}, "rope_theta"),
         ("llama", {"rope_theta": "500"}, "rope_theta"),
-        ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 50.0}}}, "theta|not valid"),
+        ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 50.0}}}, NESTED_THETA),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
         ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
@@ -103,7 +105,7 @@ def test_a_config_that_would_run_wrongly_is_refused_on_both_paths(saved, family,
     folder = saved(family, changes)
     with pytest.raises(InputError) as caught:
         load(folder, Native)
-    assert re.search(named, str(caught.value).replace(str(folder), ""))
+    assert named in str(caught.value).replace(str(folder), "")
     with pytest.raises(InputError):
         load(folder, Adapter)
 
