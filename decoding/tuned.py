@@ -1,19 +1,12 @@
 """Which of a head's tuned trees serves a call. `tree=auto` prefers it to its own rule."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from drafthead.decoding.auto import SHORT_TEXT
 from drafthead.drafters.base import Drafter
-from drafthead.drafters.tuned import ANY, Setting, Tuned, read_tuned, write_tuned
-
-
-def store_tuned(folder: Path, tuned: Tuned) -> None:
-    """It takes the place of an earlier tree for the same setting, and of no other."""
-    others = [other for other in read_tuned(folder) if other.setting != tuned.setting]
-    write_tuned(folder, [*others, tuned])
+from drafthead.drafters.tuned import ANY, Setting
 
 
 def tuned_sizes(

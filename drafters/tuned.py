@@ -85,3 +85,9 @@ def damaged(folder: Path, error: Exception) -> InputError:
 
 def write_tuned(folder: Path, trees: Sequence[Tuned]) -> None:
     write_json(folder / NAME, {"format_version": FORMAT_VERSION, "trees": list(map(asdict, trees))})
+
+
+def store_tuned(folder: Path, tuned: Tuned) -> None:
+    """It takes the place of an earlier tree for the same setting, and of no other."""
+    others = [other for other in read_tuned(folder) if other.setting != tuned.setting]
+    write_tuned(folder, [*others, tuned])

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from drafthead import Decoder, InputError
+from drafthead import Decoder, InputError, load_head
 from drafthead.decoding.trees import Roots, make_tree
+from drafthead.drafters.tuned import Setting, Tuned, store_tuned
 from tests.commands.running import assert_one_sentence, command
 from tests.helpers import DEVICE, random_head, random_prompts
 
@@ -146,3 +147,12 @@ def test_medusa_drafts_no_deeper_than_it_has_heads(tiny, caplog):
     assert (decoder.tree.width, decoder.tree.depth) == (48, 2)
     assert len(caplog.records) == 2
     assert_decodes_as_plain(decoder)
+
+
+@pytest.mark.parametrize("size", [{"nodes": 1025}, {"width": 65}, {"depth": 33}], ids=str)
+def test_a_tuned_tree_past_the_limits_is_refused_whatever_batch_it_is_for(tiny, tmp_path, size):
+    random_head(tiny).save_pretrained(tmp_path)
+    sizes = {"nodes": 8, "width": 2, "depth": 2} | size
+    store_tuned(tmp_path, Tuned(Setting("any", "float32", 7, False), **sizes, text_length=9))
+    with pytest.raises(InputError, match=rf"tuned_trees\.json is damaged .*{min(size.values())}"):
+        load_head(tmp_path)

@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from drafthead import Decoder, load_head
-from drafthead.decoding.tuned import store_tuned
-from drafthead.drafters.tuned import NAME, Setting, Tuned, read_tuned
+from drafthead.drafters.tuned import NAME, Setting, Tuned, read_tuned, store_tuned
 from drafthead.models.pretrained import load_pretrained
 from tests.commands.running import succeed
 from tests.helpers import DEVICE
