@@ -48,10 +48,7 @@ def expand(
     same_in_tree = [True] * len(state)  # parts that no step has changed need no reordering
     for d in range(depth):
         new_state, vectors = head.step(state, embed(tokens.view(batch, -1)), d, roots.context)
-        sharpness, noise = confidence_at(head, roots.noise, d, widths[d])
-        best = ops.top_tokens(
-            vectors, k, noise, head.token_ids, sharpness, head.drafting_output(d), head.frozen_bias
-        )
+        best = best_children(head, vectors, k, roots.noise, d, widths[d])
         log_probs, children = (x.view(trees, widths[d], k) for x in best)
         frontier, origins, tokens = ops.grow(pool, start, frontier, log_probs, children, width)
         start += widths[d] * k
@@ -77,12 +74,13 @@ def _follow(parts: list[Tensor], origins: Tensor) -> list[Tensor]:
     ]
 
 
-def confidence_at(
-    head: Drafter, noise: Noise | None, depth: int, width: int
-) -> tuple[float, Noise | None]:
-    """The sharpness and noise for `top_tokens`. With the base model's noise, the two agree more."""
-    if noise is None:
-        return head.confidence(depth).greedy, None
-    of_logits, of_noise = head.confidence(depth).weights(noise.temperature)
-    positions = (noise.positions[..., None].expand(-1, -1, width) + depth).flatten(1)
-    return of_noise, Noise(of_noise / of_logits, noise.seeds, positions)
+def best_children(
+    head: Drafter, vectors: Tensor, k: int, noise: Noise | None, depth: int, width: int
+) -> tuple[Tensor, Tensor]:
+    """Log-probabilities and tokens [B, R * width, k]. With the base model's noise, more agree."""
+    sharpness, output = head.confidence(depth).greedy, head.drafting_output(depth)
+    if noise is not None:
+        of_logits, sharpness = head.confidence(depth).weights(noise.temperature)
+        positions = (noise.positions[..., None].expand(-1, -1, width) + depth).flatten(1)
+        noise = Noise(sharpness / of_logits, noise.seeds, positions)
+    return ops.top_tokens(vectors, k, noise, head.token_ids, sharpness, output, head.frozen_bias)

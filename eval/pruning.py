@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from drafthead.decoding.expansion import Embed, Roots, confidence_at, new_pool
+from drafthead.decoding.expansion import Embed, Roots, best_children, new_pool
 from drafthead.decoding.trees import BestFirst, TreeBuilder
 from drafthead.drafters.base import Drafter, State, reorder
 from drafthead.kernels import ops
@@ -82,8 +82,5 @@ def _children(
     state = reorder(roots.state, places[None])
     state, vectors = head.step(state, embed(tokens[None]), depth, roots.context)
     noise = roots.noise and roots.noise._replace(positions=roots.noise.positions[:, owners])
-    sharpness, noise = confidence_at(head, noise, depth, 1)
-    log_probs, children = ops.top_tokens(
-        vectors, k, noise, head.token_ids, sharpness, head.drafting_output(depth), head.frozen_bias
-    )
+    log_probs, children = best_children(head, vectors, k, noise, depth, 1)
     return state, log_probs[0], children[0]

@@ -1,11 +1,9 @@
 """Capturing work as a CUDA graph, so that the host launches it in one call."""
 
 import gc
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, partial
 
 import torch
 
@@ -63,16 +61,3 @@ def compile_together(works: list[Work], device: torch.device) -> None:
         with torch.cuda.device(device), rehearsal():
             for work in works:
                 work()
-
-
-@cache
-def start_early(device: torch.device) -> None:
-    """On other threads, while a model loads: CUDA's context, and Triton's hash of its own files."""
-    if device.type == "cuda" and uses_triton(device):
-        from triton.runtime import cache as kernel_cache
-
-        for work in (
-            partial(torch.cuda.synchronize, device),
-            getattr(kernel_cache, "triton_key", None),
-        ):
-            threading.Thread(target=work).start()

@@ -11,8 +11,8 @@ import torch
 
 from drafthead.errors import InputError
 from drafthead.files import read_json_object
-from drafthead.kernels.graphs import start_early
 from drafthead.kernels.quantized import LARGEST
+from drafthead.kernels.warmup import warming
 from drafthead.memory import naming_memory
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.chat import Chat
@@ -73,7 +73,19 @@ def load_pretrained(
         return _held(name, dtype, device, tokenizer)
     device = pick_device(device)
     dtype = pick_dtype(dtype, device)
-    start_early(device)
+    with warming(device):
+        return _read(name, dtype, device, quant, tokenizer, images, device_map)
+
+
+def _read(
+    name: str | os.PathLike[str],
+    dtype: torch.dtype,
+    device: torch.device,
+    quant: str | None,
+    tokenizer: Any,
+    images: ImageSource | None,
+    device_map: str | None,
+) -> Pretrained:
     name, folder, raw = _checkpoint(name, weights=True)
     require_unquantized(name, raw)
     family = family_of(raw)

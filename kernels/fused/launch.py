@@ -5,7 +5,8 @@ it calls `wait`, it reads nothing but weights, and writes nothing.
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,7 +22,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from drafthead.kernels.mode import CHAINED
 
 LINE = tl.constexpr(128)  # bytes in a cache line
-_rehearsed: ContextVar[list[Any] | None] = ContextVar("rehearsed", default=None)
+_rehearsed: ContextVar[dict[Hashable, Any] | None] = ContextVar("rehearsed", default=None)
 
 
 @triton.jit
@@ -65,9 +66,20 @@ def launch(kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None
     chained = on_gpu and bool(CHAINED) and _can_chain(torch.cuda.current_device())
     options |= {"CHAINED": chained, "launch_pdl": chained}
     if on_gpu and (rehearsed := _rehearsed.get()) is not None:
-        rehearsed.append(kernel.run(*args, grid=grid, warmup=True, **options))
+        key = id(kernel), _outline(args), _outline(tuple(options.items()))
+        if key not in rehearsed:  # every layer asks for the same kernels
+            rehearsed[key] = kernel.run(*args, grid=grid, warmup=True, **options)
     else:
         kernel[grid](*args, **options)
+
+
+def _outline(argument: Any) -> Hashable:
+    """All of it that can decide which kernel is compiled."""
+    if isinstance(argument, tuple):
+        return tuple(map(_outline, argument))
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.data_ptr() % 16
+    return argument
 
 
 class _ZeroedMemory(TorchFunctionMode):
@@ -83,16 +95,21 @@ class _ZeroedMemory(TorchFunctionMode):
 @contextmanager
 def rehearsal() -> Iterator[None]:
     """Inside, kernels are not run but compiled, on all cores. Every result is meaningless."""
-    kernels: list[Any] = []
-    device, token = torch.cuda.current_device(), _rehearsed.set(kernels)
-    threads = min(os.cpu_count() or 1, 16)
+    kernels: dict[Hashable, Any] = {}
+    device, token, passed = torch.cuda.current_device(), _rehearsed.set(kernels), threading.Event()
+
+    def begin() -> None:
+        passed.wait()  # or every PyTorch call of the pass would queue for the GIL behind them
+        torch.cuda.set_device(device)
+
     try:
-        with ThreadPoolExecutor(
-            threads, initializer=torch.cuda.set_device, initargs=(device,)
-        ) as pool:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16), initializer=begin) as pool:
             with triton.AsyncCompileMode(pool, ignore_errors=True), _ZeroedMemory():
-                yield
-            compiled = {k.result() if hasattr(k, "result") else k for k in kernels}
+                try:
+                    yield
+                finally:
+                    passed.set()
+            compiled = {k.result() if hasattr(k, "result") else k for k in kernels.values()}
             list(pool.map(lambda kernel: kernel.run, compiled))  # which builds their launchers
     finally:
         _rehearsed.reset(token)

@@ -35,6 +35,7 @@ class Layout(Plan):
 
     width: int = 0
     inner: int = 0
+    stored: int = 0  # the length of a row of the weight, in which int4 is packed and padded
     half: int = 0  # if not 0, column i goes with column i + half, in blocks of twice that
     rest: int = 0  # on the skinny path, a second piece of the inner axis, after `depth`
     squares: int = 0  # parts in which the norm's sum is given
@@ -53,21 +54,22 @@ class Layout(Plan):
 @cache
 def _layout(plan: Plan, job: Job, half: int, squares: int, device: torch.device) -> Layout:
     inner, int4 = job.inner, job.quantized == "int4"
-    depth, rest = 2 * GROUP if int4 else max(plan.depth, 16), 0
+    depth, rest = 2 * GROUP if int4 and plan.path == "tiled" else max(plan.depth, 16), 0
     if plan.path == "skinny":  # two powers of two cover most sizes with little padding
         least = 16 * plan.warps
         depth = max(padded(inner + 1) // 2, least)
         rest = padded(inner - depth, least) if inner > depth else 0
+    stored = triton.cdiv(inner, 2 * GROUP) * GROUP if int4 else inner
     stage_bytes = (plan.rows + plan.cols) * depth * (4 if job.exact else 2)
     fitted = replace(
         plan,
         depth=depth,
         stages=max(min(plan.stages, (shared_memory(device) - 8192) // stage_bytes), 1),
-        ahead=0 if int4 or plan.splits > 1 else min(plan.ahead, inner),
+        ahead=0 if plan.splits > 1 else min(plan.ahead, stored),
     )
     precision = "ieee" if job.exact else "tf32"
     shape: dict[str, Any] = {"width": job.width, "inner": inner, "half": half, "rest": rest}
-    shape |= {"squares": squares, "int4": int4, "compiled": device.type == "cuda"}
+    shape |= {"stored": stored, "squares": squares, "int4": int4, "compiled": device.type == "cuda"}
     return Layout(**vars(fitted), **shape, precision=precision)
 
 

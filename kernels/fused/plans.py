@@ -19,10 +19,10 @@ INVARIANT_ROWS = 64  # every product is planned as if it had so many, and so sum
 
 @dataclass(frozen=True)
 class Plan:
-    path: str  # matvec, skinny, tiled or blas; parts for the epilogue of a finished product
+    path: str  # matvec, words, skinny, tiled or blas; parts for a finished product's epilogue
     rows: int = 1
     cols: int = 1
-    depth: int = 1  # of the inner axis at a time
+    depth: int = 1  # of the inner axis at a time; on the path "words", in bytes
     warps: int = 4
     stages: int = 1
     splits: int = 1  # programs that share one tile's inner axis
@@ -51,8 +51,8 @@ def choose(job: Job) -> Plan:
     if INVARIANT:
         job = job._replace(rows=INVARIANT_ROWS)
     rows, width, inner = job[:3]
-    if rows == 1 and not job.scored and job.quantized != "int4":
-        return _matvec(job)
+    if rows == 1 and not job.scored:
+        return _quantized_matvec(job) if job.quantized else _matvec(job)
     if job.exact:
         ours = job.persistent or INVARIANT
         return Plan("tiled", 16, 32, 32, stages=2, folds=True) if ours else BLAS
@@ -75,15 +75,31 @@ def choose(job: Job) -> Plan:
 def _matvec(job: Job) -> Plan:
     _, width, inner = job[:3]
     cols, depth, warps = 4, 2048, 4
-    if job.quantized:
-        cols, depth, warps = 8, 256, 1
-    elif inner <= 1024:
+    if inner <= 1024:
         depth, warps = 1024, 1 if width >= 2048 else 2
     elif width * inner <= SMALL and inner <= 2048:
         cols = 8
     elif inner <= 4096:
         depth, warps = (4096, 8) if width >= 16384 else (2048 if width > 4096 else 1024, 4)
     return Plan("matvec", 1, cols, min(depth, padded(inner, 16)), warps, folds=True, early=True)
+
+
+def _quantized_matvec(job: Job) -> Plan:
+    """A narrow weight has few tiles, so each takes more warps, to keep enough reads in flight."""
+    _, width, inner, _, kind = job[:5]
+    path = "words" if kind == "int4" or (kind == "int8" and inner % 8 == 0) else "matvec"
+    stored, share = (
+        (inner // 2, 256) if kind == "int4" else (inner, 512)
+    )  # bytes: a row's, a warp's
+    cols, depth = 8 if kind == "int8" and inner <= 1024 else 4, min(padded(stored, 256), 2048)
+    if path == "words" and width * inner > SMALL:
+        if width >= 16384:
+            depth, share = min(depth, share), 256
+        elif kind == "int4":
+            depth = min(depth, 512)
+        elif inner > 8192:
+            depth = 4096
+    return Plan(path, 1, cols, depth, cdiv(depth, share), folds=True, early=True)
 
 
 def _scored(job: Job) -> Plan:
@@ -101,11 +117,16 @@ def _quantized(job: Job) -> Plan:
     """Unpacking takes as long as reading, so a large weight is split until every core has work."""
     rows, large = min(padded(job.rows, 16), 64), job.width * job.inner > SMALL
     plan, programs = Plan("tiled", rows, 64, 128, stages=4, swap=True), 256
-    if rows == 16 and job.quantized == "int4":
+    wide = job.width >= 16384
+    if rows == 16 and large and not wide and job.inner <= 4096:
+        plan, programs = Plan("tiled", 16, 64, 256, stages=4), 512
+    elif rows == 16 and job.quantized == "int4":
         plan, programs = Plan("tiled", 16, 128 if large else 32, 128, stages=4), 512
     elif rows == 16:
-        cols = 32 if not large else 64 if job.width >= 16384 else 128
+        cols = 32 if not large else 64 if wide else 128
         plan = Plan("tiled", 16, cols, 256, stages=3)
+    elif rows == 64 and wide and job.quantized != "int4":
+        plan = Plan("tiled", 64, 128, 128, 8, 3, swap=True)
     splits = min(programs // cdiv(job.width, plan.cols), 8, job.inner // 1024) if large else 1
     return replace(plan, splits=max(splits, 1))
 

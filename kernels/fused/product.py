@@ -13,7 +13,8 @@ import triton.language as tl
 
 from drafthead.kernels.fused.common import Bundle, Int, sum_of_lanes
 from drafthead.kernels.fused.launch import LINE, let_next_start, prefetch, wait
-from drafthead.kernels.fused.unpack import GROUP, int8_to_float, nibbles
+from drafthead.kernels.fused.unpack import GROUP, nibbles
+from drafthead.kernels.fused.words import by_words, load_words
 
 
 @triton.jit
@@ -45,11 +46,9 @@ def _by_eights(SIZE: tl.constexpr) -> tl.tensor:
 def _weights(
     o: Bundle, col: tl.tensor, start: Int, SIZE: tl.constexpr, L: tl.constexpr
 ) -> tl.tensor:
-    """[columns, SIZE]. int8 and fp8 come as floats, and their row's scale is left for the end."""
+    """[columns, SIZE]. The scale of an int8 or fp8 row is left for the end."""
     at = ((_by_eights(SIZE) if L.path == "matvec" else tl.arange(0, SIZE)) + start)[None, :]
     w = tl.load(o.weight + col[:, None] * o.weight_stride + at, at < L.inner, 0.0)
-    if L.path == "matvec" and w.dtype.is_int():
-        w = int8_to_float(w)
     if o.scales is not None and L.path != "matvec":
         w = w.to(o.x.dtype.element_ty)
     return w
@@ -82,6 +81,8 @@ def begin(o: Bundle, tile: Int, rows: Int, L: tl.constexpr, CHAINED: tl.constexp
         prefetch(o.weight + col[:, None] * o.weight_stride + tl.minimum(at, L.ahead - 1), CHAINED)
     if L.path == "matvec" or L.path == "skinny":
         first = _weights(o, col, 0, L.depth, L)
+    if L.path == "words":
+        first = load_words(o, col, 0, L)
     if L.rest:
         second = _weights(o, col, L.depth, L.rest, L)
     wait(CHAINED)
@@ -168,7 +169,7 @@ def _tiled_int4(
     L: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The same loop with a product for each group, so that its scale goes on the result."""
-    stored: tl.constexpr = (L.inner + 2 * GROUP - 1) // (2 * GROUP)  # pairs of groups
+    stored: tl.constexpr = L.stored // GROUP  # pairs of groups
     acc = tl.full([L.cols, L.rows] if L.swap else [L.rows, L.cols], 0, tl.float32)
     for offset in tl.range(0, COUNT, 2 * GROUP, num_stages=L.stages):
         pair = (first + offset) // (2 * GROUP)
@@ -216,6 +217,8 @@ def product(o: Bundle, held: Bundle, tile: Int, rows: Int, L: tl.constexpr) -> t
     else:
         if L.path == "matvec":
             acc, squares = _matvec(o, held, row, rows, col, L)
+        elif L.path == "words":
+            acc, squares = by_words(o, held[0], row, rows, col, L)
         elif L.path == "skinny":
             acc, squares = _skinny(o, held, row, rows, L)
         elif L.int4:

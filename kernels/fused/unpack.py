@@ -1,4 +1,4 @@
-"""Quantized weights as floats, by way of a mantissa, which is faster than a conversion."""
+"""int4 weights as floats, by way of a mantissa, which is faster than a conversion."""
 
 import triton
 import triton.language as tl
@@ -19,12 +19,6 @@ _NIBBLES = """{
     fma.rn.bf16x2 $1, pair1, one, minus;
 }"""
 _LOW, _HIGH = (tl.constexpr(_NIBBLES.replace("SHIFT", bits)) for bits in "04")
-
-
-@triton.jit
-def int8_to_float(w: tl.tensor) -> tl.tensor:
-    """Added to the bits of 1.5 * 2^23, a small integer adds its value."""
-    return (w.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
 
 
 @triton.jit

@@ -1,8 +1,11 @@
 import gc
+import threading
 
+import pytest
 import torch
 
-from drafthead.kernels.graphs import capture
+from drafthead.kernels import ops, warmup
+from drafthead.kernels.graphs import capture, compile_together
 from tests.helpers import DEVICE, needs_gpu
 
 
@@ -18,3 +21,34 @@ def test_a_graph_outlives_another_that_was_freed():
     out.zero_()
     kept()
     assert torch.equal(out, want)
+
+
+@needs_gpu
+def test_a_rehearsal_leaves_nothing_to_compile_and_survives_an_error(monkeypatch):
+    import triton
+
+    weight, compiled = torch.randn(56, 104, device=DEVICE).half(), []
+    inputs = [weight[:1], weight[1:9], weight.flatten()[1:105], weight[:1].float()]
+
+    def work():
+        for x in inputs:
+            ops.linear(x, weight.to(x.dtype), activation="relu")
+
+    with pytest.raises(ZeroDivisionError):
+        compile_together([lambda: ops.linear(weight, weight), lambda: 1 / 0], DEVICE)
+    compile_together([work], DEVICE)
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k))
+    work()
+    assert not compiled
+
+
+@needs_gpu
+def test_warming_runs_without_a_fault_and_leaves_no_thread(monkeypatch):
+    monkeypatch.setattr(warmup, "_warmed", set())
+    monkeypatch.setattr(warmup, "suppress", lambda kind: torch.no_grad())
+    faults, threads = [], threading.active_count()
+    monkeypatch.setattr(threading, "excepthook", faults.append)
+    with warmup.warming(DEVICE):
+        pass
+    assert not faults
+    assert threading.active_count() == threads

@@ -8,7 +8,7 @@ from drafthead import InputError, linear, quantize
 from drafthead.kernels import ops
 from drafthead.kernels.mode import INVARIANT
 from drafthead.kernels.structs import Norm
-from tests.helpers import DEVICE
+from tests.helpers import DEVICE, needs_gpu
 from tests.kernels.compare import (
     DTYPES,
     PLANS,
@@ -130,6 +130,50 @@ def test_every_path_reads_quantized_weights(kind, path, dtype):
         with ops.using(backend), forced(path):
             got = linear(x, quantized, bias, activation="silu", residual=residual)
         assert_near(got, reference(x, quantized.dequantize(), bias, residual), dtype)
+
+
+@every_dtype
+@pytest.mark.parametrize("kind", ["int8", "int4", "fp8"])
+@pytest.mark.parametrize("inputs", [1, 8, 150, 576, 4296])
+def test_one_row_reads_quantized_weights_of_any_length(kind, inputs, dtype):
+    x, weight, bias, residual = operands(dtype, (1,), 22, inputs, layout="sliced")
+    quantized = quantize(weight, kind)
+
+    def block(x, bias, residual):
+        around = {"norm": Norm(None, 1e-5), "activation": "swiglu", "residual": residual}
+        return ops.linear(x, quantized, bias, **around)
+
+    args = (x, bias, residual[..., :11])
+    assert_near(fused(block, *args), twin(block, *args), dtype)
+    with ops.using("triton"):
+        got = linear(x, quantized, bias, activation="gelu", residual=residual, max_blocks=2)
+    assert_near(got, reference(x, quantized.dequantize(), bias, residual, "gelu"), dtype)
+
+
+@pytest.mark.parametrize(("kind", "largest"), [("int8", 127), ("int4", 7)])
+@pytest.mark.parametrize("size", [2.0**-52, 1.0, 2.0**43])
+def test_one_row_reads_every_integer_at_every_place_of_a_word(kind, largest, size):
+    """With powers of two and whole numbers, nothing is rounded."""
+    weight = torch.arange(-largest, largest + 1.0, device=DEVICE)[:, None].repeat(1, 128)
+    weight[:, 8::64], weight[:, 1::2] = largest, -weight[:, 1::2]  # so every scale is 1
+    quantized = quantize(weight, kind)
+    quantized.scales.round_()
+    x = torch.zeros(128, device=DEVICE)
+    x[:8] = size * 2.0 ** torch.arange(8, device=DEVICE)
+    x[64:72] = 4 * x[:8]
+    with ops.using("triton"):
+        assert torch.equal(linear(x, quantized), (weight * x).sum(1))
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", ["int8", "int4", "fp8"])
+@pytest.mark.parametrize("rows", [1, 16, 64])
+@pytest.mark.parametrize(("outputs", "inputs"), [(28672, 4096), (4096, 14336), (6144, 4096)])
+def test_the_plans_for_a_large_quantized_layer_agree_with_pytorch(kind, rows, outputs, inputs):
+    x, weight, bias, residual = operands(DTYPES[-1], (rows,), outputs, inputs)
+    quantized = quantize(weight, kind)
+    got = linear(x, quantized, bias, activation="silu", residual=residual)
+    assert_near(got, reference(x, quantized.dequantize(), bias, residual), x.dtype)
 
 
 @pytest.mark.parametrize(
