@@ -92,6 +92,15 @@ class _ZeroedMemory(TorchFunctionMode):
         return out.zero_() if "empty" in getattr(func, "__name__", "") else out
 
 
+def _build_launcher(kernel: Any) -> None:
+    """Into Triton's cache only: the kernel loads it at its first launch, on the caller's thread.
+
+    All launchers are modules of one name, so threads that load them at once can get each other's.
+    """
+    if kernel.module is None:
+        triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+
+
 @contextmanager
 def rehearsal() -> Iterator[None]:
     """Inside, kernels are not run but compiled, on all cores. Every result is meaningless."""
@@ -110,6 +119,6 @@ def rehearsal() -> Iterator[None]:
                 finally:
                     passed.set()
             compiled = {k.result() if hasattr(k, "result") else k for k in kernels.values()}
-            list(pool.map(lambda kernel: kernel.run, compiled))  # which builds their launchers
+            list(pool.map(_build_launcher, compiled))
     finally:
         _rehearsed.reset(token)

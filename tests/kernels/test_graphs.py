@@ -43,6 +43,21 @@ def test_a_rehearsal_leaves_nothing_to_compile_and_survives_an_error(monkeypatch
 
 
 @needs_gpu
+def test_a_rehearsed_kernel_loads_its_launcher_on_the_callers_thread(monkeypatch):
+    from triton.compiler import CompiledKernel
+
+    x, threads, load = torch.randn(3, 88, device=DEVICE), set(), CompiledKernel._init_handles
+    monkeypatch.setattr(
+        CompiledKernel, "_init_handles", lambda k: threads.add(threading.get_ident()) or load(k)
+    )
+    works = [lambda n=n: ops.linear(x[:1], x[:n], activation="gelu") for n in (1, 2, 3)]
+    compile_together(works, DEVICE)
+    for work in works:
+        work()
+    assert threads == {threading.get_ident()}
+
+
+@needs_gpu
 def test_warming_runs_without_a_fault_and_leaves_no_thread(monkeypatch):
     monkeypatch.setattr(warmup, "_warmed", set())
     monkeypatch.setattr(warmup, "suppress", lambda kind: torch.no_grad())

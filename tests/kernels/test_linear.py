@@ -131,6 +131,12 @@ def test_every_path_reads_quantized_weights(kind, path, dtype):
             got = linear(x, quantized, bias, activation="silu", residual=residual)
         assert_near(got, reference(x, quantized.dequantize(), bias, residual), dtype)
 
+    def gated(x):
+        return ops.linear(x, quantized, norm=Norm(None, 1e-5), activation="swiglu")
+
+    with forced(path):
+        assert_near(fused(gated, x), twin(gated, x), dtype)
+
 
 @every_dtype
 @pytest.mark.parametrize("kind", ["int8", "int4", "fp8"])
