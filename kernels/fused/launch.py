@@ -108,7 +108,9 @@ def rehearsal() -> Iterator[None]:
     device, token, passed = torch.cuda.current_device(), _rehearsed.set(kernels), threading.Event()
 
     def begin() -> None:
-        passed.wait()  # or every PyTorch call of the pass would queue for the GIL behind them
+        # After the pass, or its PyTorch calls would queue for the GIL behind these threads. Not
+        # without a limit, for a drafter's own kernel makes the pass wait until it is compiled.
+        passed.wait(timeout=1)
         torch.cuda.set_device(device)
 
     try:

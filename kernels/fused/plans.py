@@ -88,9 +88,8 @@ def _quantized_matvec(job: Job) -> Plan:
     """A narrow weight has few tiles, so each takes more warps, to keep enough reads in flight."""
     _, width, inner, _, kind = job[:5]
     path = "words" if kind == "int4" or (kind == "int8" and inner % 8 == 0) else "matvec"
-    stored, share = (
-        (inner // 2, 256) if kind == "int4" else (inner, 512)
-    )  # bytes: a row's, a warp's
+    # The bytes of a row, and those that a warp reads at a time.
+    stored, share = (inner // 2, 256) if kind == "int4" else (inner, 512)
     cols, depth = 8 if kind == "int8" and inner <= 1024 else 4, min(padded(stored, 256), 2048)
     if path == "words" and width * inner > SMALL:
         if width >= 16384:
@@ -115,20 +114,24 @@ def _scored(job: Job) -> Plan:
 
 def _quantized(job: Job) -> Plan:
     """Unpacking takes as long as reading, so a large weight is split until every core has work."""
-    rows, large = min(padded(job.rows, 16), 64), job.width * job.inner > SMALL
-    plan, programs = Plan("tiled", rows, 64, 128, stages=4, swap=True), 256
-    wide = job.width >= 16384
-    if rows == 16 and large and not wide and job.inner <= 4096:
+    rows, width, inner = job[:3]
+    int4, wide = job.quantized == "int4", width >= 16384
+    plan, programs = Plan("tiled", min(padded(rows, 16), 64), 64, 128, stages=4, swap=True), 256
+    if width * inner <= SMALL:
+        if not int4:
+            return _small(rows, width, inner)
+        if rows <= 64 and width <= 1024:
+            return Plan("tiled", 16, 32, 128, stages=min(cdiv(inner, 128) + 1, 8), ahead=inner)
+        return Plan("tiled", 16, 32, 128, stages=4) if rows <= 16 else plan
+    if rows <= 16 and not wide and inner <= 4096:
         plan, programs = Plan("tiled", 16, 64, 256, stages=4), 512
-    elif rows == 16 and job.quantized == "int4":
-        plan, programs = Plan("tiled", 16, 128 if large else 32, 128, stages=4), 512
-    elif rows == 16:
-        cols = 32 if not large else 64 if wide else 128
-        plan = Plan("tiled", 16, cols, 256, stages=3)
-    elif rows == 64 and wide and job.quantized != "int4":
+    elif rows <= 16 and int4:
+        plan, programs = Plan("tiled", 16, 128, 128, stages=4), 512
+    elif rows <= 16:
+        plan = Plan("tiled", 16, 64 if wide else 128, 256, stages=3)
+    elif rows > 32 and wide and not int4:
         plan = Plan("tiled", 64, 128, 128, 8, 3, swap=True)
-    splits = min(programs // cdiv(job.width, plan.cols), 8, job.inner // 1024) if large else 1
-    return replace(plan, splits=max(splits, 1))
+    return replace(plan, splits=max(min(programs // cdiv(width, plan.cols), 8, inner // 1024), 1))
 
 
 def _small(rows: int, width: int, inner: int) -> Plan:

@@ -58,6 +58,20 @@ def test_a_rehearsed_kernel_loads_its_launcher_on_the_callers_thread(monkeypatch
 
 
 @needs_gpu
+def test_a_rehearsal_runs_a_drafters_own_kernel():
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def seven(out):
+        tl.store(out, 7)
+
+    out = torch.zeros(1, device=DEVICE)
+    compile_together([lambda: seven[(1,)](out)], DEVICE)
+    assert out.item() == 7
+
+
+@needs_gpu
 def test_warming_runs_without_a_fault_and_leaves_no_thread(monkeypatch):
     monkeypatch.setattr(warmup, "_warmed", set())
     monkeypatch.setattr(warmup, "suppress", lambda kind: torch.no_grad())

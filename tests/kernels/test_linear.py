@@ -173,9 +173,12 @@ def test_one_row_reads_every_integer_at_every_place_of_a_word(kind, largest, siz
 
 @needs_gpu
 @pytest.mark.parametrize("kind", ["int8", "int4", "fp8"])
-@pytest.mark.parametrize("rows", [1, 16, 64])
-@pytest.mark.parametrize(("outputs", "inputs"), [(28672, 4096), (4096, 14336), (6144, 4096)])
-def test_the_plans_for_a_large_quantized_layer_agree_with_pytorch(kind, rows, outputs, inputs):
+@pytest.mark.parametrize("rows", [1, 16, 24, 64, 200])
+@pytest.mark.parametrize(
+    ("outputs", "inputs"),
+    [(28672, 4096), (4096, 14336), (6144, 4096), (3072, 576), (576, 1536), (896, 4864), (70, 150)],
+)
+def test_the_plans_for_a_quantized_layer_agree_with_pytorch(kind, rows, outputs, inputs):
     x, weight, bias, residual = operands(DTYPES[-1], (rows,), outputs, inputs)
     quantized = quantize(weight, kind)
     got = linear(x, quantized, bias, activation="silu", residual=residual)
@@ -225,8 +228,10 @@ def test_out_receives_the_result_even_where_it_is_an_input(backend, target):
 @every_dtype
 @pytest.mark.usefixtures("ordered_sums")
 @pytest.mark.parametrize("backend", ["triton", *["twins"] * (DEVICE.type == "cpu")])
-def test_an_invariant_row_does_not_depend_on_the_others(dtype, backend):
+@pytest.mark.parametrize("kind", [None, "int8", "int4", "fp8"])
+def test_an_invariant_row_does_not_depend_on_the_others(dtype, backend, kind):
     x, weight, _, _ = operands(dtype, (70,), 64, 576)
+    weight = quantize(weight, kind) if kind else weight
     around = {"norm": Norm(None, 1e-5), "activation": "swiglu"}
     with ops.using(backend), INVARIANT.on():
         together = ops.linear(x, weight, **around)
