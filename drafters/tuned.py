@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from drafthead.errors import InputError, first_line, require_count, require_flag, require_version
-from drafthead.files import read_json_object, write_json
+from drafthead.errors import InputError, first_line, require_count, require_flag
+from drafthead.files import read_versioned, write_json
 from drafthead.kernels.quantized import LARGEST
 from drafthead.models.hardware import DTYPES, describe
 
@@ -70,8 +70,7 @@ class Tuned:
 def read_tuned(folder: Path) -> list[Tuned]:
     if not (path := folder / NAME).exists():
         return []
-    stored = read_json_object(path)
-    require_version(path, stored.get("format_version"), FORMAT_VERSION)
+    stored = read_versioned(path, FORMAT_VERSION)
     try:
         return [Tuned(**t | {"setting": Setting(**t["setting"])}) for t in stored["trees"]]
     except (LookupError, TypeError, InputError) as error:

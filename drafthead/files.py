@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from drafthead.errors import InputError, first_line
+from drafthead.errors import InputError, first_line, require_version
 
 log = logging.getLogger(__name__)
 
@@ -109,3 +109,10 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
     return value
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON object whose `format_version` this release can read."""
+    stored = read_json_object(path)
+    require_version(path, stored.get("format_version"), newest)
+    return stored

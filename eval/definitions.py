@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from drafthead.errors import InputError, require_version
-from drafthead.files import read_json_object
+from drafthead.errors import InputError
+from drafthead.files import read_versioned
 
 FORMAT_VERSION = 1
 NAME = "results.json"
@@ -45,8 +45,7 @@ REQUIRED = ("tokens_per_step", "speedup", "groups", "answers", "tree", "model", 
 def read_results(source: Path) -> dict[str, Any]:
     """A results file, or the one in a run's folder."""
     path = source / NAME if source.is_dir() else source
-    results = read_json_object(path)
-    require_version(path, results.get("format_version"), FORMAT_VERSION)
+    results = read_versioned(path, FORMAT_VERSION)
     if missing := [key for key in REQUIRED if key not in results]:
         raise InputError(f"{path} is not the result of an evaluation: it lacks {missing[0]}.")
     return {"invariant": False} | results  # which the first release did not record

@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from drafthead.errors import InputError, first_line, require_version
-from drafthead.files import read_json_object, write_json, write_text
+from drafthead.errors import InputError, first_line
+from drafthead.files import read_versioned, write_json, write_text
 
 FORMAT_VERSION, POINTS = 1, "sweep.json"
 Rows = list[list[str]]  # the first holds the titles
@@ -129,8 +129,7 @@ def read_points(folder: Path) -> list[Point]:
     """Those of the latest sweep in this folder, if there was one."""
     if not (path := folder / POINTS).is_file():
         return []
-    record = read_json_object(path)
-    require_version(path, record.get("format_version"), FORMAT_VERSION)
+    record = read_versioned(path, FORMAT_VERSION)
     try:
         return [
             Point(int(p["number"]), dict(p["settings"]), dict(p["figures"]), p["error"])

@@ -9,6 +9,7 @@ from typing import Any
 from drafthead.models.templates import SEPARATOR, Messages, Template
 
 TAIL = 64  # characters of a text that may decide how what follows it is encoded
+PLAIN = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
 
 
 class Chat:
@@ -45,9 +46,7 @@ class Chat:
             return []
         # JSON can hold half of a surrogate pair, which the tokenizer cannot take.
         whole = [text.encode(errors="replace").decode() for text in texts]
-        return self.tokenizer(
-            whole, add_special_tokens=False, return_attention_mask=False, verbose=False
-        ).input_ids
+        return self.tokenizer(whole, **PLAIN).input_ids
 
     def encode_after(self, before: str, text: str) -> list[int]:
         """`text` as it goes on from `before`. Alone, SentencePiece would give it a first space."""

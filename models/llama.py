@@ -9,6 +9,7 @@ from torch import Tensor
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Norm, Visible
 from drafthead.models.cache import KVCache, within
+from drafthead.models.families import SLIDING
 from drafthead.models.native import Block, Layer, Loader, Native
 from drafthead.models.rope import rope_of
 
@@ -36,7 +37,7 @@ class Llama(Native):
         window = config.sliding_window if has_window else None
         self.window = window if window and window < self.context_length else None
         kinds = getattr(config, "layer_types", None)  # a Mistral that has them is a Ministral
-        self.slides = [not kinds or kinds[i] == "sliding_attention" for i in range(len(places))]
+        self.slides = [not kinds or kinds[i] == SLIDING for i in range(len(places))]
         if self.window and any(self.slides) and ops.uses_triton(load.device):
             self.why_not_invariant = "a tree shifts the kernel's sums over its sliding window"
 

@@ -10,10 +10,11 @@ from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
+from drafthead.models.chat import PLAIN
+
 # A tokenizer whose class has its own version of one of these is left to transformers.
 METHODS = ("__call__", "_encode_plus", "decode", "_decode", "apply_chat_template")
 PROBE = " It 's 12,345 . Isn't it ?\n\n\tnaïve  東京 🙂 "
-PLAIN = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
 
 
 class _NoCalls(ImmutableSandboxedEnvironment):
