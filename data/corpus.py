@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drafthead.data.stamped import read_stamped, write_stamped
+from drafthead.data.tensor_file import read_stamped, write_stamped
 from drafthead.errors import InputError
 from drafthead.files import replacing
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from drafthead.errors import InputError
-from drafthead.models.chat import Chat
-from drafthead.models.templates import ASKED, MARK, Messages, message
+from drafthead.models.chat.template import ASKED, MARK, Messages, message
+from drafthead.models.chat.tokenizer import Chat
 
 # How the prompt of a reasoning model ends: "<think>" begins the reasoning, "</think>" rules it out.
 REASONING_TAG = re.compile(r"<(/?)([\w:]*think\w*)>(\s*)$")

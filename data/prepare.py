@@ -6,21 +6,21 @@ from dataclasses import replace
 
 from tqdm.auto import tqdm
 
-from drafthead.data.answers import AT_BUDGET, Examples, Tally, as_message, listed
-from drafthead.data.cache import UNFINISHED, cache_path, read_cache
-from drafthead.data.conversations import Conversation
 from drafthead.data.corpus import Corpus, Example
-from drafthead.data.journal import Journal
-from drafthead.data.questions import Asker
+from drafthead.data.distill.generator import TextGenerator
+from drafthead.data.distill.journal import Journal
+from drafthead.data.distill.questions import Asker
+from drafthead.data.examples import AT_BUDGET, Examples, Tally, as_message, listed
+from drafthead.data.readers.conversations import Conversation
 from drafthead.data.settings import DataSettings
-from drafthead.data.writer import Writer
+from drafthead.data.token_cache import UNFINISHED, cache_path, read_cache
 from drafthead.errors import InputError
 from drafthead.files import make_folder
 from drafthead.memory import naming_memory
-from drafthead.models.chat import Chat
-from drafthead.models.pretrained import Pretrained
-from drafthead.models.processes import ALONE, Processes
-from drafthead.models.templates import Messages
+from drafthead.models.chat.template import Messages
+from drafthead.models.chat.tokenizer import Chat
+from drafthead.models.distributed import ALONE, Processes
+from drafthead.models.loading.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def prepare_corpus(
     make_folder(path.parent)  # before the work, which it would be a pity to lose
     journal, tally = Journal(path.with_suffix(UNFINISHED)), Tally()
     if settings.is_written:
-        writer = Writer(base, settings.seed, settings.batch_size, journal, processes)
+        writer = TextGenerator(base, settings.seed, settings.batch_size, journal, processes)
         corpus = written_corpus(writer, settings, tally)
     else:
         corpus = kept_corpus(base.chat, base.model.context_length, settings, tally)
@@ -83,7 +83,7 @@ def kept_corpus(chat: Chat, context_length: int, settings: DataSettings, tally: 
 
 @naming_memory("writing")
 def written_corpus(
-    writer: Writer, settings: DataSettings, tally: Tally, most: int | None = None
+    writer: TextGenerator, settings: DataSettings, tally: Tally, most: int | None = None
 ) -> Corpus:
     """The base model's answers to its own prompts, or to `most` of the user's conversations."""
     chat, tokens = writer.chat, settings.answer_tokens

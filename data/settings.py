@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from drafthead.data.conversations import Conversation, read_counting
-from drafthead.data.questions import check_mix
+from drafthead.data.distill.questions import check_mix
+from drafthead.data.readers.conversations import Conversation, read_counting
 from drafthead.errors import InputError, require_count, require_flag, require_number
 
 

@@ -9,19 +9,19 @@ from typing import Any, overload
 
 import torch
 
-from drafthead.decoding.engine import Answer, Engine
-from drafthead.decoding.outside import try_builder
-from drafthead.decoding.result import Result, Speller, make_result
+from drafthead.decoding.result import Detokenizer, Result, make_result
+from drafthead.decoding.runner import Request, Runner
 from drafthead.decoding.sampling import Sampling
-from drafthead.decoding.step import Request, Stepper
+from drafthead.decoding.scheduler import Answer, Scheduler
+from drafthead.decoding.tree_check import try_builder
 from drafthead.decoding.trees import TreeBuilder, is_automatic, make_tree
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.kernels import ops
 from drafthead.memory import naming_memory
 from drafthead.models.base import check_fits, check_no_overflow
-from drafthead.models.chat import Messages
-from drafthead.models.pretrained import Pretrained
+from drafthead.models.chat.tokenizer import Messages
+from drafthead.models.loading.pretrained import Pretrained
 
 Prompt = str | Messages | Sequence[int]
 MAX_SEED = 2**63 - 1
@@ -55,26 +55,26 @@ class TreeDecoder:
             head = head.for_decoding(model)
         self._head, self.lookup, self.invariant = head, lookup, invariant
         first = make_tree(tree, model.device, head, lookup, quant=model.quant, invariant=invariant)
-        self.engine = self._engine(first)
+        self.scheduler = self._engine(first)
         self._automatic = is_automatic(tree)
         self._turn = threading.Lock()  # the engine has one batch, so threads take turns
         if not self.tree.is_built_in:
             with self._own_turn():
-                try_builder(self.engine.stepper)
+                try_builder(self.scheduler.runner)
 
     @property
     def tree(self) -> TreeBuilder:
         """An automatic one is that of the latest call."""
-        return self.engine.stepper.tree
+        return self.scheduler.runner.tree
 
     @property
     def head(self) -> Drafter | None:
         """The frozen copy, unless the tree has no room for a draft."""
-        return self.engine.stepper.head
+        return self.scheduler.runner.head
 
-    def _engine(self, tree: TreeBuilder) -> Engine:
+    def _engine(self, tree: TreeBuilder) -> Scheduler:
         head, base = self._head if tree.nodes > 1 else None, self.base
-        return Engine(Stepper(base.model, head, tree, base.chat.stop_ids, self.invariant))
+        return Scheduler(Runner(base.model, head, tree, base.chat.stop_ids, self.invariant))
 
     def size_tree(self, prompts: Sequence[Sequence[int]], batch_size: int) -> None:
         """Give an automatic tree the size that it would have in decoding these. Not public."""
@@ -88,7 +88,7 @@ class TreeDecoder:
             batch, device = min(batch_size, len(requests)), self.base.model.device
             settings = self.lookup, batch, length, self.base.model.quant, self.invariant
             if (tree := make_tree(None, device, self._head, *settings)) != self.tree:
-                self.engine = self._engine(tree)
+                self.scheduler = self._engine(tree)
 
     @overload
     def generate(self, prompts: str, **settings: Any) -> Result: ...  # type: ignore[overload-overlap]
@@ -124,7 +124,7 @@ class TreeDecoder:
         with self._own_turn():
             self._suit(requests, batch_size)
             wanted = requests if max_new_tokens else []
-            answers = dict(self.engine.run(wanted, sampling, batch_size, trace=trace))
+            answers = dict(self.scheduler.run(wanted, sampling, batch_size, trace=trace))
             for i, answer in answers.items():
                 check_no_overflow(self.base.model, requests[i].prompt, answer.token_ids)
         chat, empty = self.base.chat, Answer([], [])
@@ -158,8 +158,8 @@ class TreeDecoder:
     ) -> Generator[str, None, Result]:
         with self._own_turn():
             self._suit([request], 1)
-            passes = self.engine.stream(request, sampling)
-        speller, ids, runs, done = Speller(self.base.chat), [], [], not max_new_tokens
+            passes = self.scheduler.stream(request, sampling)
+        detokenizer, ids, runs, done = Detokenizer(self.base.chat), [], [], not max_new_tokens
         with closing(passes):
             while not done:
                 with self._own_turn():  # never held while the caller has control
@@ -168,7 +168,7 @@ class TreeDecoder:
                     if done:
                         check_no_overflow(self.base.model, request.prompt, ids)
                 runs.append(len(new))
-                if piece := speller.piece(ids, last=done):
+                if piece := detokenizer.piece(ids, last=done):
                     yield piece
         return make_result(self.base.chat, Answer(ids, runs[1:]), request.seed, max_new_tokens)
 

@@ -50,7 +50,7 @@ def expand(
         new_state, vectors = head.step(state, embed(tokens.view(batch, -1)), d, roots.context)
         best = best_children(head, vectors, k, roots.noise, d, widths[d])
         log_probs, children = (x.view(trees, widths[d], k) for x in best)
-        frontier, origins, tokens = ops.grow(pool, start, frontier, log_probs, children, width)
+        frontier, origins, tokens = ops.grow_tree(pool, start, frontier, log_probs, children, width)
         start += widths[d] * k
         if d + 1 == depth:
             break

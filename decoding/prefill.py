@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
+from drafthead.decoding.runner import Batch, Request, Runner
 from drafthead.decoding.sampling import Sampling
-from drafthead.decoding.step import Batch, Request, Stepper
-from drafthead.kernels.graphs import Graphs, Work
+from drafthead.kernels.cuda_graphs import Graphs, Work
 
 PASS_TOKENS = 1 << 16  # padded tokens in one pass
 CAPTURED_LENGTHS = (64, 128, 192, 256, 384, 512, 768, 1024)
@@ -15,21 +15,21 @@ MOST_ALONE = 32  # for more prompts, one uncaptured pass over them all takes les
 
 
 class Prefiller:
-    def __init__(self, stepper: Stepper, sampling: Sampling) -> None:
-        self.stepper, self.sampling, self.device = stepper, sampling, stepper.model.device
-        captures = self.device.type == "cuda" and stepper.model.captures_texts
+    def __init__(self, runner: Runner, sampling: Sampling) -> None:
+        self.runner, self.sampling, self.device = runner, sampling, runner.model.device
+        captures = self.device.type == "cuda" and runner.model.can_capture_prefill
         self._graphs = Graphs(self.device) if captures else None
         self._captured: dict[int, tuple[Batch, Work]] = {}
 
     def _padded(self, request: Request) -> int | None:
         """The length of the graph that would read this prompt."""
-        context = self.stepper.model.context_length
+        context = self.runner.model.context_length
         fitting = (min(n, context) for n in CAPTURED_LENGTHS if n >= len(request.prompt))
         return next(fitting, None) if self._graphs else None
 
     def _alone(self, count: int, captured: bool) -> bool:
         """Read alone, a prompt fits a graph, and its cache does not depend on the others."""
-        return self.stepper.invariant or (captured and count <= MOST_ALONE)
+        return self.runner.invariant or (captured and count <= MOST_ALONE)
 
     def uncaptured(self, requests: Iterable[Request], rows: int) -> dict[int, tuple[Batch, Work]]:
         """The passes, by length, that a batch of `rows` will want for these and has no graph of."""
@@ -37,9 +37,9 @@ class Prefiller:
         passes: dict[int, tuple[Batch, Work]] = {}
         for length, request in samples.items():
             if length and length not in self._captured:
-                small = self.stepper.new_batch(1, length + 1)
-                self.stepper.fill(small, [request])
-                passes[length] = small, partial(self.stepper.read, small, self.sampling)
+                small = self.runner.new_batch(1, length + 1)
+                self.runner.fill(small, [request])
+                passes[length] = small, partial(self.runner.read, small, self.sampling)
         return passes
 
     def capture(self, passes: Mapping[int, tuple[Batch, Work]]) -> None:
@@ -53,10 +53,10 @@ class Prefiller:
             group = [requests[row] for row in rows]
             if len(rows) == 1 and (captured := self._captured.get(self._padded(group[0]) or 0)):
                 small, read = captured
-                self.stepper.fill(small, group)
+                self.runner.fill(small, group)
                 read()
             else:
-                small = self.stepper.prefill(group, self.sampling)
+                small = self.runner.prefill(group, self.sampling)
             batch.load(torch.tensor(rows).to(self.device, non_blocking=True), small)
 
     def _groups(self, requests: Mapping[int, Request]) -> Iterator[list[int]]:

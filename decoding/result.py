@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from drafthead.decoding import drawing
-from drafthead.decoding.engine import Answer
+from drafthead.decoding.scheduler import Answer
 from drafthead.decoding.trace import Verified
-from drafthead.models.chat import Chat
+from drafthead.models.chat.tokenizer import Chat
 
 StopReason = Literal["stop_token", "max_new_tokens", "context_length"]
 
@@ -55,7 +55,7 @@ def summary(result: Result) -> str:
     )
 
 
-class Speller:
+class Detokenizer:
     """Turns a growing answer into pieces of text, holding back a character that is not whole."""
 
     def __init__(self, chat: Chat) -> None:
@@ -96,12 +96,12 @@ def _text(chat: Chat, ids: Sequence[int]) -> str:
 def _steps(
     chat: Chat, ids: list[int], runs: list[int], trees: Sequence[Verified]
 ) -> Iterator[Step]:
-    speller, length = Speller(chat), 1
-    speller.piece(ids[:1], last=False)
+    detokenizer, length = Detokenizer(chat), 1
+    detokenizer.piece(ids[:1], last=False)
     drafted = {token for tree in trees for token in tree.tokens}
     labels = {token: chat.tokenizer.decode([token]) for token in drafted}
     for run, (tokens, parents, path) in zip(runs, trees, strict=True):
         length += run
-        text = speller.piece(ids[:length], last=length == len(ids))
+        text = detokenizer.piece(ids[:length], last=length == len(ids))
         # A stop token or the limit may end the answer before the path ends.
         yield Step(text, path[1 : run + 1], tokens, [labels[t] for t in tokens], parents)

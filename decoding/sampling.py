@@ -51,7 +51,9 @@ def truncate(logits: Tensor, sampling: Sampling) -> Tensor:
     k, p = min(sampling.top_k or vocab, vocab), sampling.top_p or 1
     if k == vocab and p == 1:
         return logits
-    return torch.where(logits < ops.cutoff(logits, k, p, sampling.temperature), -math.inf, logits)
+    return torch.where(
+        logits < ops.truncation_threshold(logits, k, p, sampling.temperature), -math.inf, logits
+    )
 
 
 def choose(

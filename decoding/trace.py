@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from drafthead.decoding.runner import Batch, Runner
 from drafthead.decoding.sampling import Sampling
-from drafthead.decoding.step import Batch, Stepper
 from drafthead.kernels.structs import Tree
 
 
@@ -19,12 +19,12 @@ class Verified(NamedTuple):
 
 
 class Tracer:
-    def __init__(self, stepper: Stepper, batch: Batch, sampling: Sampling) -> None:
-        self.stepper, self.batch, self.sampling = stepper, batch, sampling
+    def __init__(self, runner: Runner, batch: Batch, sampling: Sampling) -> None:
+        self.runner, self.batch, self.sampling = runner, batch, sampling
         self._rows: dict[int, list[Verified]] = defaultdict(list)
 
     def step(self) -> None:
-        self.stepper.step(self.batch, self.sampling, self._note)
+        self.runner.step(self.batch, self.sampling, self._note)
 
     def take(self, row: int) -> list[Verified]:
         """A finished row's trees, which makes room for its next prompt's."""

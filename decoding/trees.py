@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from drafthead.classes import TARGET, construct, import_class, path_of
-from drafthead.decoding.auto import node_budget
 from drafthead.decoding.expansion import Embed, Roots, expand, new_pool
+from drafthead.decoding.tree_budget import node_budget
 from drafthead.decoding.tuned import tuned_sizes
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError, require_count, require_flag

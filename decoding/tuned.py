@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from drafthead.decoding.auto import SHORT_TEXT
+from drafthead.decoding.tree_budget import SHORT_TEXT
 from drafthead.drafters.base import Drafter
-from drafthead.drafters.tuned import ANY, Setting
+from drafthead.drafters.storage.tuned_trees import ANY, Setting
 
 
 def tuned_sizes(

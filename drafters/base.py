@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from drafthead.drafters.calibration import UNCALIBRATED, Confidence
 from drafthead.errors import require_count
 from drafthead.kernels import ops
-from drafthead.kernels.quantized import Quantized, Weight, quantize
+from drafthead.kernels.quantization import Quantized, Weight, quantize
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.cache import MAX_DEPTH, KVCache
 
@@ -96,7 +96,7 @@ class Drafter(nn.Module, ABC):
         self, folder: str | os.PathLike[str], *, dtype: str | torch.dtype = "float32"
     ) -> None:
         """Write its config, weights and tuned trees, for `load_head`. Other files there stay."""
-        from drafthead.drafters.publishing import save_into
+        from drafthead.drafters.storage.publishing import save_into
 
         save_into(self, folder, dtype)
 
@@ -113,7 +113,7 @@ class Drafter(nn.Module, ABC):
 
         `base_model` is the base model's Hub name, for a head that was trained on a local folder.
         """
-        from drafthead.drafters.publishing import push
+        from drafthead.drafters.storage.publishing import push
 
         return push(self, repo_id, base_model, dtype, private, token)
 
@@ -160,4 +160,4 @@ def _in_int8(head: Drafter) -> dict[int, Quantized]:
 
 def reorder(state: State, nodes: Tensor) -> State:
     """The states of the nodes [B, M]."""
-    return ops.take(state, nodes) if state else state
+    return ops.gather_nodes(state, nodes) if state else state

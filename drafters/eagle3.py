@@ -30,7 +30,7 @@ from drafthead.drafters.layers import (
 )
 from drafthead.errors import InputError, require_count, require_flag, require_number
 from drafthead.kernels import ops
-from drafthead.kernels.structs import Visible
+from drafthead.kernels.structs import KVSpan
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.cache import KVCache
 
@@ -86,9 +86,11 @@ class Eagle3(Drafter):
     def _project(
         self, a: Tensor, embeddings: Tensor, positions: Tensor, depth: int
     ) -> tuple[Tensor, ...]:
-        x = self.qkv(ops.join(embeddings, a, self.embedding_norm.inline, self.hidden_norm.inline))
+        x = self.qkv(
+            ops.norm_concat(embeddings, a, self.embedding_norm.inline, self.hidden_norm.inline)
+        )
         qk, v = x.unflatten(-1, (-1, self.head_size)).split(self.heads + self.kv_heads, dim=2)
-        return *ops.rotate(qk, positions, self.theta, depth).split(self.heads, dim=2), v
+        return *ops.apply_rope(qk, positions, self.theta, depth).split(self.heads, dim=2), v
 
     def begin(
         self, features: Tensor, next_embeddings: Tensor, positions: Tensor, cache: KVCache | None
@@ -112,7 +114,7 @@ class Eagle3(Drafter):
         if depth > 0:  # at depth 0, k and v are the text's last entry
             ancestors = torch.cat([ancestors, k, v], dim=2)
             own = ancestors.unflatten(2, (depth, 2, self.kv_heads))
-        seen = ops.tree_attention(q, *context, Visible(end, first), own)
+        seen = ops.tree_attention(q, *context, KVSpan(end, first), own)
         if self.options["norm_before_residual"]:
             a = self.hidden_norm(a)
         a = self.mlp(self.attention_out(seen.flatten(2), residual=a), self.mlp_norm)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from drafthead.drafters.base import State
 from drafthead.errors import InputError, require_count
 from drafthead.kernels import ops
-from drafthead.kernels.structs import Affine, Norm, Visible
-from drafthead.kernels.twins.move import affine
+from drafthead.kernels.structs import Affine, KVSpan, Norm
+from drafthead.kernels.twins.gather_scatter import affine
 from drafthead.kernels.twins.norm import fold_gain
 from drafthead.models.base import ModelSpec
 from drafthead.models.cache import KVCache
@@ -109,8 +109,8 @@ def remember(
     Returns the context, and for each position the (end, first) of the entries that it sees.
     """
     if cache is None:
-        end, first, _ = Visible.causal(positions)
+        end, first, _ = KVSpan.causal(positions)
         context = keys.transpose(1, 2), values.transpose(1, 2)
         return context, (end, (end - REACH).maximum(first))  # type: ignore[arg-type]
-    ops.put(keys, values, positions, cache.data[0])
-    return (cache.data[0, 0], cache.data[0, 1]), ops.span(positions, REACH)
+    ops.write_kv(keys, values, positions, cache.data[0])
+    return (cache.data[0, 0], cache.data[0, 1]), ops.window_span(positions, REACH)

@@ -30,7 +30,7 @@ from drafthead.drafters.layers import (
 )
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.kernels import ops
-from drafthead.kernels.structs import Visible
+from drafthead.kernels.structs import KVSpan
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.cache import KVCache
 
@@ -92,9 +92,11 @@ class ReDrafterAttn(Drafter):
         self, features: Tensor, next_embeddings: Tensor, positions: Tensor, cache: KVCache | None
     ) -> tuple[State, Context]:
         f = self.read_norm(self.read(self.scale_features(self._normed_layers(features))))
-        entries = self.key_value(ops.join(f, next_embeddings, None, self.scale_embeddings.inline))
+        entries = self.key_value(
+            ops.norm_concat(f, next_embeddings, None, self.scale_embeddings.inline)
+        )
         keys, values = entries.unflatten(-1, (2, self.heads, HEAD_SIZE)).unbind(2)
-        keys = ops.rotate(keys, positions, ROPE_THETA, norm=self.key_norm.inline)
+        keys = ops.apply_rope(keys, positions, ROPE_THETA, norm=self.key_norm.inline)
         context, span = remember(keys, values, positions, cache)
         return (f, self.anchor(f), positions, *span), context
 
@@ -102,11 +104,11 @@ class ReDrafterAttn(Drafter):
         self, state: State, embeddings: Tensor, depth: int, context: Context
     ) -> tuple[State, Tensor]:
         s, anchor, positions, end, first = state
-        x = ops.join(s, embeddings, None, self.scale_embeddings.inline)
+        x = ops.norm_concat(s, embeddings, None, self.scale_embeddings.inline)
         x = self.first_mlp(self.recur(x, residual=anchor), self.first_norm)
         q = self.query(x, norm=self.attention_norm.inline).unflatten(-1, (self.heads, HEAD_SIZE))
-        q = ops.rotate(q, positions, ROPE_THETA, norm=self.query_norm.inline)
-        seen = ops.tree_attention(q, *context, Visible(end, first))
+        q = ops.apply_rope(q, positions, ROPE_THETA, norm=self.query_norm.inline)
+        seen = ops.tree_attention(q, *context, KVSpan(end, first))
         x = self.last_mlp(self.attention_out(seen.flatten(2), residual=x), self.last_norm)
         s, merged = self.state_norm(x), self.frozen_bias is not None
         return (s, anchor, positions, end, first), s if merged else self.to_hidden(s)

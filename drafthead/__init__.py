@@ -8,13 +8,13 @@ from drafthead.imports import importing
 
 if TYPE_CHECKING:
     from drafthead.commands.calls import evaluate, train
-    from drafthead.conformance import check_drafter
-    from drafthead.data.conversations import read_conversations
+    from drafthead.data.readers.conversations import read_conversations
     from drafthead.drafters.base import Drafter
     from drafthead.errors import InputError
     from drafthead.kernels.linear import linear
-    from drafthead.kernels.quantized import quantize
+    from drafthead.kernels.quantization import quantize
     from drafthead.loading import Decoder, load_head
+    from drafthead.testing.conformance import check_drafter
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,12 +34,12 @@ _HOMES = {
     "Decoder": "drafthead.loading",
     "Drafter": "drafthead.drafters.base",
     "InputError": "drafthead.errors",
-    "check_drafter": "drafthead.conformance",
+    "check_drafter": "drafthead.testing.conformance",
     "evaluate": "drafthead.commands.calls",
     "linear": "drafthead.kernels.linear",
     "load_head": "drafthead.loading",
-    "quantize": "drafthead.kernels.quantized",
-    "read_conversations": "drafthead.data.conversations",
+    "quantize": "drafthead.kernels.quantization",
+    "read_conversations": "drafthead.data.readers.conversations",
     "train": "drafthead.commands.calls",
 }
 

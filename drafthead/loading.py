@@ -8,15 +8,15 @@ import torch
 
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.trees import BestFirst, make_tree
-from drafthead.drafters import storage
 from drafthead.drafters.base import Drafter
-from drafthead.drafters.tuned import damaged, read_tuned
+from drafthead.drafters.storage import loading
+from drafthead.drafters.storage.tuned_trees import damaged, read_tuned
 from drafthead.errors import InputError, require_flag
 from drafthead.export import apple, speculators
 from drafthead.files import read_json_object
-from drafthead.models.finding import find_folder
-from drafthead.models.images import ImageSource
-from drafthead.models.pretrained import load_pretrained
+from drafthead.models.chat.images import ImageSource
+from drafthead.models.loading.pretrained import load_pretrained
+from drafthead.models.loading.resolve import find_folder
 
 
 def load_head(source: str | os.PathLike[str], *, allow_code: bool = False) -> Drafter:
@@ -27,11 +27,11 @@ def load_head(source: str | os.PathLike[str], *, allow_code: bool = False) -> Dr
     if isinstance(allow_code, str):  # "false" would be true
         require_flag("allow_code", allow_code)
     folder = find_folder(source, "head")
-    if not (folder / storage.CONFIG).exists() and (folder / "head").is_dir():
+    if not (folder / loading.CONFIG).exists() and (folder / "head").is_dir():
         folder /= "head"
-    config = read_json_object(folder / storage.CONFIG)
+    config = read_json_object(folder / loading.CONFIG)
     if "format_version" in config:
-        head = storage.read_head(folder, config, allow_code)
+        head = loading.read_head(folder, config, allow_code)
     elif config.get("model_type") == apple.MODEL_TYPE:
         head = apple.read_head(folder, config)
     elif speculators.TYPE_KEY in config:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import as_file, files
 
-from drafthead.data.conversations import Conversation, read_conversations
+from drafthead.data.readers.conversations import Conversation, read_conversations
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.errors import InputError, require_count, require_flag
-from drafthead.models.processes import ALONE, Processes
+from drafthead.models.distributed import ALONE, Processes
 
 
 @dataclass(frozen=True)

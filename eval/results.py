@@ -7,13 +7,13 @@ from dataclasses import asdict
 from importlib import import_module
 from typing import Any
 
-from drafthead.data.loops import loops
+from drafthead.data.distill.repetition import loops
 from drafthead.decoding.decoder import TreeDecoder
-from drafthead.eval.benchmark import Trial
-from drafthead.eval.definitions import DEFINITIONS, FORMAT_VERSION
-from drafthead.eval.intervals import intervals
+from drafthead.eval.live.benchmark import Trial
+from drafthead.eval.live.timing import Timed, decode_rate
 from drafthead.eval.metrics import acceptance_by_depth, tokens_per_step
-from drafthead.eval.timing import Timed, decode_rate
+from drafthead.eval.report.intervals import intervals
+from drafthead.eval.results_format import DEFINITIONS, FORMAT_VERSION
 from drafthead.kernels import ops
 from drafthead.models.hardware import describe
 
@@ -91,7 +91,7 @@ def provenance(decoder: TreeDecoder) -> dict[str, Any]:
 
 
 def collect(trials: Sequence[Trial], decoder: TreeDecoder, batch_size: int = 1) -> dict[str, Any]:
-    head, depth = decoder.head, decoder.engine.stepper.depth
+    head, depth = decoder.head, decoder.scheduler.runner.depth
     groups: dict[str, list[Trial]] = {}
     for trial in trials:
         groups.setdefault(trial.group, []).append(trial)

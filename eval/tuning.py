@@ -13,9 +13,9 @@ from drafthead.decoding.trees import MAX_NODES, MAX_WIDTH, make_tree
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError, require_count
 from drafthead.eval.metrics import tokens_per_step
-from drafthead.eval.replay import Replayer
+from drafthead.eval.replay.replayer import Replayer
 from drafthead.models.cache import MAX_DEPTH
-from drafthead.models.pretrained import Pretrained
+from drafthead.models.loading.pretrained import Pretrained
 
 Sizes = tuple[int, int, int]  # nodes, width, depth
 PLAIN: Sizes = (1, 1, 1)
@@ -136,7 +136,7 @@ class Tuner:
 
         def step_seconds(tokens: int) -> float:
             results = decoder.generate(prompts, max_new_tokens=tokens, batch_size=batch_size)
-            return decoder.engine.timing.decode / max(1, *(result.steps for result in results))
+            return decoder.scheduler.timing.decode / max(1, *(result.steps for result in results))
 
         step_seconds(WARM_UP_TOKENS)
         times = [step_seconds(self.settings.tokens) for _ in range(self.settings.repeats)]

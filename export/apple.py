@@ -13,10 +13,10 @@ from torch import Tensor
 
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.redrafter import ReDrafter
-from drafthead.drafters.storage import CONFIG, assemble, base_spec, reading_config
+from drafthead.drafters.storage.loading import CONFIG, assemble, base_spec, reading_config
 from drafthead.export.writing import cast, check_holds, dtype_name
 from drafthead.files import write_json
-from drafthead.models.weights import WEIGHTS, read_weights, write_file
+from drafthead.models.loading.weights import WEIGHTS, read_weights, write_file
 
 MODEL_TYPE = "recurrent_drafting_drafter"
 NEVER = -1e4  # a logit whose probability is 0, and which fits in float16

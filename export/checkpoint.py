@@ -11,7 +11,7 @@ from torch import Tensor
 
 from drafthead.errors import InputError
 from drafthead.files import read_json_object
-from drafthead.models.families import (
+from drafthead.models.loading.config import (
     OUTPUT,
     checked,
     embedding_name,
@@ -19,8 +19,8 @@ from drafthead.models.families import (
     read_config,
     require_unquantized,
 )
-from drafthead.models.finding import find_folder
-from drafthead.models.weights import read_weights
+from drafthead.models.loading.resolve import find_folder
+from drafthead.models.loading.weights import read_weights
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.eagle3 import Eagle3
-from drafthead.drafters.storage import (
+from drafthead.drafters.storage.loading import (
     CONFIG,
     assemble,
     base_spec,
@@ -22,8 +22,8 @@ from drafthead.drafters.storage import (
 from drafthead.errors import InputError, first_line, require_count, require_flag, require_number
 from drafthead.export.writing import cast, check_holds, dtype_name
 from drafthead.files import read_json_object, write_json
-from drafthead.models.finding import find_folder
-from drafthead.models.weights import WEIGHTS, read_weights, write_file
+from drafthead.models.loading.resolve import find_folder
+from drafthead.models.loading.weights import WEIGHTS, read_weights, write_file
 
 log = logging.getLogger(__name__)
 

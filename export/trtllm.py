@@ -18,7 +18,7 @@ from drafthead.export.trtllm_ranks import Layout, rank_tensors, shard, stored_kv
 from drafthead.export.writing import cast, check_holds, dtype_name, stream_safetensors
 from drafthead.files import write_json
 from drafthead.models.base import ModelSpec, check_fits
-from drafthead.models.weights import fingerprint
+from drafthead.models.loading.weights import fingerprint
 
 log = logging.getLogger(__name__)
 

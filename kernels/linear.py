@@ -5,7 +5,7 @@ from torch import Tensor
 
 from drafthead.errors import InputError, require_count
 from drafthead.kernels import ops
-from drafthead.kernels.quantized import Quantized, Weight
+from drafthead.kernels.quantization import Quantized, Weight
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 

@@ -8,28 +8,30 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
 import torch
 
 from drafthead.errors import InputError
-from drafthead.kernels.mode import PASSING_TREE
+from drafthead.kernels.modes import ONE_OFF_TREE
 from drafthead.kernels.twins import (
-    accept,
     attention,
-    dense,
+    gather_scatter,
     lookup,
     loss,
-    move,
     norm,
+    redrafter,
     rope,
-    top,
+    topk,
     tree,
+    truncation,
+    verify,
 )
-from drafthead.kernels.twins import cutoff as cutting
-from drafthead.kernels.twins import linear as layer
+from drafthead.kernels.twins import linear as gemm
+
+if TYPE_CHECKING:
+    from drafthead.kernels import fused
 
 Backend = Literal["auto", "triton", "twins"]
 Args = ParamSpec("Args")
@@ -63,62 +65,69 @@ def _triton_runs_on(device: torch.device) -> bool:
 
 
 @cache
-def _fused(twin: Callable[..., Any]) -> Callable[..., Any]:
-    return getattr(import_module(twin.__module__.replace(".twins.", ".fused.")), twin.__name__)
+def _import_kernels() -> None:
+    """At the first launch, since Triton may not be installed."""
+    global fused
+    from drafthead.kernels import fused
 
 
-def _op(twin: Callable[Args, Out]) -> Callable[Args, Out]:
+def _op(
+    twin: Callable[Args, Out], kernel: Callable[[], Callable[Args, Out]]
+) -> Callable[Args, Out]:
     @wraps(twin)
     def op(*args: Args.args, **kwargs: Args.kwargs) -> Out:
         first: Any = args[0]
         device = (first[0] if isinstance(first, tuple) else first).device
         if not uses_triton(device):
             return twin(*args, **kwargs)
+        _import_kernels()
         if device.type == "cuda" and device.index != torch.cuda.current_device():
             with torch.cuda.device(device):  # Triton launches on the current device
-                return _fused(twin)(*args, **kwargs)
-        return _fused(twin)(*args, **kwargs)
+                return kernel()(*args, **kwargs)
+        return kernel()(*args, **kwargs)
 
     return op
 
 
-def _tree_op(twin: Callable[Args, Out]) -> Callable[Args, Out]:
-    """Its kernel is compiled for each shape of tree, and gives just what the twin does."""
-    usual = _op(twin)
+def _tree_op(
+    twin: Callable[Args, Out], kernel: Callable[[], Callable[Args, Out]]
+) -> Callable[Args, Out]:
+    """An op whose kernel is compiled for each shape of tree, and equals its twin exactly."""
+    usual = _op(twin, kernel)
 
     @wraps(twin)
     def op(*args: Args.args, **kwargs: Args.kwargs) -> Out:
-        return (twin if PASSING_TREE else usual)(*args, **kwargs)
+        return (twin if ONE_OFF_TREE else usual)(*args, **kwargs)
 
     return op
 
 
-# A transformer layer. Its linear, norm, rotation and attention have gradients.
-linear = _op(layer.linear)
-add_linear = _op(layer.add_linear)
-rms_norm = _op(norm.rms_norm)
-rotate = _op(rope.rotate)
-angles = _op(rope.angles)
-rope_and_cache = _op(rope.rope_and_cache)
-ancestry = _op(tree.ancestry)
-tree_attention = _op(attention.tree_attention)
+# A transformer layer. Its linear, norm, RoPE and attention have gradients.
+linear = _op(gemm.linear, lambda: fused.linear)
+add_linear = _op(gemm.add_linear, lambda: fused.add_linear)
+rms_norm = _op(norm.rms_norm, lambda: fused.rms_norm)
+apply_rope = _op(rope.apply_rope, lambda: fused.apply_rope)
+rope_cos_sin = _op(rope.rope_cos_sin, lambda: fused.rope_cos_sin)
+qkv_rope_cache = _op(rope.qkv_rope_cache, lambda: fused.qkv_rope_cache)
+tree_kv_span = _op(tree.tree_kv_span, lambda: fused.tree_kv_span)
+tree_attention = _op(attention.tree_attention, lambda: fused.tree_attention)
 
 # A head and its loss, forward and backward
-take = _op(move.take)
-join = _op(move.join)
-put = _op(move.put)
-span = _op(move.span)
-res_block = _op(dense.res_block)
-rnn_cell = _op(dense.rnn_cell)
-vocab_loss = _op(loss.vocab_loss)
+gather_nodes = _op(gather_scatter.gather_nodes, lambda: fused.gather_nodes)
+norm_concat = _op(gather_scatter.norm_concat, lambda: fused.norm_concat)
+write_kv = _op(gather_scatter.write_kv, lambda: fused.write_kv)
+window_span = _op(gather_scatter.window_span, lambda: fused.window_span)
+res_block = _op(redrafter.res_block, lambda: fused.res_block)
+rnn_cell = _op(redrafter.rnn_cell, lambda: fused.rnn_cell)
+vocab_loss = _op(loss.vocab_loss, lambda: fused.vocab_loss)
 
-# Drafting and acceptance
-cutoff = _op(cutting.cutoff)
-top_tokens = _op(top.top_tokens)
-grow = _tree_op(tree.grow)
-find_chains = _op(lookup.find_chains)
-offer_chains = _op(lookup.offer_chains)
-select_tree = _tree_op(tree.select_tree)
-walk = _tree_op(accept.walk)
-keep_path = _op(accept.keep_path)
-append = _op(accept.append)
+# Drafting and verification
+truncation_threshold = _op(truncation.truncation_threshold, lambda: fused.truncation_threshold)
+top_tokens = _op(topk.top_tokens, lambda: fused.top_tokens)
+grow_tree = _tree_op(tree.grow_tree, lambda: fused.grow_tree)
+find_chains = _op(lookup.find_chains, lambda: fused.find_chains)
+offer_chains = _op(lookup.offer_chains, lambda: fused.offer_chains)
+select_tree = _tree_op(tree.select_tree, lambda: fused.select_tree)
+accept_path = _tree_op(verify.accept_path, lambda: fused.accept_path)
+commit_kv = _op(verify.commit_kv, lambda: fused.commit_kv)
+append_tokens = _op(verify.append_tokens, lambda: fused.append_tokens)

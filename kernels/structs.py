@@ -25,7 +25,7 @@ class Candidates(NamedTuple):
     scores: Tensor  # [B, C] fp32: the log-probability of the whole path; -inf withdraws it
 
 
-class Visible(NamedTuple):
+class KVSpan(NamedTuple):
     """A query sees the cache slots `first <= s < end`, and those that `recent` lists."""
 
     end: Tensor  # [B, N]
@@ -33,7 +33,7 @@ class Visible(NamedTuple):
     recent: Tensor | None = None  # [B, N, M] int32, M is 8, 16 or 32; negative is none
 
     @classmethod
-    def causal(cls, positions: Tensor) -> "Visible":
+    def causal(cls, positions: Tensor) -> "KVSpan":
         """Slot t sees its own sequence up to itself; `positions` [B, T] restart with each one."""
         slots = torch.arange(positions.shape[1], device=positions.device).expand_as(positions)
         return cls(slots + 1, slots - positions)
@@ -85,4 +85,4 @@ class Text(NamedTuple):
     lengths: Tensor  # [B]: how many are in the cache, so the root is `tokens[lengths]`
     limits: Tensor  # [B]: the most tokens that the row may hold
     done: Tensor  # [B] bool
-    ends_run: Tensor  # [B, S] bool: marks the last token that each base-model pass gave
+    ends_step: Tensor  # [B, S] bool: marks the last token that each base-model pass gave

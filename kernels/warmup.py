@@ -8,7 +8,7 @@ import torch
 
 from drafthead.imports import importing
 from drafthead.kernels.ops import uses_triton
-from drafthead.kernels.quantized import quantize
+from drafthead.kernels.quantization import quantize
 
 _warmed: set[torch.device] = set()
 

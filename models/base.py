@@ -65,7 +65,7 @@ class BaseModel(ABC):
     quant: str | None = None
     image_count = 0  # a prompt may also hold so many ids after the vocabulary's; see images.py
     # Whether a CUDA graph can hold a pass over a tree, and one over a prompt or a training row
-    captures_trees = captures_texts = True
+    can_capture_step = can_capture_prefill = True
     why_not_invariant: str | None = None
     in_transformers = True  # which can then run it as a baseline
     module: Any = None  # the transformers model, if that is what runs

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.kernels import ops
-from drafthead.kernels.mode import INVARIANT
-from drafthead.kernels.structs import Visible
+from drafthead.kernels.modes import INVARIANT
+from drafthead.kernels.structs import KVSpan
 
 MAX_DEPTH = 32  # of a tree
 
@@ -28,22 +28,22 @@ class KVCache:
         data = like.new_zeros(layers, 2, batch, heads, slots, size)
         return cls(data, like.new_zeros(batch, dtype=torch.int64))
 
-    def visible(self, tree_mask: Tensor, max_depth: int) -> Visible:
+    def visible(self, tree_mask: Tensor, max_depth: int) -> KVSpan:
         """The slots that each node of a tree [B, N, N] sees, once the pass has written them."""
         if INVARIANT:  # every tree, even plain decoding's, lists as many recent positions
-            return ops.ancestry(tree_mask, self.lengths, MAX_DEPTH)
+            return ops.tree_kv_span(tree_mask, self.lengths, MAX_DEPTH)
         if tree_mask.shape[1] == 1:
-            return Visible(self.lengths[:, None] + 1)
-        return ops.ancestry(tree_mask, self.lengths, max(1 << (max_depth - 1).bit_length(), 8))
+            return KVSpan(self.lengths[:, None] + 1)
+        return ops.tree_kv_span(tree_mask, self.lengths, max(1 << (max_depth - 1).bit_length(), 8))
 
     def next_slots(self, nodes: int) -> Tensor:
         """[B, N]: where a pass writes."""
         return self.lengths[:, None] + torch.arange(nodes, device=self.lengths.device)
 
-    def keep(self, path: Tensor) -> None:
+    def commit(self, path: Tensor) -> None:
         """Move the nodes `path` [B, P] of the last pass to the slots after the verified ones."""
         if path.shape[1] > 1:
-            ops.keep_path(self.data, self.lengths, path)
+            ops.commit_kv(self.data, self.lengths, path)
 
     def load(self, rows: Tensor, other: "KVCache") -> None:
         """Put the rows of another cache in the places `rows`, as far as they fit."""
@@ -53,11 +53,11 @@ class KVCache:
         self.lengths.index_copy_(0, rows, other.lengths)
 
 
-def within(visible: Visible, window: int, positions: Tensor) -> Visible:
+def within(visible: KVSpan, window: int, positions: Tensor) -> KVSpan:
     """Only the last `window` positions of each node's text, its own among them."""
     end, first, recent = visible
     start = (end if recent is None else positions + 1) - window
     start = start.clamp(min=0) if first is None else start.maximum(first)
     if recent is not None and window < recent.shape[2]:
         recent = F.pad(recent[..., -window:], (recent.shape[2] - window, 0), value=-1)
-    return Visible(end, start.minimum(end), recent)
+    return KVSpan(end, start.minimum(end), recent)

@@ -10,7 +10,7 @@ from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
-from drafthead.models.chat import PLAIN
+from drafthead.models.chat.tokenizer import PLAIN
 
 # A tokenizer whose class has its own version of one of these is left to transformers.
 METHODS = ("__call__", "_encode_plus", "decode", "_decode", "apply_chat_template")

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 
 from drafthead.errors import InputError
 from drafthead.files import read_json_object, write_json
+from drafthead.models.native.rope import UNSCALED
 from drafthead.models.noted import NotedTokenizer, note_of
-from drafthead.models.rope import UNSCALED
 
 FORMAT_VERSION = 1  # raise it when `read_config` changes, too: a note has passed its checks
 DESCRIBING = ("*.json", "*.jinja", "*.txt", "*.model", "*token*", "additional_chat_templates/*")

@@ -18,9 +18,9 @@ from omegaconf import OmegaConf
 from safetensors.torch import load, save_file
 
 from drafthead.decoding.decoder import TreeDecoder
-from drafthead.drafters.storage import built_in_kinds
+from drafthead.drafters.storage.loading import built_in_kinds
 from drafthead.kernels import ops
-from drafthead.models.chat import Chat
+from drafthead.models.chat.tokenizer import Chat
 
 ROOT = Path(__file__).resolve().parents[1]
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

@@ -26,7 +26,7 @@ import pytest
 
 import drafthead.commands
 from drafthead.commands import common
-from drafthead.models.pretrained import load_pretrained
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.commands.running import CHATS, command, without_pdfs
 from tests.helpers import ROOT, TEMPLATE, random_head, save_tiny_model, write_jsonl
 

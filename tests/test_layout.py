@@ -1,12 +1,11 @@
 import ast
 import inspect
 import tomllib
-from importlib import import_module
 
 import pytest
 
 import drafthead
-from drafthead.drafters.storage import save_head
+from drafthead.drafters.storage.loading import save_head
 from drafthead.kernels import ops
 from tests.helpers import ROOT, run_python
 
@@ -62,7 +61,7 @@ def test_every_folder_with_code_is_packaged_under_drafthead():
         for folder in ALLOWED
         for path in (ROOT / folder).rglob("*.py")
     }
-    assert set(listed) == found | {"drafthead", "drafthead.commands"}
+    assert set(listed) == found | {"drafthead", "drafthead.commands", "drafthead.testing"}
     assert all((ROOT / "drafthead" / folder).resolve() == ROOT / folder for folder in ALLOWED)
 
 
@@ -117,8 +116,7 @@ def test_a_transformers_model_loads_from_the_repository_root(tiny_folder):
 
 
 def test_every_twin_has_a_fused_function_with_the_same_signature():
-    pytest.importorskip("triton")
+    fused = pytest.importorskip("drafthead.kernels.fused")
     assert len(OPS) >= 14
     for name, twin in OPS.items():
-        fused = getattr(import_module(twin.__module__.replace(".twins.", ".fused.")), name)
-        assert inspect.signature(fused) == inspect.signature(twin), name
+        assert inspect.signature(getattr(fused, name)) == inspect.signature(twin), name

@@ -8,7 +8,7 @@ from drafthead.data.packing import rows_in_order
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.calibration import Confidence
 from drafthead.models.base import BaseModel
-from drafthead.training.objective import output_rows, unroll
+from drafthead.training.losses import output_rows, unroll
 
 LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}  # bounds the starts that are used
 LEAST, MOST = 0.05, 8.0

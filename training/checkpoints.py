@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafthead.data.stamped import read_stamped, write_stamped
+from drafthead.data.tensor_file import read_stamped, write_stamped
 from drafthead.errors import InputError, NewerFormatError
 from drafthead.files import sync, writing
 

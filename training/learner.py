@@ -10,15 +10,15 @@ from drafthead.data.packing import pack, row_shape
 from drafthead.drafters.base import Drafter
 from drafthead.errors import require_count, require_flag, require_number
 from drafthead.models.base import BaseModel
+from drafthead.models.distributed import Processes
 from drafthead.models.hardware import named_dtype
-from drafthead.models.processes import Processes
-from drafthead.models.weights import check_shapes
+from drafthead.models.loading.weights import check_shapes
 from drafthead.training.batches import deal, with_margin
 from drafthead.training.checkpoints import Checkpoint
-from drafthead.training.objective import LossSettings, Objective
+from drafthead.training.losses import LossSettings, Objective
 from drafthead.training.optimizers import OptimizerSettings
 from drafthead.training.resuming import restore_random
-from drafthead.training.stepper import SummedStep, TrainStep
+from drafthead.training.train_step import SummedStep, TrainStep
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Learner:
         head.to(model.device).attach(model)
 
         objective = Objective(model, head.train(), loss)
-        captured = settings.capture and model.device.type == "cuda" and model.captures_texts
+        captured = settings.capture and model.device.type == "cuda" and model.can_capture_prefill
         self.rows = settings.accumulate * processes.count
         self.shape = row_shape(corpus, settings.batch_tokens)
         self.step: TrainStep | SummedStep

@@ -11,11 +11,11 @@ import torch
 import yaml
 
 from drafthead.drafters.base import Drafter
-from drafthead.drafters.storage import CONFIG, save_head
+from drafthead.drafters.storage.loading import CONFIG, save_head
 from drafthead.errors import InputError
 from drafthead.eval.loggers import Logger
 from drafthead.files import read_json_object, remove_partial, set_aside, write_text
-from drafthead.models.weights import read_weights
+from drafthead.models.loading.weights import read_weights
 from drafthead.training.checkpoints import Checkpoint, Checkpoints, Position
 from drafthead.training.resuming import check_same
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from drafthead.data.corpus import Corpus
 from drafthead.errors import InputError
-from drafthead.models.processes import Processes
+from drafthead.models.distributed import Processes
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from drafthead.files import set_aside, write_json
 
 if TYPE_CHECKING:
     from drafthead.drafters.base import Drafter
-    from drafthead.eval.bench.timer import Row
+    from drafthead.eval.perf.timer import Row
     from drafthead.loading import Decoder
     from drafthead.models.base import BaseModel
 
@@ -43,7 +43,7 @@ def job(config: Config) -> Figures:
     import torch
     from transformers.utils.logging import disable_progress_bar
 
-    from drafthead.eval.bench.tables import as_json, print_rows
+    from drafthead.eval.perf.tables import as_json, print_rows
     from drafthead.models.hardware import describe
 
     disable_progress_bar()
@@ -72,7 +72,7 @@ def job(config: Config) -> Figures:
 
 
 def checked(config: Config) -> Config:
-    from drafthead.eval.bench import decoders, shapes
+    from drafthead.eval.perf import decoders, shapes
 
     check_keys(config, (*COMMON_KEYS, *COUNTS, *LISTS, *GROUPS, *OTHERS))
     check_keys(config["shape"], shapes.KEYS, "shape")
@@ -109,7 +109,7 @@ class Bench:
 
     @cached_property
     def model(self) -> "BaseModel":
-        from drafthead.eval.bench.shapes import random_model
+        from drafthead.eval.perf.shapes import random_model
 
         quant = self.config["model"].get("quant")
         return random_model(self.config["shape"], self.dtype, self.device, quant)
@@ -142,7 +142,7 @@ class Bench:
         """Every prompt of the file serves to lengthen them, whatever `bench.limit` is."""
         from dataclasses import replace
 
-        from drafthead.eval.bench.decoders import lengthened
+        from drafthead.eval.perf.decoders import lengthened
         from drafthead.eval.prompts import BenchSettings, load_prompts
 
         settings = settings_of(BenchSettings, self.config, "bench")
@@ -152,20 +152,20 @@ class Bench:
         return lengthened(self.decoder, questions, count, context)
 
     def kernels(self) -> Iterable["Row"]:
-        from drafthead.eval.bench.kernels import time_kernels
+        from drafthead.eval.perf.kernels import time_kernels
 
         return time_kernels(self.model, *self._get("rows", "context", "repeats"))
 
     def step(self) -> Iterable["Row"]:
-        from drafthead.eval.bench.steps import time_steps
+        from drafthead.eval.perf.steps import time_steps
 
         settings = self._get("tree", "lookup", "batch_size", "context", "repeats")
         return time_steps(self.model, self.random_head, *settings)
 
     def training(self) -> Iterable["Row"]:
-        from drafthead.training.objective import LossSettings
+        from drafthead.training.benchmark import time_training
+        from drafthead.training.losses import LossSettings
         from drafthead.training.optimizers import OptimizerSettings
-        from drafthead.training.speed import time_training
 
         loss = settings_of(LossSettings, self.config, "loss")
         optimizer = settings_of(OptimizerSettings, self.config, "optimizer")
@@ -173,8 +173,8 @@ class Bench:
         return time_training(self.model, self.random_head, loss, optimizer, *sizes)
 
     def peers(self) -> Iterable["Row"]:
-        from drafthead.eval.bench.decoders import time_peers
-        from drafthead.models.pretrained import load_pretrained
+        from drafthead.eval.perf.decoders import time_peers
+        from drafthead.models.loading.pretrained import load_pretrained
 
         tokens, modes, name = self._get("max_new_tokens", "peers", "assistant")
         prompts = self._prompts(self.config["peer_prompts"])
@@ -182,7 +182,7 @@ class Bench:
         return time_peers(self.decoder, prompts, tokens, modes, assistant)
 
     def batches(self) -> Iterator["Row"]:
-        from drafthead.eval.bench.decoders import time_batches
+        from drafthead.eval.perf.decoders import time_batches
 
         tokens, sizes, fills = self._get("max_new_tokens", "batch_sizes", "fills")
         for context in self.config["contexts"]:
@@ -190,7 +190,7 @@ class Bench:
             yield from time_batches(self.decoder, prompts, tokens, sizes, context, fills)
 
     def startup(self) -> Iterable["Row"]:
-        from drafthead.eval.bench.startup import time_startup
+        from drafthead.eval.perf.startup import time_startup
 
         _, settings = self.source
         return time_startup(settings)

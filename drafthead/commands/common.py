@@ -21,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from drafthead.commands.mistakes import explained, naming_deleted_keys
 from drafthead.commands.sweeps import Note, Notes, conclude
 from drafthead.errors import InputError, first_line
-from drafthead.eval.sweep import Point
+from drafthead.eval.report.sweep import Point
 from drafthead.files import make_folder
 from drafthead.memory import within_memory
 

@@ -19,14 +19,14 @@ from drafthead.commands.common import (
 from drafthead.commands.parts import load_decoder
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.eval.loggers import LoggerSettings, check_installed, make_logger
-from drafthead.eval.runs import Run
+from drafthead.eval.report.runs import Run
 from drafthead.files import write_json
 
 if TYPE_CHECKING:
-    from drafthead.data.conversations import Conversation
+    from drafthead.data.readers.conversations import Conversation
     from drafthead.decoding.sampling import Sampling
+    from drafthead.eval.evaluator import Session
     from drafthead.eval.prompts import BenchSettings
-    from drafthead.eval.session import Session
 
 HEADLINE = ("tokens_per_step", "tokens_per_second", "speedup", "equal_to_plain", "prompts")
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "repetition_penalty")
@@ -48,8 +48,8 @@ def main() -> None:
     sessions: list[Session] = []  # one, made by the first job: --help need not wait for torch
 
     def launched_job(config: Config) -> Figures:
-        from drafthead.eval.session import Session
-        from drafthead.models.processes import launched
+        from drafthead.eval.evaluator import Session
+        from drafthead.models.distributed import launched
 
         with launched(config["device"]) as processes:
             if not processes.is_main:
@@ -90,9 +90,9 @@ def check_decoding(config: Config) -> tuple["BenchSettings", list["Conversation"
 
 def job(config: Config, folder: Path | None = None, session: "Session | None" = None) -> Figures:
     """Evaluate, into `folder` or the config's. Jobs with one `session` share what they can."""
-    from drafthead.eval.definitions import NAME
-    from drafthead.eval.session import Session, Task
-    from drafthead.eval.table import print_results
+    from drafthead.eval.evaluator import Session, Task
+    from drafthead.eval.report.terminal import print_results
+    from drafthead.eval.results_format import NAME
 
     session = session or Session()
     bench, prompts, sampling = check(config)
@@ -113,7 +113,7 @@ def job(config: Config, folder: Path | None = None, session: "Session | None" = 
     write_json(folder / NAME, results, keep_earlier=True)
     print(f"The results are in {folder / NAME}")
     if config["report"] and not in_sweep():  # a sweep has one report for all its points
-        from drafthead.eval.report import write_report
+        from drafthead.eval.report.page import write_report
 
         write_report([Run(results)], folder)
     _log(results, config, folder)

@@ -8,10 +8,10 @@ from drafthead.commands.common import Config, Figures, check_keys, model_options
 from drafthead.errors import require_count
 
 if TYPE_CHECKING:
-    from drafthead.data.answers import Tally
     from drafthead.data.corpus import Corpus
+    from drafthead.data.examples import Tally
     from drafthead.data.settings import DataSettings
-    from drafthead.models.chat import Chat
+    from drafthead.models.chat.tokenizer import Chat
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +26,11 @@ def main() -> None:
 def job(config: Config) -> Figures:
     from rich.console import Console
 
-    from drafthead.data.answers import Tally
-    from drafthead.data.conversations import FOUND
+    from drafthead.data.examples import Tally
     from drafthead.data.prepare import require_answers
+    from drafthead.data.preview import count_lines, example_lines
+    from drafthead.data.readers.conversations import FOUND
     from drafthead.data.settings import DataSettings
-    from drafthead.data.showing import count_lines, example_lines
 
     check_keys(config, KEYS)
     require_count("examples", config["examples"], least=0)
@@ -55,9 +55,9 @@ def _corpus(
     config: Config, data: "DataSettings", tally: "Tally", most: int | None
 ) -> tuple["Corpus", "Chat"]:
     """Made afresh, since a cache does not know what was left out of it."""
+    from drafthead.data.distill.generator import TextGenerator
     from drafthead.data.prepare import kept_corpus, written_corpus
-    from drafthead.data.writer import Writer
-    from drafthead.models.pretrained import load_chat, load_pretrained
+    from drafthead.models.loading.pretrained import load_chat, load_pretrained
 
     model = config["model"]
     name = model["name"] and str(model["name"])
@@ -70,4 +70,6 @@ def _corpus(
         count, advice = data.limit or SAMPLE, "data.regenerate=false shows their own answers"
     log.info("The model answers up to %s conversations, as in training; %s.", f"{count:,}", advice)
     base = load_pretrained(name, model["dtype"], config["device"], **model_options(config))
-    return written_corpus(Writer(base, data.seed, data.batch_size), data, tally, most), base.chat
+    return written_corpus(
+        TextGenerator(base, data.seed, data.batch_size), data, tally, most
+    ), base.chat

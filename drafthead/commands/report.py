@@ -8,9 +8,9 @@ from typing import Any
 from drafthead.commands.common import new_folder
 from drafthead.commands.sweeps import evaluations
 from drafthead.errors import InputError, first_line
-from drafthead.eval.definitions import NAME, read_results
-from drafthead.eval.runs import Run
-from drafthead.eval.sweep import read_points, swept
+from drafthead.eval.report.runs import Run
+from drafthead.eval.report.sweep import read_points, swept
+from drafthead.eval.results_format import NAME, read_results
 
 
 def main() -> None:
@@ -52,7 +52,7 @@ def _runs(source: str, named: bool) -> list[tuple[dict[str, Any], dict[str, str]
 
 
 def _write(sources: list[str], folder: Path) -> None:
-    from drafthead.eval.report import write_report
+    from drafthead.eval.report.page import write_report
 
     if not sources:
         raise InputError("Name at least one results.json, or its folder.")

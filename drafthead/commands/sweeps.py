@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from drafthead.eval import sweep
-from drafthead.eval.definitions import NAME, read_results
 from drafthead.eval.loggers import LoggerSettings, make_logger
-from drafthead.eval.runs import Run
-from drafthead.eval.sweep import Point
+from drafthead.eval.report import sweep
+from drafthead.eval.report.runs import Run
+from drafthead.eval.report.sweep import Point
+from drafthead.eval.results_format import NAME, read_results
 from drafthead.files import read_json_object, write_json
 
 
@@ -49,7 +49,7 @@ def conclude(notes: Sequence[Note]) -> list[Point]:
     folder, keys = notes[0].root, sweep.swept(points)
     sweep.report(points, folder)
     if found := [run for n in notes if n.report for run in evaluations(n.root, n.point, keys)]:
-        from drafthead.eval.report import write_report
+        from drafthead.eval.report.page import write_report
 
         runs = [Run(read_results(path), settings) for path, settings in found]
         write_report(runs, folder, [point for point in points if point.error])

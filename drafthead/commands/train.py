@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from drafthead.drafters.base import Drafter
     from drafthead.eval.loggers import Logger
     from drafthead.models.base import ModelSpec
-    from drafthead.models.processes import Processes
+    from drafthead.models.distributed import Processes
     from drafthead.training.output import Output
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def main() -> None:
 
 def job(config: Config) -> Figures:
     from drafthead.eval.loggers import LoggerSettings, check_installed, make_logger
-    from drafthead.models.processes import launched
+    from drafthead.models.distributed import launched
 
     check_keys(config, KEYS)
     for flag in FLAGS:
@@ -79,12 +79,12 @@ def _train(
     from drafthead.decoding.trees import make_tree
     from drafthead.loading import load_head
     from drafthead.models.hardware import pick_device
-    from drafthead.models.pretrained import load_pretrained
+    from drafthead.models.loading.pretrained import load_pretrained
     from drafthead.training.learner import TrainSettings
-    from drafthead.training.loop import train
-    from drafthead.training.objective import LossSettings
+    from drafthead.training.losses import LossSettings
     from drafthead.training.optimizers import OptimizerSettings
     from drafthead.training.output import Output
+    from drafthead.training.trainer import train
 
     data = settings_of(DataSettings, config, "data")
     settings = settings_of(TrainSettings, config, "train")
@@ -175,7 +175,7 @@ def _eval_configs(config: Config) -> dict[str, Config]:
 
 
 def make_head(config: Mapping[str, Any], base: "ModelSpec") -> "Drafter":
-    from drafthead.drafters.storage import import_drafter
+    from drafthead.drafters.storage.loading import import_drafter
 
     options = dict(config)
     return construct(import_drafter(str(options.pop(TARGET, None))), "drafter", options, base)
@@ -193,7 +193,7 @@ def _drafter_config(head: "Drafter", configured: Mapping[str, Any]) -> Config:
 
 def _take_weights(head: "Drafter", earlier: "Drafter", config: Config) -> None:
     from drafthead.models.base import check_fits
-    from drafthead.models.weights import check_shapes
+    from drafthead.models.loading.weights import check_shapes
 
     try:
         check_fits(earlier.base, head.base, config["allow_other_base"])

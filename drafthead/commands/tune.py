@@ -23,8 +23,8 @@ def main() -> None:
 def job(config: Config) -> Figures:
     from drafthead.data.prepare import prepare_corpus
     from drafthead.data.settings import DataSettings
-    from drafthead.drafters.tuned import NAME, Setting, Tuned, store_tuned
-    from drafthead.eval.session import Session
+    from drafthead.drafters.storage.tuned_trees import NAME, Setting, Tuned, store_tuned
+    from drafthead.eval.evaluator import Session
     from drafthead.eval.tuning import Tuner, TuneSettings
     from drafthead.models.base import check_fits
 

@@ -18,10 +18,10 @@ def main() -> None:
 
 
 def job(config: Config) -> Figures:
+    from drafthead.eval.evaluator import Session
+    from drafthead.eval.live.exactness import Verifier, VerifySettings
     from drafthead.eval.prompts import Interview
     from drafthead.eval.results import provenance
-    from drafthead.eval.session import Session
-    from drafthead.eval.verification import Verifier, VerifySettings
 
     check_keys(config, KEYS)
     settings = settings_of(VerifySettings, config, "verify")

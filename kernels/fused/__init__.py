@@ -1,1 +1,41 @@
-"""Triton kernels. Each has the module name, function name and signature of its twin."""
+"""The Triton kernels. Each has the name and the signature of its twin."""
+
+from drafthead.kernels.fused.attention.tree_attention import tree_attention
+from drafthead.kernels.fused.gather_scatter import gather_nodes, norm_concat, window_span, write_kv
+from drafthead.kernels.fused.gemm.linear import add_linear, linear
+from drafthead.kernels.fused.lookup import find_chains, offer_chains
+from drafthead.kernels.fused.loss import vocab_loss
+from drafthead.kernels.fused.norm import rms_norm
+from drafthead.kernels.fused.redrafter import res_block, rnn_cell
+from drafthead.kernels.fused.rope import apply_rope, qkv_rope_cache, rope_cos_sin
+from drafthead.kernels.fused.topk import top_tokens
+from drafthead.kernels.fused.tree import grow_tree, select_tree, tree_kv_span
+from drafthead.kernels.fused.truncation import truncation_threshold
+from drafthead.kernels.fused.verify import accept_path, append_tokens, commit_kv
+
+__all__ = [
+    "accept_path",
+    "add_linear",
+    "append_tokens",
+    "apply_rope",
+    "commit_kv",
+    "find_chains",
+    "gather_nodes",
+    "grow_tree",
+    "linear",
+    "norm_concat",
+    "offer_chains",
+    "qkv_rope_cache",
+    "res_block",
+    "rms_norm",
+    "rnn_cell",
+    "rope_cos_sin",
+    "select_tree",
+    "top_tokens",
+    "tree_attention",
+    "tree_kv_span",
+    "truncation_threshold",
+    "vocab_loss",
+    "window_span",
+    "write_kv",
+]

@@ -19,37 +19,37 @@ import triton.language as tl
 from torch.overrides import TorchFunctionMode
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from drafthead.kernels.mode import CHAINED
+from drafthead.kernels.modes import FROZEN_WEIGHTS
 
 LINE = tl.constexpr(128)  # bytes in a cache line
 _rehearsed: ContextVar[dict[Hashable, Any] | None] = ContextVar("rehearsed", default=None)
 
 
 @triton.jit
-def let_next_start(CHAINED: tl.constexpr) -> None:
-    if CHAINED:
+def let_next_start(PDL: tl.constexpr) -> None:
+    if PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
-def wait(CHAINED: tl.constexpr) -> None:
+def wait(PDL: tl.constexpr) -> None:
     """Wait for the results of the kernel ahead. The next one may start now, if it has not."""
-    if CHAINED:
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
 
 
 @triton.jit
-def follow(CHAINED: tl.constexpr) -> None:
+def follow(PDL: tl.constexpr) -> None:
     """The first line of a kernel that has nothing to fetch beforehand."""
-    let_next_start(CHAINED)
-    wait(CHAINED)
+    let_next_start(PDL)
+    wait(PDL)
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor, CHAINED: tl.constexpr) -> None:
+def prefetch(pointers: tl.tensor, PDL: tl.constexpr) -> None:
     """Ask the L2 cache for these lines. This is only a hint, so it may come before `wait`."""
-    if CHAINED:
+    if PDL:
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
         )
@@ -61,10 +61,10 @@ def _can_chain(device: int) -> bool:
 
 
 def launch(kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None:
-    """Run a kernel that takes `CHAINED` and calls `wait`."""
+    """Run a kernel that takes `PDL` and calls `wait`."""
     on_gpu = isinstance(kernel, triton.JITFunction)
-    chained = on_gpu and bool(CHAINED) and _can_chain(torch.cuda.current_device())
-    options |= {"CHAINED": chained, "launch_pdl": chained}
+    chained = on_gpu and bool(FROZEN_WEIGHTS) and _can_chain(torch.cuda.current_device())
+    options |= {"PDL": chained, "launch_pdl": chained}
     if on_gpu and (rehearsed := _rehearsed.get()) is not None:
         key = id(kernel), _outline(args), _outline(tuple(options.items()))
         if key not in rehearsed:  # every layer asks for the same kernels

@@ -17,9 +17,9 @@ def _find_chains(
     text: tl.tensor, firsts: tl.tensor, root_slots: tl.tensor, found: tl.tensor,
     lengths: tl.tensor, slots: Int, roots: Int, CHAINS: tl.constexpr, LENGTH: tl.constexpr,
     LONGEST: tl.constexpr, BLOCK: tl.constexpr, BLOCK_LENGTH: tl.constexpr,
-    BLOCK_CHAINS: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_CHAINS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(CHAINED)
+    follow(PDL)
     tree = tl.program_id(0).to(tl.int64)
     text += tree // roots * slots
     first, root = tl.load(firsts + tree).to(tl.int32), tl.load(root_slots + tree).to(tl.int32)
@@ -68,9 +68,9 @@ def find_chains(history: History, chains: int, length: int) -> tuple[Tensor, Ten
 def _offer_chains(
     pool_tokens: tl.tensor, pool_parents: tl.tensor, pool_scores: tl.tensor, chains: tl.tensor,
     matched: tl.tensor, doubt: float, SIZE: tl.constexpr, CHAINS: tl.constexpr,
-    LENGTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    LENGTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(CHAINED)
+    follow(PDL)
     tree, k = tl.program_id(0).to(tl.int64), tl.program_id(1)
     drafted: tl.constexpr = SIZE - CHAINS * LENGTH
     index, links = tl.arange(0, BLOCK), tl.arange(0, triton.next_power_of_2(LENGTH))

@@ -20,13 +20,13 @@ BACKWARD_PROGRAMS = 512  # each sums its rows' part of dw
 @triton.jit(do_not_specialize=["rows"])
 def _forward(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, rows: Int, x_stride: Int, eps: float,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
     cols = tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (cols < WIDTH)
     scale = 1.0 if weight is None else tl.load(weight + cols, cols < WIDTH).to(tl.float32)
-    follow(CHAINED)
+    follow(PDL)
     value = tl.load(x + row * x_stride + cols, inside, 0.0).to(tl.float32)
     value *= tl.rsqrt(tl.sum(value * value, 1) / WIDTH + eps)[:, None]
     tl.store(out + row * WIDTH + cols, value * scale, inside)

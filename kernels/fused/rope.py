@@ -17,21 +17,21 @@ from drafthead.kernels.fused.common import (
     padded,
     unit_stride,
 )
+from drafthead.kernels.fused.gemm.mainloop import begin, pairs, place
+from drafthead.kernels.fused.gemm.operands import prepare
 from drafthead.kernels.fused.launch import follow, launch
 from drafthead.kernels.fused.norm import rms_norm
-from drafthead.kernels.fused.operands import prepare
-from drafthead.kernels.fused.product import begin, pairs, place
-from drafthead.kernels.quantized import Weight
+from drafthead.kernels.quantization import Weight
 from drafthead.kernels.structs import Norm
 
 
 @triton.jit(do_not_specialize=["offset"])
-def _rotate(
+def _apply_rope(
     x: tl.tensor, positions: tl.tensor, gain: tl.tensor, out: tl.tensor, stride: Int, offset: Int,
     log_theta: float, sign: float, eps: Maybe, HEADS: tl.constexpr, HALF: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(CHAINED)
+    follow(PDL)
     token = tl.program_id(0).to(tl.int64)
     heads, cols = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
     at, inside = heads * 2 * HALF + cols, (heads < HEADS) & (cols < HALF)
@@ -60,7 +60,7 @@ def _turn(
     gain, eps = norm[:2] if norm else (None, None)
     gain = None if gain is None else gain.contiguous()
     launch(
-        _rotate, (len(rows),), rows, positions.contiguous(), gain, out, rows.stride(0), offset,
+        _apply_rope, (len(rows),), rows, positions.contiguous(), gain, out, rows.stride(0), offset,
         math.log2(theta), float(sign), eps, heads, size // 2, padded(heads), padded(size // 2),
     )  # fmt: skip
     return out
@@ -78,7 +78,7 @@ class _Rotate(torch.autograd.Function):
         return _turn(grad, positions, theta, offset, sign=-1), None, None, None
 
 
-def rotate(
+def apply_rope(
     x: Tensor, positions: Tensor, theta: float, offset: int = 0, norm: Norm | None = None
 ) -> Tensor:
     if not needs_grad(x, norm.weight if norm else None):
@@ -89,39 +89,41 @@ def rotate(
 
 
 @triton.jit
-def _angles(
+def _rope_cos_sin(
     positions: tl.tensor, frequencies: tl.tensor, cos: tl.tensor, sin: tl.tensor, gain: float,
-    HALF: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    HALF: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token, cols = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     rates = tl.load(frequencies + cols, cols < HALF)
-    follow(CHAINED)
+    follow(PDL)
     turned = tl.load(positions + token).to(tl.float32) * rates
     tl.store(cos + token * HALF + cols, tl.cos(turned) * gain, cols < HALF)
     tl.store(sin + token * HALF + cols, tl.sin(turned) * gain, cols < HALF)
 
 
-def angles(positions: Tensor, frequencies: Tensor, gain: float = 1.0) -> tuple[Tensor, Tensor]:
+def rope_cos_sin(
+    positions: Tensor, frequencies: Tensor, gain: float = 1.0
+) -> tuple[Tensor, Tensor]:
     half = len(frequencies)
     cos, sin = (frequencies.new_empty(*positions.shape, half) for _ in range(2))
     launch(
-        _angles, (positions.numel(),), positions.contiguous(), frequencies.contiguous(), cos, sin,
-        float(gain), half, padded(half), num_warps=1,
+        _rope_cos_sin, (positions.numel(),), positions.contiguous(), frequencies.contiguous(),
+        cos, sin, float(gain), half, padded(half), num_warps=1,
     )  # fmt: skip
     return cos, sin
 
 
 @triton.jit(do_not_specialize=["rows", "nodes"])
-def _rope_and_cache(
+def _qkv_rope_cache(
     o: Bundle, cos: tl.tensor, sin: tl.tensor, cache: tl.tensor, lengths: tl.tensor, out: tl.tensor,
     rows: Int, nodes: Int, kind_stride: Int, row_stride: Int, head_stride: Int, slot_stride: Int,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, L: tl.constexpr, CHAINED: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, L: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = tl.program_id(0)
     token, pair = place(tile, L)
     row, node = (token.to(tl.int32) // nodes).to(tl.int64), token.to(tl.int32) % nodes
     head, dim = (pair // L.half)[None, :], (pair % L.half)[None, :]
-    held = begin(o, tile, rows, L, CHAINED)
+    held = begin(o, tile, rows, L, PDL)
     turns = (token < rows) & (head < HEADS + KV_HEADS)  # a value is turned by no angle
     c = tl.load(cos + token * L.half + dim, turns, 1.0).to(tl.float32)
     s = tl.load(sin + token * L.half + dim, turns, 0.0).to(tl.float32)
@@ -140,7 +142,7 @@ def _rope_and_cache(
     tl.store(cache + at + L.half, high, is_cached)
 
 
-def rope_and_cache(
+def qkv_rope_cache(
     x: Tensor,
     weight: Weight,
     bias: Tensor | None,
@@ -154,7 +156,7 @@ def rope_and_cache(
     heads = layout.width // size - 2 * kv_heads
     out, target = x.new_empty(batch, nodes, heads, size), unit_stride(cache)
     launch(
-        _rope_and_cache, (layout.tiles(rows),), operands, *(a.contiguous() for a in angles), target,
+        _qkv_rope_cache, (layout.tiles(rows),), operands, *(a.contiguous() for a in angles), target,
         lengths.contiguous(), out, rows, nodes, *target.stride()[:4], heads, kv_heads, layout,
         **layout.options,
     )  # fmt: skip

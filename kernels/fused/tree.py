@@ -7,7 +7,7 @@ from torch import Tensor
 
 from drafthead.kernels.fused.common import Int, padded
 from drafthead.kernels.fused.launch import follow, launch
-from drafthead.kernels.structs import Candidates, Tree, Visible
+from drafthead.kernels.structs import Candidates, KVSpan, Tree
 
 MINE, RIVALS = 16, 256  # candidates that one program ranks, and rivals that it reads at a time
 
@@ -34,13 +34,13 @@ def _child_scores(
 
 
 @triton.jit(do_not_specialize=["size", "start"])
-def _grow(
+def _grow_tree(
     pool_tokens: tl.tensor, pool_parents: tl.tensor, pool_scores: tl.tensor, frontier: tl.tensor,
     log_probs: tl.tensor, tokens: tl.tensor, best: tl.tensor, origins: tl.tensor,
     best_tokens: tl.tensor, size: Int, start: Int, CHILDREN: tl.constexpr, K: tl.constexpr,
-    WIDTH: tl.constexpr, MINE: tl.constexpr, RIVALS: tl.constexpr, CHAINED: tl.constexpr,
+    WIDTH: tl.constexpr, MINE: tl.constexpr, RIVALS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(CHAINED)
+    follow(PDL)
     row = tl.program_id(0).to(tl.int64)
     pool_scores += row * size
     frontier += row * (CHILDREN // K)
@@ -63,7 +63,7 @@ def _grow(
     tl.store(best_tokens + row * WIDTH + rank, token, kept)
 
 
-def grow(
+def grow_tree(
     pool: Candidates, start: int, frontier: Tensor, log_probs: Tensor, tokens: Tensor, width: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not all(field.is_contiguous() for field in pool):
@@ -73,7 +73,7 @@ def grow(
     width = min(width, children)
     best, origins, best_tokens = (tokens.new_empty(batch, width) for _ in range(3))
     launch(
-        _grow, (batch, triton.cdiv(children, MINE)),
+        _grow_tree, (batch, triton.cdiv(children, MINE)),
         *pool, frontier.contiguous(), log_probs.contiguous(), tokens.contiguous(),
         best, origins, best_tokens, pool.scores.shape[1], start,
         children, k, width, MINE, min(padded(children), RIVALS),
@@ -84,9 +84,9 @@ def grow(
 @triton.jit
 def _rank(
     scores: tl.tensor, ranks: tl.tensor, order: tl.tensor,
-    SIZE: tl.constexpr, MINE: tl.constexpr, RIVALS: tl.constexpr, CHAINED: tl.constexpr,
+    SIZE: tl.constexpr, MINE: tl.constexpr, RIVALS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(CHAINED)
+    follow(PDL)
     at = tl.program_id(0).to(tl.int64) * SIZE
     index = tl.program_id(1) * MINE + tl.arange(0, MINE)
     score = tl.load(scores + at + index, index < SIZE)
@@ -104,9 +104,9 @@ def _assemble(
     pool_tokens: tl.tensor, pool_parents: tl.tensor, pool_scores: tl.tensor, ranks: tl.tensor,
     order: tl.tensor, tokens: tl.tensor, parents: tl.tensor, depths: tl.tensor, valid: tl.tensor,
     mask: tl.tensor, SIZE: tl.constexpr, NODES: tl.constexpr, MAX_DEPTH: tl.constexpr,
-    MINE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    MINE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(CHAINED)
+    follow(PDL)
     row = tl.program_id(0).to(tl.int64)
     at, node = row * SIZE, tl.program_id(1) * MINE + tl.arange(0, MINE)
     real, others = node < NODES, tl.arange(0, BLOCK)[None, :]
@@ -151,11 +151,11 @@ def select_tree(pool: Candidates, nodes: int, max_depth: int) -> Tree:
 
 
 @triton.jit
-def _ancestry(
+def _tree_kv_span(
     mask: tl.tensor, lengths: tl.tensor, ends: tl.tensor, recent: tl.tensor, NODES: tl.constexpr,
-    WINDOW: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    WINDOW: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(CHAINED)
+    follow(PDL)
     at, others = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     length = tl.load(lengths + at // NODES)
     above = tl.load(mask + at * NODES + others, others < NODES, 0).to(tl.int32)
@@ -168,12 +168,12 @@ def _ancestry(
     tl.store(ends + at, tl.maximum(length + first, 0))
 
 
-def ancestry(mask: Tensor, lengths: Tensor, window: int) -> Visible:
+def tree_kv_span(mask: Tensor, lengths: Tensor, window: int) -> KVSpan:
     batch, nodes, _ = mask.shape
     ends = lengths.new_empty(batch, nodes)
     recent = lengths.new_empty(batch, nodes, window, dtype=torch.int32)
     launch(
-        _ancestry, (batch * nodes,), mask.contiguous(), lengths.contiguous(), ends, recent,
+        _tree_kv_span, (batch * nodes,), mask.contiguous(), lengths.contiguous(), ends, recent,
         nodes, window, padded(nodes), num_warps=min(max(padded(nodes) // 64, 1), 8),
     )  # fmt: skip
-    return Visible(ends, recent=recent)
+    return KVSpan(ends, recent=recent)

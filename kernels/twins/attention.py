@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.kernels.mode import INVARIANT
-from drafthead.kernels.structs import Visible
+from drafthead.kernels.modes import INVARIANT
+from drafthead.kernels.structs import KVSpan
 
 
 def tree_attention(
-    q: Tensor, keys: Tensor, values: Tensor, visible: Visible, own: Tensor | None = None
+    q: Tensor, keys: Tensor, values: Tensor, visible: KVSpan, own: Tensor | None = None
 ) -> Tensor:
     """q [B, N, heads, D] over keys and values [B, KV heads, S, D]. A query sees at least one.
 
@@ -44,7 +44,7 @@ def tree_attention(
     return out.flatten(2, 3)
 
 
-def _one_by_one(q: Tensor, keys: Tensor, values: Tensor, visible: Visible) -> Tensor:
+def _one_by_one(q: Tensor, keys: Tensor, values: Tensor, visible: KVSpan) -> Tensor:
     """Each query alone, over its own text in order: the very call that plain decoding makes."""
     (end, first, recent), out = visible, q.new_empty(q.shape)
     for b, n in itertools.product(*map(range, end.shape)):

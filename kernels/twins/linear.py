@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.kernels.cpu import packed_product
-from drafthead.kernels.mode import CHAINED, INVARIANT
-from drafthead.kernels.quantized import Quantized, Weight
+from drafthead.kernels.modes import FROZEN_WEIGHTS, INVARIANT
+from drafthead.kernels.quantization import Quantized, Weight
 from drafthead.kernels.structs import Norm
-from drafthead.kernels.twins.gate import silu_mul
 from drafthead.kernels.twins.norm import rms_norm
+from drafthead.kernels.twins.onednn import packed_product
+from drafthead.kernels.twins.swiglu import silu_mul
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -62,5 +62,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, which also takes half inputs with fp32 weights, and gives fp32 for them."""
     if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
         x = x.to(weight.dtype)
-    packed = packed_product(x, weight, bias) if CHAINED and not torch.is_grad_enabled() else None
+    packed = (
+        packed_product(x, weight, bias) if FROZEN_WEIGHTS and not torch.is_grad_enabled() else None
+    )
     return F.linear(x, weight, bias) if packed is None else packed

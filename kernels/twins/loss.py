@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from drafthead.kernels.structs import Teacher
 
 MIX_DECAY = 3.0
-SLAB_LOGITS = 1 << 25
+CHUNK_LOGITS = 1 << 25
 
 
 def vocab_loss(x: Tensor, weight: Tensor, target: Tensor | Teacher, row_weights: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def vocab_loss(x: Tensor, weight: Tensor, target: Tensor | Teacher, row_weights:
     An adaptive teacher gives `mix * KL + (1 - mix) * TV`, with `mix = exp(-3 * acceptance)` held
     constant, where a row's chance of acceptance is 1 - TV.
     """
-    slab = max(SLAB_LOGITS // len(weight), 1)
+    slab = max(CHUNK_LOGITS // len(weight), 1)
     if len(x) <= slab:
         return _loss(x, weight, target, row_weights)
     total = x.new_zeros((), dtype=torch.float32)

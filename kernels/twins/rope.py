@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from drafthead.kernels.quantized import Weight
+from drafthead.kernels.quantization import Weight
 from drafthead.kernels.structs import Norm
 from drafthead.kernels.twins.linear import linear
 from drafthead.kernels.twins.norm import rms_norm
@@ -13,7 +13,9 @@ def frequencies(theta: float, size: int, device: torch.device) -> Tensor:
     return 1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32, device=device) / size)
 
 
-def angles(positions: Tensor, frequencies: Tensor, gain: float = 1.0) -> tuple[Tensor, Tensor]:
+def rope_cos_sin(
+    positions: Tensor, frequencies: Tensor, gain: float = 1.0
+) -> tuple[Tensor, Tensor]:
     """The cosines and sines [B, N, D/2] of positions [B, N], times `gain`."""
     turned = positions[..., None] * frequencies
     return turned.cos() * gain, turned.sin() * gain
@@ -26,15 +28,15 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat(turned, dim=-1).to(x.dtype)
 
 
-def rotate(
+def apply_rope(
     x: Tensor, positions: Tensor, theta: float, offset: int = 0, norm: Norm | None = None
 ) -> Tensor:
     """x [B, N, heads, D], with each head normed, and turned to `positions + offset` [B, N]."""
-    turned = angles(positions + offset, frequencies(theta, x.shape[-1], x.device))
+    turned = rope_cos_sin(positions + offset, frequencies(theta, x.shape[-1], x.device))
     return _turn(x if norm is None else rms_norm(x, norm.weight, norm.eps), *turned)
 
 
-def rope_and_cache(
+def qkv_rope_cache(
     x: Tensor,
     weight: Weight,
     bias: Tensor | None,

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from drafthead.kernels.structs import Candidates, Tree, Visible
+from drafthead.kernels.structs import Candidates, KVSpan, Tree
 
 
 def _best_first(scores: Tensor) -> Tensor:
@@ -13,7 +13,7 @@ def _best_first(scores: Tensor) -> Tensor:
     return scores.nan_to_num(-math.inf, neginf=-math.inf).argsort(descending=True, stable=True)
 
 
-def grow(
+def grow_tree(
     pool: Candidates, start: int, frontier: Tensor, log_probs: Tensor, tokens: Tensor, width: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Write the children [B, W, k] of `frontier` [B, W] into `pool`, from index `start` on.
@@ -43,7 +43,7 @@ def select_tree(pool: Candidates, nodes: int, max_depth: int) -> Tree:
     return Tree(pool.tokens.gather(1, kept), parents, mask.sum(-1) - 1, valid, mask)
 
 
-def ancestry(mask: Tensor, lengths: Tensor, window: int) -> Visible:
+def tree_kv_span(mask: Tensor, lengths: Tensor, window: int) -> KVSpan:
     """What the nodes of a tree see, which lies in the cache from slot `lengths` on.
 
     The last `window` positions of each node's text are listed, in their order. No node is deeper
@@ -53,4 +53,4 @@ def ancestry(mask: Tensor, lengths: Tensor, window: int) -> Visible:
     depths = order.amax(-1, keepdim=True) - window + torch.arange(window, device=mask.device)
     nodes = (order[:, :, None] == depths[..., None] + 1).byte().argmax(-1)
     recent = lengths[:, None, None] + torch.where(depths > 0, nodes, depths)
-    return Visible((lengths[:, None] + depths[..., 0]).clamp(min=0), recent=recent.int())
+    return KVSpan((lengths[:, None] + depths[..., 0]).clamp(min=0), recent=recent.int())

@@ -12,7 +12,7 @@ import pytest
 SLOW = [
     "drafthead.commands.train",
     "drafthead.data.prepare",
-    "drafthead.training.loop",
+    "drafthead.training.trainer",
     "accelerate",
     "torch._dynamo",
     "transformers.models.auto.tokenization_auto",

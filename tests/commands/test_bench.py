@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from drafthead.drafters.storage import save_head
-from drafthead.eval.bench.decoders import lengthened
-from drafthead.eval.bench.steps import _weights
+from drafthead.drafters.storage.loading import save_head
+from drafthead.eval.perf.decoders import lengthened
+from drafthead.eval.perf.steps import _weights
 from drafthead.loading import Decoder
 from tests.commands.running import assert_one_sentence, command, succeed
 from tests.helpers import save_tiny_model, write_jsonl

@@ -9,13 +9,13 @@ from drafthead.commands.common import check_keys, settings_of
 from drafthead.data.settings import DataSettings
 from drafthead.decoding.trees import make_tree
 from drafthead.drafters.base import Drafter
+from drafthead.eval.live.exactness import VerifySettings
 from drafthead.eval.prompts import BenchSettings
 from drafthead.eval.tuning import TuneSettings
-from drafthead.eval.verification import VerifySettings
 from drafthead.models import hardware
-from drafthead.training.loop import TrainSettings
-from drafthead.training.objective import LossSettings
+from drafthead.training.losses import LossSettings
 from drafthead.training.optimizers import OptimizerSettings
+from drafthead.training.trainer import TrainSettings
 from tests.helpers import ROOT, composed
 
 SETTINGS = {

@@ -6,8 +6,9 @@ from dataclasses import asdict
 import pytest
 
 from drafthead import load_head, loading
-from drafthead.eval import extras, session
-from drafthead.eval.sweep import Point
+from drafthead.eval import evaluator as session
+from drafthead.eval.live import diagnostics as extras
+from drafthead.eval.report.sweep import Point
 from tests.commands.running import EVAL, TRAIN, assert_one_sentence, command, succeed
 from tests.commands.test_loggers import as_dict, of_kind, offline, records  # noqa: F401
 

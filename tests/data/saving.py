@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pyarrow
 import pyarrow.parquet
 
-from drafthead.data.conversations import read_conversations
+from drafthead.data.readers.conversations import read_conversations
 
 FORMATS = ("jsonl", "array", "indented", "wrapped", "parquet", ",", ";", "\t", "|")
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")

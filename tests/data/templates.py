@@ -5,7 +5,7 @@ import string
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from drafthead.models.chat import Chat
+from drafthead.models.chat.tokenizer import Chat
 
 
 def template(text="m.content", before="", each="", close="</s>\n", opening="[assistant]"):

@@ -6,11 +6,11 @@ import dataclasses
 import pytest
 
 from drafthead import Decoder, InputError
-from drafthead.data import answers
-from drafthead.data.answers import AT_BUDGET, AT_LENGTH, LOOPING, NO_ROOM, REFUSED, Examples, Tally
-from drafthead.data.conversations import Conversation
-from drafthead.data.writer import Writer
-from drafthead.models.chat import Chat
+from drafthead.data import examples as answers
+from drafthead.data.distill.generator import TextGenerator
+from drafthead.data.examples import AT_BUDGET, AT_LENGTH, LOOPING, NO_ROOM, REFUSED, Examples, Tally
+from drafthead.data.readers.conversations import Conversation
+from drafthead.models.chat.tokenizer import Chat
 from tests.data.templates import PICKY
 from tests.helpers import chat_of, without_stops
 
@@ -18,7 +18,7 @@ from tests.helpers import chat_of, without_stops
 def regenerated(base, conversations, tokens, max_length=100, **options):
     examples = Examples(base.chat, max_length, Tally(), **options)
     placed = [Conversation(each, None, f"line {n}") for n, each in enumerate(conversations, 1)]
-    return list(examples.regenerated(placed, Writer(base, 0), tokens)), examples.tally
+    return list(examples.regenerated(placed, TextGenerator(base, 0), tokens)), examples.tally
 
 
 @pytest.mark.parametrize("answered", [True, False], ids=["answers replaced", "questions only"])

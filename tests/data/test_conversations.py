@@ -13,7 +13,11 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
-from drafthead.data.conversations import Conversation, read_conversations, source_fingerprint
+from drafthead.data.readers.conversations import (
+    Conversation,
+    read_conversations,
+    source_fingerprint,
+)
 from drafthead.errors import InputError
 from tests.data.saving import ENCODINGS, FORMATS, LINE_ENDS, Way, read_back
 
@@ -183,6 +187,6 @@ def test_a_fingerprint_follows_the_content_and_not_the_name(tmp_path):
 
 
 def test_importing_the_reader_loads_no_heavy_library():
-    code = "import sys, drafthead.data.conversations; print(*sys.modules)"
+    code = "import sys, drafthead.data.readers.conversations; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert {"torch", "transformers", "hydra", "datasets", "pyarrow"}.isdisjoint(loaded)

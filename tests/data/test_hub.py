@@ -6,7 +6,7 @@ import datasets
 import huggingface_hub
 import pytest
 
-from drafthead.data.conversations import read_conversations, source_fingerprint
+from drafthead.data.readers.conversations import read_conversations, source_fingerprint
 from drafthead.errors import InputError
 
 NAME = "someone/chats"

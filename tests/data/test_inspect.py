@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from drafthead import Decoder, load_head
-from drafthead.data.conversations import read_conversations
 from drafthead.data.corpus import Corpus
-from drafthead.data.showing import harmless
+from drafthead.data.preview import harmless
+from drafthead.data.readers.conversations import read_conversations
 from drafthead.eval.prompts import Interview
-from drafthead.models.pretrained import load_chat, load_pretrained
+from drafthead.models.loading.pretrained import load_chat, load_pretrained
 from tests.commands.running import CHATS, assert_one_sentence, command, succeed, train
 from tests.data.templates import DEFAULT_SYSTEM, NO_SYSTEM, chat_with
 from tests.helpers import chat_of, save_tiny_model, write_jsonl

@@ -2,14 +2,14 @@ import pytest
 
 from drafthead.data.prepare import prepare_corpus
 from drafthead.data.settings import DataSettings
-from drafthead.decoding.engine import Engine
+from drafthead.decoding.scheduler import Scheduler
 from tests.helpers import chat_of, composed, cut_short, write_jsonl
 
 
 @pytest.fixture
 def written(monkeypatch):
     """Counts the texts that are written, and presses Ctrl-C at `written["limit"]` of them."""
-    run, counts = Engine.run, {"texts": 0, "limit": None}
+    run, counts = Scheduler.run, {"texts": 0, "limit": None}
 
     def counted(*args):
         for finished in run(*args):
@@ -18,7 +18,7 @@ def written(monkeypatch):
             counts["texts"] += 1
             yield finished
 
-    monkeypatch.setattr(Engine, "run", counted)
+    monkeypatch.setattr(Scheduler, "run", counted)
     return counts
 
 

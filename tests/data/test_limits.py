@@ -9,8 +9,8 @@ from threading import Thread
 import pytest
 
 from drafthead import InputError
-from drafthead.data.conversations import read_conversations
-from drafthead.data.limits import MAX_NESTING, MAX_RECORD
+from drafthead.data.readers.conversations import read_conversations
+from drafthead.data.readers.limits import MAX_NESTING, MAX_RECORD
 from tests.data.saving import Way, parquet, read_back
 
 TOO_LONG = "limit of 32,000,000 characters"
@@ -47,7 +47,7 @@ def test_a_parquet_row_over_the_size_limit_is_refused(tmp_path):
 
 
 def test_parquet_rows_that_must_be_too_long_are_not_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr("drafthead.data.parquet.MAX_RECORD", 1000)
+    monkeypatch.setattr("drafthead.data.readers.parquet.MAX_RECORD", 1000)
     with pytest.raises(InputError, match=f"row 1 or soon after: .*{TOO_LONG}"):
         read_back(tmp_path / "data", parquet({"prompt": ["a" * 5000]}))
 

@@ -1,6 +1,6 @@
 import pytest
 
-from drafthead.data.loops import loops
+from drafthead.data.distill.repetition import loops
 
 FRESH = list(range(100, 300))
 NUMBERED_LIST = [token for item in range(30) for token in (1, 2, 3, 4, 5, 100 + item)]

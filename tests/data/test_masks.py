@@ -3,9 +3,9 @@
 import pytest
 
 from drafthead import InputError
-from drafthead.data import answers
-from drafthead.data.answers import Examples, Tally
-from drafthead.data.conversations import Conversation
+from drafthead.data import examples as answers
+from drafthead.data.examples import Examples, Tally
+from drafthead.data.readers.conversations import Conversation
 from tests.data import templates as t
 from tests.data.templates import chat_with
 from tests.helpers import chat_of

@@ -14,8 +14,8 @@ from drafthead import InputError
 from drafthead.data import prepare
 from drafthead.data.prepare import prepare_corpus
 from drafthead.data.settings import DataSettings
-from drafthead.decoding.engine import Engine
-from drafthead.models.pretrained import load_pretrained
+from drafthead.decoding.scheduler import Scheduler
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import (
     DEVICE,
     TEMPLATE,
@@ -73,7 +73,7 @@ def test_follow_ups_add_examples_that_go_on_from_earlier_ones(tiny, settings):
 
 def test_the_cache_is_reused_and_holds_only_tokens(tiny, settings, tmp_path, monkeypatch):
     first = examples(tiny, settings(regenerate=True))
-    monkeypatch.setattr(prepare, "Writer", Mock(side_effect=AssertionError("written again")))
+    monkeypatch.setattr(prepare, "TextGenerator", Mock(side_effect=AssertionError("written again")))
     assert examples(tiny, settings(regenerate=True, batch_size=3)) == first
     (cached,) = (tmp_path / "cache").iterdir()
     assert cached.stat().st_size < 1024 + 8 * sum(len(p) + len(a) for p, a in first)
@@ -159,7 +159,7 @@ def test_a_full_disk_is_named_and_loses_no_written_answer(tiny, settings, tmp_pa
             prepare_corpus(tiny, settings(regenerate=True))
     assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".unfinished"]
     whole = examples(tiny, settings(regenerate=True, cache_dir=str(tmp_path / "other")))
-    monkeypatch.setattr(Engine, "run", Mock(side_effect=AssertionError("written again")))
+    monkeypatch.setattr(Scheduler, "run", Mock(side_effect=AssertionError("written again")))
     assert examples(tiny, settings(regenerate=True)) == whole
 
 

@@ -4,15 +4,17 @@ import pytest
 from transformers import AutoTokenizer
 
 from drafthead import InputError
-from drafthead.data.questions import KINDS, OPENERS, STEERED, Asker, check_mix
-from drafthead.data.writer import Writer
-from drafthead.models.chat import Chat
-from drafthead.models.templates import MARK
+from drafthead.data.distill.generator import TextGenerator
+from drafthead.data.distill.questions import KINDS, OPENERS, STEERED, Asker, check_mix
+from drafthead.models.chat.template import MARK
+from drafthead.models.chat.tokenizer import Chat
 from tests.helpers import chat_of, composed
 
 
 def ask(base, mix, seed=0, count=8):
-    return Asker(Writer(base, seed), prompt_tokens=8, document_tokens=16).first_turns(count, mix)
+    return Asker(TextGenerator(base, seed), prompt_tokens=8, document_tokens=16).first_turns(
+        count, mix
+    )
 
 
 def test_the_config_lists_every_kind():
@@ -44,7 +46,7 @@ def test_a_model_with_no_template_asks_too(tiny):
 
 def test_a_follow_up_adds_one_user_message(tiny):
     history = chat_of("hi", "hello")
-    conversations = Asker(Writer(tiny, 0), 8, 16).next_turns([history] * 4)
+    conversations = Asker(TextGenerator(tiny, 0), 8, 16).next_turns([history] * 4)
     assert conversations
     for *earlier, last in conversations:
         assert (earlier, last["role"]) == (history, "user")

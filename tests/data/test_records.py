@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from drafthead.data.conversations import read_conversations
-from drafthead.data.lines import PIECE
+from drafthead.data.readers.conversations import read_conversations
+from drafthead.data.readers.text import PIECE
 from drafthead.errors import InputError
 
 PAIRS = [["Un café à 3 €, “noir” ?", 'Say "oui";\nthen sit.'], ["007", "NA"]]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from drafthead.data.schemas import messages_of
+from drafthead.data.readers.schemas import messages_of
 from drafthead.errors import InputError
 
 Q, A, S = ("user", "Q"), ("assistant", "A"), ("system", "S")

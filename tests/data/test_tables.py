@@ -2,7 +2,7 @@
 
 import pytest
 
-from drafthead.data.conversations import read_conversations
+from drafthead.data.readers.conversations import read_conversations
 from drafthead.errors import InputError
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from drafthead import Decoder
-from drafthead.decoding.auto import node_budget
+from drafthead.decoding.tree_budget import node_budget
 from tests.helpers import DEVICE, random_prompts
 
 GPU, CPU = torch.device("cuda"), torch.device("cpu")

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from drafthead import Decoder, InputError
+from drafthead.decoding.runner import Request
 from drafthead.decoding.sampling import Sampling
-from drafthead.decoding.step import Request
 from drafthead.kernels import ops
-from drafthead.models.pretrained import load_pretrained
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import (
     DEVICE,
     STOP,
@@ -183,7 +183,7 @@ def test_an_interrupted_run_leaves_no_trace(tiny, trained_head):
 
     requests = [Request(prompt, 20) for prompt in others]
     with pytest.raises(KeyboardInterrupt):
-        list(decoder.engine.run(requests, Sampling(), 2, on_step=interrupt))
+        list(decoder.scheduler.run(requests, Sampling(), 2, on_step=interrupt))
     assert decoder.generate(prompts, max_new_tokens=20, seed=0) == expected
 
 

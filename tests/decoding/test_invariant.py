@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from drafthead import Decoder
+from drafthead.decoding.runner import Request
 from drafthead.decoding.sampling import Sampling
-from drafthead.decoding.step import Request
-from drafthead.models.pretrained import load_pretrained
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import DEVICE, random_prompts, without_stops
 
 TOKENS = 40
@@ -18,8 +18,8 @@ def half(tiny_folder):
 def cache_after(decoder, prompts, sampling):
     """The first prompt's keys and values, which hold every bit that its answer rests on."""
     requests = [Request(prompt, TOKENS, seed) for seed, prompt in enumerate(prompts)]
-    answers = dict(decoder.engine.run(requests, sampling, len(prompts)))
-    batch, _ = decoder.engine.prepare(requests, sampling, len(prompts))
+    answers = dict(decoder.scheduler.run(requests, sampling, len(prompts)))
+    batch, _ = decoder.scheduler.prepare(requests, sampling, len(prompts))
     return answers[0], batch.cache.data[:, :, 0, :, : len(prompts[0]) + TOKENS - 1].clone()
 
 

@@ -6,8 +6,8 @@ import warnings
 import torch
 
 from drafthead import Decoder
-from drafthead.kernels import cpu
 from drafthead.kernels.twins import linear
+from drafthead.kernels.twins import onednn as cpu
 from tests.effort import EFFORT
 from tests.helpers import DEVICE, without_stops
 

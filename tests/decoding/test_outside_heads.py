@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from drafthead import Decoder, Drafter
+from drafthead.decoding.runner import Request
 from drafthead.decoding.sampling import Sampling
-from drafthead.decoding.step import Request
 from drafthead.drafters import base
 from tests.helpers import random_prompts
 
@@ -44,24 +44,24 @@ class Watching(Drafter):
 
 
 @pytest.fixture
-def stepper(tiny):
-    return Decoder(tiny, Watching(tiny.model.spec), {"nodes": 4, "depth": 2}).engine.stepper
+def runner(tiny):
+    return Decoder(tiny, Watching(tiny.model.spec), {"nodes": 4, "depth": 2}).scheduler.runner
 
 
 @torch.no_grad()
-def test_any_cache_has_the_length_of_the_text_before_the_new_positions(stepper):
-    small = stepper.prefill([Request(ids, 8) for ids in random_prompts(5, 3)], Sampling())
-    stepper.read(small, Sampling())  # again, as a captured prefill is
-    batch = stepper.new_batch(2, 32)
-    batch.load(torch.arange(2, device=stepper.model.device), small)
+def test_any_cache_has_the_length_of_the_text_before_the_new_positions(runner):
+    small = runner.prefill([Request(ids, 8) for ids in random_prompts(5, 3)], Sampling())
+    runner.read(small, Sampling())  # again, as a captured prefill is
+    batch = runner.new_batch(2, 32)
+    batch.load(torch.arange(2, device=runner.model.device), small)
     for _ in range(3):
-        stepper.step(batch, Sampling())
-    lengths, firsts = torch.stack(stepper.head.starts, dim=1).tolist()
+        runner.step(batch, Sampling())
+    lengths, firsts = torch.stack(runner.head.starts, dim=1).tolist()
     assert lengths == firsts
     assert lengths[:4] == [[0, 0], [0, 0], [4, 2], [5, 3]]
 
 
-def test_a_head_is_rounded_only_as_deep_as_it_has_matrices(stepper):
-    head = stepper.head
+def test_a_head_is_rounded_only_as_deep_as_it_has_matrices(runner):
+    head = runner.head
     head._rounded = base._in_int8(head)
     assert [head.drafting_output(depth).kind for depth in range(2)] == ["int8"] * 2

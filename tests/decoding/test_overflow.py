@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from drafthead import Decoder, InputError
-from drafthead.models.pretrained import load_pretrained
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import DEVICE, editing_tensors, without_stops
 
 

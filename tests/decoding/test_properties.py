@@ -10,9 +10,9 @@ import torch
 
 from drafthead import Decoder
 from drafthead.decoding.sampling import Sampling
-from drafthead.drafters.storage import built_in_kinds
-from drafthead.eval.benchmark import first_difference
-from drafthead.models.pretrained import load_pretrained
+from drafthead.drafters.storage.loading import built_in_kinds
+from drafthead.eval.live.benchmark import first_difference
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.decoding.test_stream import drain
 from tests.effort import EFFORT
 from tests.helpers import DEVICE, random_head, reference_greedy, with_stops

@@ -3,7 +3,7 @@
 import json
 
 from drafthead import Decoder, load_head
-from drafthead.models.pretrained import load_pretrained
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import DEVICE, shared
 
 

@@ -12,7 +12,7 @@ from transformers import (
 
 from drafthead import Decoder
 from drafthead.decoding.sampling import Sampling, penalize, truncate
-from drafthead.models.pretrained import load_pretrained
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import DEVICE, random_head, random_prompts, reference_model, save_tiny_model
 
 

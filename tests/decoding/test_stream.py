@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from drafthead import Decoder, InputError
-from drafthead.decoding.result import Speller
+from drafthead.decoding.result import Detokenizer
 from tests.helpers import chat_of, random_prompts, with_stops, without_stops
 
 TREE = {"nodes": 16}
@@ -91,9 +91,9 @@ def test_paused_streams_go_on_where_they_were(decoder):
 def test_a_stream_uses_the_batch_and_graph_of_generate_and_gives_them_back(decoder):
     (prompt,) = random_prompts(6)
     decoder.generate([prompt], max_new_tokens=20)
-    ready = decoder.engine._ready
+    ready = decoder.scheduler._ready
     drain(decoder.stream(prompt, max_new_tokens=20))
-    assert decoder.engine._ready is ready
+    assert decoder.scheduler._ready is ready
 
 
 def test_a_bad_setting_is_refused_at_the_call(decoder):
@@ -110,6 +110,6 @@ def test_a_character_is_held_back_until_it_is_whole():
         def decode(self, ids):
             return bytes(ids).decode(errors="replace")
 
-    ids, speller = [*"né 😀".encode(), 0xF0], Speller(Bytes())
-    pieces = [speller.piece(ids[: n + 1], last=n + 1 == len(ids)) for n in range(len(ids))]
+    ids, detokenizer = [*"né 😀".encode(), 0xF0], Detokenizer(Bytes())
+    pieces = [detokenizer.piece(ids[: n + 1], last=n + 1 == len(ids)) for n in range(len(ids))]
     assert pieces == ["n", "", "é", " ", "", "", "", "😀", "\ufffd"]

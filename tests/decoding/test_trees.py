@@ -3,7 +3,7 @@ import torch
 
 from drafthead import Decoder, InputError, load_head
 from drafthead.decoding.trees import Roots, make_tree
-from drafthead.drafters.tuned import Setting, Tuned, store_tuned
+from drafthead.drafters.storage.tuned_trees import Setting, Tuned, store_tuned
 from tests.commands.running import assert_one_sentence, command
 from tests.helpers import DEVICE, random_head, random_prompts
 

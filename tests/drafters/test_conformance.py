@@ -6,14 +6,14 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from drafthead import Drafter, InputError, check_drafter, load_head
-from drafthead.conformance import CHECKS
 from drafthead.data.packing import pack
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.drafters.calibration import Confidence
-from drafthead.drafters.storage import built_in_kinds, save_head
+from drafthead.drafters.storage.loading import built_in_kinds, save_head
 from drafthead.kernels import ops
-from drafthead.specimen import Specimen
-from drafthead.training.objective import LossSettings, Objective
+from drafthead.testing.conformance import CHECKS
+from drafthead.testing.harness import Harness
+from drafthead.training.losses import LossSettings, Objective
 from tests.helpers import DEVICE, ROOT
 
 
@@ -30,36 +30,36 @@ def test_a_built_in_drafter_passes_every_check(kind):
 
 
 @pytest.fixture(scope="module", params=sorted(built_in_kinds()))
-def specimen(request, tiny):
+def harness(request, tiny):
     torch.manual_seed(0)
-    specimen = Specimen(tiny, built_in_kinds()[request.param], options_of(request.param))
-    specimen.train()
-    return specimen
+    harness = Harness(tiny, built_in_kinds()[request.param], options_of(request.param))
+    harness.train()
+    return harness
 
 
-def test_the_checks_meet_drafts_that_are_often_accepted_and_often_not(tiny, specimen):
-    prompts = [specimen.text.example(i)[0] for i in range(4)]
-    results = TreeDecoder(tiny, specimen.head, specimen.tree).generate(prompts, max_new_tokens=24)
+def test_the_checks_meet_drafts_that_are_often_accepted_and_often_not(tiny, harness):
+    prompts = [harness.text.example(i)[0] for i in range(4)]
+    results = TreeDecoder(tiny, harness.head, harness.tree).generate(prompts, max_new_tokens=24)
     assert results[0].tokens_per_step > 1
     assert len({run for result in results for run in result.runs}) > 2
 
 
-def test_a_saved_head_keeps_its_class_and_calibration(specimen, tmp_path, monkeypatch):
-    monkeypatch.setattr(head := specimen.head, "calibration", [Confidence(1.5, 0.75, 0.5)])
+def test_a_saved_head_keeps_its_class_and_calibration(harness, tmp_path, monkeypatch):
+    monkeypatch.setattr(head := harness.head, "calibration", [Confidence(1.5, 0.75, 0.5)])
     save_head(head, tmp_path / "head")
     loaded = load_head(tmp_path / "head")
     assert (type(loaded), loaded.calibration) == (type(head), head.calibration)
 
 
 @pytest.mark.parametrize("kind", ["ce", "adaptive"])
-def test_the_kernels_give_the_twins_loss_and_gradients(tiny, specimen, kind):
+def test_the_kernels_give_the_twins_loss_and_gradients(tiny, harness, kind):
     pytest.importorskip("triton")
-    objective = Objective(tiny.model, specimen.head, LossSettings(kind, specimen.depth, 0.85))
-    row, results = pack(specimen.text, [0]).to(DEVICE), []
+    objective = Objective(tiny.model, harness.head, LossSettings(kind, harness.depth, 0.85))
+    row, results = pack(harness.text, [0]).to(DEVICE), []
     for backend in ("triton", "twins"):
         with ops.using(backend):
             loss, _ = objective(row)
-            weights = [p for p in specimen.head.parameters() if p.requires_grad]
+            weights = [p for p in harness.head.parameters() if p.requires_grad]
             results.append((loss, torch.autograd.grad(loss, weights, materialize_grads=True)))
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-3)
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from drafthead import Decoder, InputError, load_head
-from drafthead.drafters import storage
 from drafthead.drafters.redrafter import ReDrafter
-from drafthead.drafters.storage import FORMAT_VERSION, save_head
+from drafthead.drafters.storage import loading as storage
+from drafthead.drafters.storage.loading import FORMAT_VERSION, save_head
 from tests.helpers import editing_config, editing_tensors, random_head, save_tiny_model
 
 OUTSIDE_CODE = """

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from drafthead import Decoder, load_head
-from drafthead.drafters.tuned import NAME, Setting, Tuned, read_tuned, store_tuned
-from drafthead.models.pretrained import load_pretrained
+from drafthead.drafters.storage.tuned_trees import NAME, Setting, Tuned, read_tuned, store_tuned
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.commands.running import succeed
 from tests.helpers import DEVICE
 

@@ -1,9 +1,9 @@
 """Small evaluations on the tiny model, without the command."""
 
-from drafthead.data.conversations import Conversation
+from drafthead.data.readers.conversations import Conversation
 from drafthead.decoding.sampling import Sampling
+from drafthead.eval.evaluator import Task
 from drafthead.eval.prompts import BenchSettings
-from drafthead.eval.session import Task
 from tests.helpers import composed
 
 

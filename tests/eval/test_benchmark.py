@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from drafthead import Decoder
-from drafthead.data.conversations import Conversation
+from drafthead.data.readers.conversations import Conversation
 from drafthead.decoding.sampling import Sampling
-from drafthead.eval.benchmark import Difference, first_difference, run_benchmark
+from drafthead.eval.live.benchmark import Difference, first_difference, run_benchmark
+from drafthead.eval.live.timing import Timed
 from drafthead.eval.prompts import BenchSettings
+from drafthead.eval.report.terminal import print_results
 from drafthead.eval.results import collect, summarize
-from drafthead.eval.table import print_results
-from drafthead.eval.timing import Timed
 from tests.helpers import DEVICE, chat_of, composed, reference_model
 
 MARKUP = "[/red]:smile:"

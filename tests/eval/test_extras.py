@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from drafthead.decoding.sampling import Sampling
-from drafthead.eval.extras import overlaps
-from drafthead.eval.verification import exact_chances
+from drafthead.eval.live.diagnostics import overlaps
+from drafthead.eval.live.exactness import exact_chances
 from tests.helpers import DEVICE, random_head
 
 PROMPT, ANSWER = [5, 6, 7], [8, 5, 9, 10]

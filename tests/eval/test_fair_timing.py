@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from drafthead import Decoder
-from drafthead.data.conversations import Conversation
+from drafthead.data.readers.conversations import Conversation
+from drafthead.decoding.runner import Runner
 from drafthead.decoding.sampling import Sampling
-from drafthead.decoding.step import Stepper
-from drafthead.eval.benchmark import run_benchmark
+from drafthead.eval.live.benchmark import run_benchmark
 from drafthead.eval.prompts import BenchSettings
 from drafthead.eval.results import collect
 from drafthead.models import hardware
@@ -27,14 +27,14 @@ MACHINES = {
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="a captured step does not move this clock")
 @pytest.mark.parametrize("machine", MACHINES)
 def test_the_baseline_against_itself_has_a_speedup_of_one(tiny, monkeypatch, machine):
-    passes, seconds, step = [], [], Stepper.step
+    passes, seconds, step = [], [], Runner.step
 
-    def timed(stepper, *args):
-        seconds.append(MACHINES[machine](len(passes), passes.count(stepper)))
-        passes.append(stepper)
-        step(stepper, *args)
+    def timed(runner, *args):
+        seconds.append(MACHINES[machine](len(passes), passes.count(runner)))
+        passes.append(runner)
+        step(runner, *args)
 
-    monkeypatch.setattr(Stepper, "step", timed)
+    monkeypatch.setattr(Runner, "step", timed)
     monkeypatch.setattr(hardware, "time", SimpleNamespace(perf_counter=lambda: sum(seconds)))
     decoder = Decoder(without_stops(tiny))
     settings = BenchSettings(**composed("eval", "bench.transformers_prompts=0")["bench"])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from drafthead.eval.intervals import compare, intervals, tokens_per_step_interval
+from drafthead.eval.report.intervals import compare, intervals, tokens_per_step_interval
 
 
 def answers(*runs, **more):

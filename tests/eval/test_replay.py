@@ -6,9 +6,9 @@ from drafthead import Decoder
 from drafthead.data.corpus import Corpus
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.trees import BestFirst
-from drafthead.eval import pruning
-from drafthead.eval import replay as replay_module
-from drafthead.eval.replay import PACE, Pace, Replayer, replay
+from drafthead.eval.replay import pruning
+from drafthead.eval.replay import replayer as replay_module
+from drafthead.eval.replay.replayer import PACE, Pace, Replayer, replay
 from tests.helpers import random_head, random_prompts
 
 

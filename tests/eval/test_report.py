@@ -7,17 +7,17 @@ from xml.etree import ElementTree
 import pytest
 
 from drafthead import Decoder, InputError
-from drafthead.eval.definitions import read_results
-from drafthead.eval.runs import Run, leaders, rivals
-from drafthead.eval.session import Session
-from drafthead.eval.sweep import Point
+from drafthead.eval.evaluator import Session
+from drafthead.eval.report.runs import Run, leaders, rivals
+from drafthead.eval.report.sweep import Point
+from drafthead.eval.results_format import read_results
 from tests.eval.evaluating import asking, task
 
 pytest.importorskip("matplotlib")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
-from drafthead.eval import figures  # noqa: E402
-from drafthead.eval.report import write_report  # noqa: E402
+from drafthead.eval.report import figures  # noqa: E402
+from drafthead.eval.report.page import write_report  # noqa: E402
 
 VERSION_1 = Path(__file__).parents[1] / "formats/results_v1.json"
 MARKUP = '<script>"&amp;</div>$\\x{$ 漢'

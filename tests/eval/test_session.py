@@ -6,8 +6,9 @@ import pytest
 
 from drafthead import Decoder
 from drafthead.decoding.sampling import Sampling
-from drafthead.eval import benchmark, transcript
-from drafthead.eval.session import Session
+from drafthead.eval.evaluator import Session
+from drafthead.eval.live import benchmark
+from drafthead.eval.replay import transcript
 from drafthead.kernels import ops
 from tests.eval.evaluating import column, task
 
@@ -52,7 +53,7 @@ def test_plain_decoding_is_timed_once_for_each_setting_that_changes_it(tiny, dec
         results = session.live(decoder, replace(task, max_new_tokens=tokens))
         seconds.append(column(results, "plain_decode_seconds"))
         assert results["equal_to_plain"] == 4
-        ran = any(not call.args[0].engine.stepper.depth for call in timed.call_args_list)
+        ran = any(not call.args[0].scheduler.runner.depth for call in timed.call_args_list)
         assert results["baseline_shared"] != ran
         return ran
 
@@ -104,7 +105,14 @@ def test_replay_asks_for_no_kernel_that_is_compiled_for_each_tree(decoder, tmp_p
     session, asked = Session(), set()
     session.replayed(decoder, task(), tmp_path)  # plain decoding answers, with all its kernels
     monkeypatch.setattr(ops, "uses_triton", lambda device: True)
-    monkeypatch.setattr(ops, "_fused", lambda twin: asked.add(twin.__name__) or twin)
+
+    class Kernels:
+        def __getattr__(self, name):
+            asked.add(name)
+            return getattr(ops, name).__wrapped__
+
+    monkeypatch.setattr(ops, "_import_kernels", lambda: None)
+    monkeypatch.setattr(ops, "fused", Kernels(), raising=False)
     session.replayed(decoder, task(), tmp_path)
     assert "top_tokens" in asked
-    assert not asked & {"grow", "select_tree", "walk"}
+    assert not asked & {"grow_tree", "select_tree", "accept_path"}

@@ -1,6 +1,14 @@
 import csv
 
-from drafthead.eval.sweep import Point, as_csv, as_latex, as_markdown, records, report, tabulate
+from drafthead.eval.report.sweep import (
+    Point,
+    as_csv,
+    as_latex,
+    as_markdown,
+    records,
+    report,
+    tabulate,
+)
 
 
 def test_the_table_has_the_settings_that_differ_then_figures_then_errors():

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from drafthead import Decoder
-from drafthead.decoding import step
+from drafthead.decoding import runner as step
 from drafthead.decoding.sampling import Sampling
+from drafthead.eval.live.exactness import Verifier, VerifySettings, exact_chances, uniformity
 from drafthead.eval.prompts import Interview
-from drafthead.eval.verification import Verifier, VerifySettings, exact_chances, uniformity
 from tests.eval.evaluating import PROMPTS
 from tests.helpers import DEVICE, reference_model
 
@@ -23,7 +23,7 @@ def verifier(tiny, trained_head):
 
 def accept_near_misses(monkeypatch, slack=1.0):
     """A lenient rule: a node takes its first child's token if that is nearly its best."""
-    choose = step.Stepper._choose
+    choose = step.Runner._choose
 
     def lenient(self, batch, tree, hidden, positions, sampling):
         chosen = choose(self, batch, tree, hidden, positions, sampling)
@@ -34,7 +34,7 @@ def accept_near_misses(monkeypatch, slack=1.0):
         near = logits.gather(2, drafted[..., None])[..., 0] > logits.amax(-1) - slack
         return torch.where(near & children.any(-1), drafted, chosen)
 
-    monkeypatch.setattr(step.Stepper, "_choose", lenient)
+    monkeypatch.setattr(step.Runner, "_choose", lenient)
 
 
 @pytest.mark.parametrize("sampling", [WARM, CUT], ids=["plain", "truncated"])

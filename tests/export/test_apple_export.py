@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from drafthead import Decoder, load_head
-from drafthead.models.pretrained import load_pretrained
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.export.exporting import config_of, draft_logits, export
 from tests.helpers import random_head, random_prompts, save_apple_head, without_stops
 

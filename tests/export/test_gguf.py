@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors, trainers
 
 from drafthead import Decoder
-from drafthead.models.pretrained import load_pretrained
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.export.exporting import export, refusal, save_checkpoint, save_transformers_model
 from tests.helpers import ROOT, editing_config, editing_tensors
 

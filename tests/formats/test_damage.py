@@ -11,9 +11,9 @@ from safetensors.torch import load, save_file
 
 from drafthead import Decoder, InputError, load_head
 from drafthead.data.corpus import Corpus
-from drafthead.drafters.tuned import NAME
+from drafthead.drafters.storage.tuned_trees import NAME
 from drafthead.export.speculators import LAYERS_KEY
-from drafthead.models.pretrained import load_pretrained
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.commands.running import assert_one_sentence, command
 from tests.formats.released import FOLDER, HEADS, LOGITS, TOKENS, base, copy_of, logits_of
 from tests.helpers import editing_config, save_tiny_model

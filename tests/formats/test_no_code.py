@@ -10,8 +10,8 @@ import torch
 
 from drafthead import Decoder, InputError, load_head
 from drafthead.data.corpus import Corpus
-from drafthead.drafters.tuned import NAME
-from drafthead.models.images import Images
+from drafthead.drafters.storage.tuned_trees import NAME
+from drafthead.models.chat.images import Images
 from drafthead.training.checkpoints import Checkpoint
 from tests.commands.running import TRAIN, assert_one_sentence, command, succeed
 from tests.formats.released import FOLDER, HEADS, base, copy_of

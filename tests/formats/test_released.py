@@ -10,11 +10,11 @@ from safetensors.torch import load, load_file, save_file
 
 from drafthead import Decoder, InputError, load_head
 from drafthead.data.corpus import Corpus
-from drafthead.data.journal import Journal
-from drafthead.decoding.step import Request
-from drafthead.drafters.storage import built_in_kinds
-from drafthead.drafters.tuned import NAME, read_tuned
-from drafthead.eval.definitions import read_results
+from drafthead.data.distill.journal import Journal
+from drafthead.decoding.runner import Request
+from drafthead.drafters.storage.loading import built_in_kinds
+from drafthead.drafters.storage.tuned_trees import NAME, read_tuned
+from drafthead.eval.results_format import read_results
 from drafthead.training.checkpoints import GROUPS, Checkpoint
 from tests.commands.running import succeed
 from tests.formats.released import FOLDER, HEADS, LOGITS, RECORDED, TOKENS, base, copy_of, logits_of

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from drafthead.kernels import ops
-from drafthead.kernels.mode import CHAINED
+from drafthead.kernels.modes import FROZEN_WEIGHTS
 from tests.helpers import DEVICE
 
 pytest.importorskip("triton")
@@ -34,7 +34,7 @@ every_path = pytest.mark.parametrize("path", PLANS)
 @contextmanager
 def forced(path):
     """Every product takes this path, as part of a step, where the kernels overlap."""
-    from drafthead.kernels.fused import plans
+    from drafthead.kernels.fused.gemm import plans
 
     plan = plans.Plan(
         *PLANS[path],
@@ -43,7 +43,7 @@ def forced(path):
         swap=path == "swap",
         lanes=path == "lanes",
     )
-    with pytest.MonkeyPatch.context() as patch, CHAINED.on():
+    with pytest.MonkeyPatch.context() as patch, FROZEN_WEIGHTS.on():
         patch.setattr(plans, "choose", lambda job: plan)
         yield
 

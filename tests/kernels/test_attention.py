@@ -3,8 +3,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from drafthead.kernels import ops
-from drafthead.kernels.mode import INVARIANT
-from drafthead.kernels.structs import Visible
+from drafthead.kernels.modes import INVARIANT
+from drafthead.kernels.structs import KVSpan
 from tests.helpers import DEVICE
 from tests.kernels.compare import (
     assert_near,
@@ -45,8 +45,8 @@ def test_tree_attention_agrees_with_its_twin(
     q = randn(batch, nodes, heads, size, dtype=dtype, layout=layout)
     keys, values = randn(2, batch, kv_heads, slots, size, dtype=dtype, layout=layout)
     mask, verified = random_tree(batch, nodes), torch.tensor(lengths, device=DEVICE)
-    visible = fused(ops.ancestry, mask, verified, 8)
-    assert all(map(torch.equal, visible[::2], twin(ops.ancestry, mask, verified, 8)[::2]))
+    visible = fused(ops.tree_kv_span, mask, verified, 8)
+    assert all(map(torch.equal, visible[::2], twin(ops.tree_kv_span, mask, verified, 8)[::2]))
     sees = (torch.arange(slots, device=DEVICE) < verified[:, None, None]).repeat(1, nodes, 1)
     for row, length in enumerate(lengths):
         sees[row, :, length : length + nodes] = mask[row]
@@ -66,12 +66,12 @@ def test_an_invariant_node_gets_the_bits_of_plain_decoding(dtype, backend, lengt
     q, cache = randn(1, nodes, 3, 64, dtype=dtype), randn(2, 1, 1, 2100, 64, dtype=dtype)
     mask = random_tree(1, nodes)
     with ops.using(backend), INVARIANT.on():
-        together = ops.tree_attention(q, *cache, ops.ancestry(mask, verified, 32))
+        together = ops.tree_attention(q, *cache, ops.tree_kv_span(mask, verified, 32))
         for node in (0, 5, 6, 7, 10):
             path = mask[0, node].nonzero()[:, 0]
             own = cache[..., : length + 40, :].clone()
             own[..., length : length + len(path), :] = cache[..., length + path, :]
-            visible = ops.ancestry(mask[:, :1, :1], verified + len(path) - 1, 32)
+            visible = ops.tree_kv_span(mask[:, :1, :1], verified + len(path) - 1, 32)
             alone = ops.tree_attention(q[:, node, None], *own, visible)
             assert torch.equal(alone[0, 0], together[0, node])
 
@@ -87,7 +87,7 @@ def test_packed_sequences_attend_as_they_would_alone(dtype, copies):
     attend = scaled_dot_product_attention
     alone = [attend(*qkv, is_causal=True, enable_gqa=True) for qkv in zip(*pieces, strict=True)]
     for run in (fused, twin):
-        got = run(ops.tree_attention, q, keys, values, Visible.causal(positions))
+        got = run(ops.tree_attention, q, keys, values, KVSpan.causal(positions))
         assert_near(got, torch.cat(alone, dim=2).transpose(1, 2), dtype)
 
 
@@ -96,7 +96,7 @@ def test_packed_sequences_attend_as_they_would_alone(dtype, copies):
 def test_attentions_gradients_agree_with_the_twin(dtype, heads, kv_heads, size, owned):
     positions = torch.cat([torch.arange(n, device=DEVICE) for n in (70, 1, 79)]).expand(2, -1)
     asking = torch.randperm(150, device=DEVICE)[:90].sort().values
-    visible = Visible(*(x[:, asking] for x in Visible.causal(positions)[:2]))
+    visible = KVSpan(*(x[:, asking] for x in KVSpan.causal(positions)[:2]))
     inputs = [randn(2, 90, heads, size, dtype=dtype, layout="sliced")]
     inputs += list(randn(2, 2, kv_heads, 150, size, dtype=dtype))
     inputs += [randn(2, 90, owned, 2, kv_heads, size, dtype=dtype)] * bool(owned)
@@ -109,5 +109,5 @@ def test_attentions_gradients_agree_with_the_twin(dtype, heads, kv_heads, size, 
 
 def test_own_keys_count_once_when_the_context_is_split():
     q, (keys, values), own = randn(1, 2, 2, 16), randn(2, 1, 1, 2100, 16), randn(1, 2, 5, 2, 1, 16)
-    args = (q, keys, values, Visible(torch.tensor([[9, 9]], device=DEVICE)), own)
+    args = (q, keys, values, KVSpan(torch.tensor([[9, 9]], device=DEVICE)), own)
     assert_near(fused(ops.tree_attention, *args), twin(ops.tree_attention, *args), torch.float32)

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from drafthead.kernels import cpu
+from drafthead.kernels.twins import onednn as cpu
 
 pytestmark = pytest.mark.skipif(not cpu._available(), reason="needs oneDNN on x86")
 

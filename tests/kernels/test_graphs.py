@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from drafthead.kernels import ops, warmup
-from drafthead.kernels.graphs import capture, compile_together
+from drafthead.kernels.cuda_graphs import capture, precompile
 from tests.helpers import DEVICE, needs_gpu
 
 
@@ -35,8 +35,8 @@ def test_a_rehearsal_leaves_nothing_to_compile_and_survives_an_error(monkeypatch
             ops.linear(x, weight.to(x.dtype), activation="relu")
 
     with pytest.raises(ZeroDivisionError):
-        compile_together([lambda: ops.linear(weight, weight), lambda: 1 / 0], DEVICE)
-    compile_together([work], DEVICE)
+        precompile([lambda: ops.linear(weight, weight), lambda: 1 / 0], DEVICE)
+    precompile([work], DEVICE)
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k))
     work()
     assert not compiled
@@ -51,7 +51,7 @@ def test_a_rehearsed_kernel_loads_its_launcher_on_the_callers_thread(monkeypatch
         CompiledKernel, "_init_handles", lambda k: threads.add(threading.get_ident()) or load(k)
     )
     works = [lambda n=n: ops.linear(x[:1], x[:n], activation="gelu") for n in (1, 2, 3)]
-    compile_together(works, DEVICE)
+    precompile(works, DEVICE)
     for work in works:
         work()
     assert threads == {threading.get_ident()}
@@ -67,7 +67,7 @@ def test_a_rehearsal_runs_a_drafters_own_kernel():
         tl.store(out, 7)
 
     out = torch.zeros(1, device=DEVICE)
-    compile_together([lambda: seven[(1,)](out)], DEVICE)
+    precompile([lambda: seven[(1,)](out)], DEVICE)
     assert out.item() == 7
 
 

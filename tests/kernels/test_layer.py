@@ -40,7 +40,7 @@ def test_rms_norm_does_not_overflow_on_large_fp16_values():
 @pytest.mark.parametrize(("size", "layout"), [(64, "dense"), (10, "gapped")])
 def test_rotate_and_its_gradient_agree_with_the_twin(dtype, size, layout):
     x = randn(2, 3, 5, size, dtype=dtype, layout=layout)
-    assert_same_gradients(ops.rotate, [x], (randint(40, 2, 3), 1e4, 2), dtype)
+    assert_same_gradients(ops.apply_rope, [x], (randint(40, 2, 3), 1e4, 2), dtype)
 
 
 @every_dtype
@@ -49,7 +49,7 @@ def test_rotate_norms_each_head_first(dtype):
     positions = randint(40, 2, 3)
 
     def rotate(x, gain):
-        return ops.rotate(x, positions, 1e4, norm=Norm(gain, 1e-5))
+        return ops.apply_rope(x, positions, 1e4, norm=Norm(gain, 1e-5))
 
     assert_near(fused(rotate, *args), twin(rotate, *args), dtype)
     assert_same_gradients(rotate, args, (), dtype)
@@ -57,7 +57,7 @@ def test_rotate_norms_each_head_first(dtype):
 
 def test_angles_agree_with_the_twin_far_into_a_context():
     args = randint(130_000, 2, 3), torch.rand(5, device=DEVICE), 1.2
-    torch.testing.assert_close(fused(ops.angles, *args), twin(ops.angles, *args))
+    torch.testing.assert_close(fused(ops.rope_cos_sin, *args), twin(ops.rope_cos_sin, *args))
 
 
 @every_dtype
@@ -78,7 +78,7 @@ def test_rope_writes_only_the_slots_after_each_rows_length(
 
     def project(into, x, weight, bias):
         angles = turned.cos(), turned.sin()
-        return ops.rope_and_cache(x, weight, bias, Norm(None, 1e-5), angles, into, lengths)
+        return ops.qkv_rope_cache(x, weight, bias, Norm(None, 1e-5), angles, into, lengths)
 
     with forced(path):
         got = fused(partial(project, cache), *args)
@@ -98,7 +98,7 @@ def test_take_moves_every_part_of_a_state():
     parts += (randn(1, 5, 7, dtype=torch.float16).expand(2, -1, -1),)
     nodes = randint(5, 2, 7)
     torch.testing.assert_close(
-        fused(ops.take, parts, nodes), twin(ops.take, parts, nodes), atol=0, rtol=0
+        fused(ops.gather_nodes, parts, nodes), twin(ops.gather_nodes, parts, nodes), atol=0, rtol=0
     )
 
 
@@ -109,7 +109,7 @@ def test_join_and_its_gradients_agree_with_the_twin(dtype, first_normed):
     by = Affine(*randn(2, 9, dtype=dtype))
 
     def join(a, b, gain):
-        return ops.join(
+        return ops.norm_concat(
             a if first_normed else a * gain, b, Norm(gain, 1e-5) if first_normed else None, by
         )
 
@@ -121,8 +121,8 @@ def test_put_writes_only_the_given_slots():
     keys, values = randn(2, 3, 2, 3, 10).unbind(2)
     slots, cache = torch.tensor([[0, 1, 2], [5, 6, 7]], device=DEVICE), randn(2, 2, 3, 9, 10)
     want = cache.clone()
-    fused(lambda *a: ops.put(*a, cache), keys, values, slots)
-    twin(ops.put, keys, values, slots, want)
+    fused(lambda *a: ops.write_kv(*a, cache), keys, values, slots)
+    twin(ops.write_kv, keys, values, slots, want)
     assert torch.equal(cache, want)
 
 
@@ -131,12 +131,12 @@ def test_take_can_write_to_given_tensors():
     for backend in ("triton", "twins"):
         out = (randn(2, 3, 9), randint(9, 2, 3))
         with ops.using(backend):
-            ops.take(parts, nodes, out)
-        torch.testing.assert_close(out, twin(ops.take, parts, nodes), atol=0, rtol=0)
+            ops.gather_nodes(parts, nodes, out)
+        torch.testing.assert_close(out, twin(ops.gather_nodes, parts, nodes), atol=0, rtol=0)
 
 
 def test_a_span_reaches_back_no_further_than_the_first_slot():
     positions = torch.arange(300, device=DEVICE).view(2, 150)[:, ::2]
-    end, first = fused(ops.span, positions, 5)
+    end, first = fused(ops.window_span, positions, 5)
     assert (end[0, :4].tolist(), first[0, :4].tolist()) == ([1, 3, 5, 7], [0, 0, 0, 2])
-    torch.testing.assert_close((end, first), twin(ops.span, positions, 5))
+    torch.testing.assert_close((end, first), twin(ops.window_span, positions, 5))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from drafthead import InputError, linear, quantize
 from drafthead.kernels import ops
-from drafthead.kernels.mode import INVARIANT
+from drafthead.kernels.modes import INVARIANT
 from drafthead.kernels.structs import Norm
 from tests.helpers import DEVICE, needs_gpu
 from tests.kernels.compare import (
@@ -198,8 +198,8 @@ def test_quantizing_costs_the_error_and_the_bits_of_its_grid(kind, error, bits):
 
 @pytest.mark.parametrize("rows", [1, 40, 300])
 def test_the_persistent_kernel_keeps_to_its_blocks(rows, monkeypatch):
-    from drafthead.kernels.fused import linear as kernel
-    from drafthead.kernels.fused import operands as host
+    from drafthead.kernels.fused.gemm import linear as kernel
+    from drafthead.kernels.fused.gemm import operands as host
 
     grids, launch = [], kernel.launch
     for module in (kernel, host):

@@ -32,7 +32,7 @@ def test_the_loss_and_its_gradients_agree_with_the_twin(dtype, kind, rows, width
 @pytest.mark.parametrize("kind", ["ce", "kl"])
 @pytest.mark.parametrize("side", ["fused", "twins"])
 def test_several_slabs_give_the_result_of_one(side, kind, monkeypatch):
-    monkeypatch.setattr(f"drafthead.kernels.{side}.loss.SLAB_LOGITS", 400)
+    monkeypatch.setattr(f"drafthead.kernels.{side}.loss.CHUNK_LOGITS", 400)
     assert_same_gradients(ops.vocab_loss, *problem(150, 8, 7, kind, torch.float32), torch.float32)
 
 

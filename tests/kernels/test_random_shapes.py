@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from drafthead.kernels import ops
-from drafthead.kernels.mode import CHAINED
-from drafthead.kernels.structs import Candidates, History, Noise, Norm, Teacher, Text, Visible
+from drafthead.kernels.modes import FROZEN_WEIGHTS
+from drafthead.kernels.structs import Candidates, History, KVSpan, Noise, Norm, Teacher, Text
 from drafthead.models.cache import within
 from tests.effort import EFFORT
 from tests.helpers import DEVICE
@@ -72,7 +72,7 @@ def test_a_linear_layer_agrees_with_its_twin(draw):
     def layer(x, weight, bias, residual):
         return ops.linear(x, weight, bias, norm=norm, activation=activation, residual=residual)
 
-    with CHAINED.on(draw.random() < 0.5):
+    with FROZEN_WEIGHTS.on(draw.random() < 0.5):
         assert_near(fused(layer, *args), twin(layer, *args), dtype)
 
 
@@ -97,7 +97,7 @@ def test_projecting_into_the_cache_agrees_with_the_twin(draw):
 
     def into(cache):
         angles = turned.cos(), turned.sin()
-        return lambda *a: ops.rope_and_cache(*a, None, Norm(None, 1e-5), angles, cache, lengths)
+        return lambda *a: ops.qkv_rope_cache(*a, None, Norm(None, 1e-5), angles, cache, lengths)
 
     assert_near(fused(into(cache), x, weight), twin(into(wanted), x, weight), dtype)
     assert_near(cache, wanted, dtype)
@@ -109,8 +109,10 @@ def test_attention_over_a_tree_agrees_with_its_twin(draw):
     window = draw.choice([8, 16, 32])
     tree = twin(ops.select_tree, random_pool(draw, batch, nodes, window), nodes, window)
     lengths = torch.tensor([length, draw.randint(0, length)][:batch], device=DEVICE)
-    visible = fused(ops.ancestry, tree.mask, lengths, window)
-    torch.testing.assert_close(visible[::2], twin(ops.ancestry, tree.mask, lengths, window)[::2])
+    visible = fused(ops.tree_kv_span, tree.mask, lengths, window)
+    torch.testing.assert_close(
+        visible[::2], twin(ops.tree_kv_span, tree.mask, lengths, window)[::2]
+    )
     if draw.random() < 0.5:
         visible = within(visible, draw.size(200), lengths[:, None] + tree.depths)
     q = draw.tensor(batch, nodes, kv_heads * draw.size(4), size, dtype=dtype)
@@ -123,7 +125,7 @@ def test_attention_over_packed_texts_and_its_gradients_agree_with_the_twin(draw)
     lengths = [draw.size(70, 5), *(draw.size(40) for _ in range(draw.randrange(3)))]
     draw.shuffle(lengths)
     positions = torch.cat([torch.arange(n, device=DEVICE) for n in lengths])[None]
-    visible, count = Visible.causal(positions), sum(lengths)
+    visible, count = KVSpan.causal(positions), sum(lengths)
     if draw.random() < 0.5:
         visible = within(visible, draw.size(70, 3), positions)
     q = draw.tensor(1, count, kv_heads * draw.size(3), size, dtype=dtype)
@@ -156,7 +158,10 @@ def test_the_best_tokens_and_the_cutoff_agree_with_the_twins(draw):
     assert (tokens.sort().values.diff() > 0).all()
     assert torch.equal(fused(ops.top_tokens, logits, 1, noise, ids)[1], best[..., :1])
     args = logits, draw.size(vocab), draw.choice([1, draw.uniform(0.01, 0.99)]), 0.8
-    assert torch.equal(logits < fused(ops.cutoff, *args), logits < twin(ops.cutoff, *args))
+    assert torch.equal(
+        logits < fused(ops.truncation_threshold, *args),
+        logits < twin(ops.truncation_threshold, *args),
+    )
 
 
 def test_selecting_walking_and_keeping_a_path_agree_with_the_twins(draw):
@@ -172,9 +177,9 @@ def test_selecting_walking_and_keeping_a_path_agree_with_the_twins(draw):
     def accept():
         own_cache, own_text = cache.clone(), Text(*(field.clone() for field in text))
         tree = ops.select_tree(pool, nodes, depth)
-        path, accepted, reached = ops.walk(tree, chosen, depth)
-        ops.keep_path(own_cache, lengths, path)
-        ops.append(own_text, accepted, reached, stops)
+        path, accepted, reached = ops.accept_path(tree, chosen, depth)
+        ops.commit_kv(own_cache, lengths, path)
+        ops.append_tokens(own_text, accepted, reached, stops)
         return tree, path, accepted, reached, own_cache, own_text
 
     torch.testing.assert_close(fused(accept), twin(accept), **EXACT)
@@ -188,7 +193,7 @@ def test_growing_candidates_agrees_with_the_twin(draw):
 
     def grow():
         own = Candidates(*(torch.nn.functional.pad(field, (0, parents * k)) for field in pool))
-        return ops.grow(own, 20, frontier, *children, width), own
+        return ops.grow_tree(own, 20, frontier, *children, width), own
 
     torch.testing.assert_close(fused(grow), twin(grow), **EXACT)
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from drafthead.kernels import ops
-from drafthead.kernels.quantized import quantize
+from drafthead.kernels.quantization import quantize
 from drafthead.kernels.structs import Noise
-from drafthead.kernels.twins import top
+from drafthead.kernels.twins import topk as top
 from tests.helpers import DEVICE
 from tests.kernels.compare import every_dtype, every_path, forced, fused, randint, randn, twin
 
@@ -41,7 +41,9 @@ def test_the_cutoff_is_that_of_a_sort(dtype, k, p):
     logits[0, 0, 10:] = -math.inf
     logits[0, 1] = logits[0, 1].round()  # ties
     args = (logits, k, p, 0.8)
-    assert torch.equal(fused(ops.cutoff, *args).float(), twin(ops.cutoff, *args))
+    assert torch.equal(
+        fused(ops.truncation_threshold, *args).float(), twin(ops.truncation_threshold, *args)
+    )
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -49,7 +51,7 @@ def test_the_cutoff_is_that_of_a_sort(dtype, k, p):
 def test_the_search_for_a_cutoff_ends_on_broken_logits(value):
     logits = torch.full((1, 1, 40), float(value), device=DEVICE)
     with ops.using("triton"):
-        assert not (logits < ops.cutoff(logits, 5, 0.9, 1.0)).any()
+        assert not (logits < ops.truncation_threshold(logits, 5, 0.9, 1.0)).any()
 
 
 @pytest.mark.parametrize("subset", [False, True])

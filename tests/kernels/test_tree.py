@@ -24,7 +24,7 @@ def grown(batch, width, depth):
     for _ in range(depth):
         shape = (*frontier.shape, width)
         log_probs, tokens = -randint(5, *shape).float(), torch.rand(shape).argsort().to(DEVICE)
-        returned.append(ops.grow(pool, start, frontier, log_probs, tokens, width))
+        returned.append(ops.grow_tree(pool, start, frontier, log_probs, tokens, width))
         frontier, start = returned[-1][0], start + tokens[0].numel()
     return pool, returned
 
@@ -38,7 +38,7 @@ def test_growing_selecting_and_walking_agree_with_the_twins(width, depth, nodes)
     assert (tree.parents[:, 1:] < torch.arange(1, nodes, device=DEVICE)).all()
     for _ in range(4):
         args = (tree, randint(width + 1, 2, nodes), depth)
-        torch.testing.assert_close(fused(ops.walk, *args), twin(ops.walk, *args))
+        torch.testing.assert_close(fused(ops.accept_path, *args), twin(ops.accept_path, *args))
 
 
 def small_tree(nodes):
@@ -73,7 +73,7 @@ def test_the_best_candidates_form_the_tree_and_a_tie_goes_to_the_parent(backend)
 )
 def test_the_walk_follows_the_base_models_tokens(backend, chosen, path, depth):
     with ops.using(backend):
-        got = ops.walk(small_tree(6), row(*chosen), 2)
+        got = ops.accept_path(small_tree(6), row(*chosen), 2)
     assert [x.tolist() for x in got] == [[path], [[chosen[n] for n in path]], [depth]]
 
 
@@ -84,7 +84,7 @@ def test_keeping_a_path_moves_its_nodes_and_nothing_else(backend):
     want[:, :, 0, :, 1:4] = cache[:, :, 0, :, [2, 3, 7]]
     want[:, :, 1, :, 7:9] = cache[:, :, 1, :, [9, 9]]
     with ops.using(backend):
-        ops.keep_path(cache, row(0, 5)[0], torch.cat([row(0, 2, 3, 7), row(0, 1, 4, 4)]))
+        ops.commit_kv(cache, row(0, 5)[0], torch.cat([row(0, 2, 3, 7), row(0, 1, 4, 4)]))
     assert torch.equal(cache, want)
 
 
@@ -105,7 +105,7 @@ def test_append_ends_at_a_stop_token_or_the_limit(
     tokens = row(1, 1, *[0] * 7)
     text = Text(tokens, row(1)[0], row(limit)[0], row(done)[0], tokens < 0)
     with ops.using(backend):
-        ops.append(text, row(5, 6, 7, 8), row(depth)[0], row(*stops)[0])
+        ops.append_tokens(text, row(5, 6, 7, 8), row(depth)[0], row(*stops)[0])
     assert text.tokens.tolist() == [[1, 1, *added] + [0] * (7 - len(added))]
     assert (text.lengths.item(), text.done.item()) == (1 + len(added), finished)
-    assert text.ends_run[0].nonzero().flatten().tolist() == [1 + len(added)] * bool(added)
+    assert text.ends_step[0].nonzero().flatten().tolist() == [1 + len(added)] * bool(added)

@@ -4,8 +4,8 @@ import torch
 import drafthead
 from drafthead import Decoder, InputError
 from drafthead.decoding.decoder import TreeDecoder
-from drafthead.models import adapter
-from drafthead.models.pretrained import load_pretrained
+from drafthead.models.hf import adapter
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.commands.running import evaluate, train
 from tests.helpers import (
     DEVICE,

@@ -8,9 +8,9 @@ from transformers import AutoModelForCausalLM
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from drafthead import Decoder, InputError
-from drafthead.models.adapter import Adapter
-from drafthead.models.native import Native
-from drafthead.models.pretrained import load_pretrained
+from drafthead.models.hf.adapter import Adapter
+from drafthead.models.loading.pretrained import load_pretrained
+from drafthead.models.native.model import Native
 from tests.helpers import DEVICE, editing_config, random_head, without_stops
 from tests.models import families
 from tests.models.families import TREE, check_logits, check_tree_pass, module_logits, random_module

@@ -5,8 +5,8 @@ import torch
 from transformers import GenerationConfig
 
 from drafthead import Decoder, InputError
-from drafthead.models.generation import generation_of
-from drafthead.models.pretrained import load_pretrained
+from drafthead.models.loading.generation_config import generation_of
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import (
     DEVICE,
     editing_config,

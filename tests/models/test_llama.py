@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from drafthead.models.pretrained import load_pretrained
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import DEVICE, editing_config, reference_model, save_tiny_model
 
 # Sums in another order move fp32 logits of size 1 by about 1e-5; a fault moves them by 1e-2.
@@ -102,7 +102,7 @@ def test_a_tree_pass_equals_each_path_alone_and_a_kept_path_goes_on(tiny):
         alone = run(model, torch.cat([prompt, tokens[:, path]], 1))[0]
         torch.testing.assert_close(logits[:, node], alone[:, -1], **CLOSE)
 
-    cache.keep(torch.tensor([paths[-1]], device=DEVICE))
+    cache.commit(torch.tensor([paths[-1]], device=DEVICE))
     cache.lengths.add_(4)
     root = random_tokens(1, 1)
     hidden, _ = model.forward(root, cache.lengths[:, None], cache, mask[:, :1, :1])

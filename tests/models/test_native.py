@@ -9,10 +9,10 @@ from drafthead.data.corpus import Corpus
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.export.checkpoint import read_checkpoint
 from drafthead.kernels import ops
-from drafthead.kernels.quantized import Quantized, quantize
-from drafthead.models.native import Native
-from drafthead.models.pretrained import load_pretrained
-from drafthead.models.weights import fingerprint
+from drafthead.kernels.quantization import Quantized, quantize
+from drafthead.models.loading.pretrained import load_pretrained
+from drafthead.models.loading.weights import fingerprint
+from drafthead.models.native.model import Native
 from tests.commands.running import assert_one_sentence, command, evaluate, train
 from tests.helpers import DEVICE, random_prompts, without_stops, write_jsonl
 from tests.models import families

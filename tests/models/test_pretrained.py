@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from drafthead import InputError
-from drafthead.models.pretrained import load_pretrained
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import chat_of, cut_short, editing_config, editing_tensors, save_tiny_model
 
 BOS = 1

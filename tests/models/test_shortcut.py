@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from drafthead import InputError
-from drafthead.models import noted, pretrained, shortcut
-from drafthead.models.pretrained import load_pretrained
+from drafthead.models import noted, shortcut
+from drafthead.models.loading import pretrained
+from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import DEVICE, REAL_MODEL, chat_of, run_python, save_tiny_model
 from tests.models.families import packed_logits, random_module, with_tokenizer
 

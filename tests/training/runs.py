@@ -8,10 +8,10 @@ import torch
 
 from drafthead.data.corpus import Corpus
 from drafthead.decoding.trees import make_tree
-from drafthead.training import loop
+from drafthead.training import trainer as loop
 from drafthead.training.checkpoints import Checkpoints
 from drafthead.training.learner import Learner
-from drafthead.training.objective import LossSettings
+from drafthead.training.losses import LossSettings
 from drafthead.training.optimizers import OptimizerSettings
 from drafthead.training.output import Output
 from tests.helpers import DEVICE, needs_gpu, random_head

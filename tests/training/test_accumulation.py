@@ -4,11 +4,11 @@ import torch
 
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import pack, row_shape
-from drafthead.drafters.storage import built_in_kinds
+from drafthead.drafters.storage.loading import built_in_kinds
 from drafthead.training.batches import deal, shuffled_batches, with_margin
-from drafthead.training.objective import LossSettings, Objective
+from drafthead.training.losses import LossSettings, Objective
 from drafthead.training.optimizers import OptimizerSettings
-from drafthead.training.stepper import SummedStep, TrainStep
+from drafthead.training.train_step import SummedStep, TrainStep
 from tests.helpers import needs_gpu, random_head
 from tests.training.runs import CAPTURED, CLOSE, CORPUS, figures, last_weights, run
 

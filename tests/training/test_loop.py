@@ -7,9 +7,9 @@ import torch
 
 from drafthead import Decoder, InputError, load_head
 from drafthead.data.packing import pack
-from drafthead.drafters.storage import built_in_kinds
-from drafthead.models.pretrained import load_pretrained
-from drafthead.training import loop
+from drafthead.drafters.storage.loading import built_in_kinds
+from drafthead.models.loading.pretrained import load_pretrained
+from drafthead.training import trainer as loop
 from tests.helpers import DEVICE, editing_tensors, random_head, reference_model, save_tiny_model
 from tests.training.runs import CORPUS, before_step, last_weights, run
 

@@ -10,7 +10,7 @@ from drafthead.data.corpus import Corpus
 from drafthead.data.packing import pack
 from drafthead.drafters.redrafter import ReDrafter
 from drafthead.models.base import Projection
-from drafthead.training.objective import LossSettings, Objective
+from drafthead.training.losses import LossSettings, Objective
 
 VOCAB, HIDDEN = 152_000, 32
 

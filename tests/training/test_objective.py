@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import pack
-from drafthead.training.objective import LossSettings, Objective
+from drafthead.training.losses import LossSettings, Objective
 from tests.helpers import DEVICE, random_head, random_prompts
 
 

@@ -3,10 +3,10 @@ import torch
 
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import pack
+from drafthead.training.losses import LossSettings, Objective
 from drafthead.training.muon import Muon
-from drafthead.training.objective import LossSettings, Objective
 from drafthead.training.optimizers import OptimizerSettings, make_optimizers
-from drafthead.training.stepper import TrainStep
+from drafthead.training.train_step import TrainStep
 from tests.helpers import needs_gpu, random_head, random_prompts
 
 

@@ -16,7 +16,7 @@ from safetensors.torch import load, save_file
 from drafthead import InputError, load_head
 from drafthead.data.corpus import Corpus
 from drafthead.drafters.redrafter import ReDrafter
-from drafthead.training import loop
+from drafthead.training import trainer as loop
 from drafthead.training.checkpoints import FORMAT_VERSION, Checkpoint, Position
 from tests.helpers import cut_short, random_head
 from tests.training.runs import (

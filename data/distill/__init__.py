@@ -1,0 +1,1 @@
+"""Self-distillation: the base model writes its own training data."""

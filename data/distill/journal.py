@@ -1,0 +1,59 @@
+"""The texts written so far, kept on disk so that writing goes on where it was stopped."""
+
+import hashlib
+import json
+import logging
+import shutil
+import uuid
+from array import array
+from pathlib import Path
+
+from drafthead.decoding.runner import Request
+from drafthead.files import append_line
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1  # part of every key, so that the texts of another version are never used
+
+
+class Journal:
+    """A folder of JSON lines, each a key and its tokens, with one file for each process."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.path = folder, folder / f"{uuid.uuid4().hex}.jsonl"
+        self.earlier: dict[str, array[int]] = {}
+        self.unsaved: list[str] = []
+        for path in folder.glob("*.jsonl"):
+            self._read(path)
+        if self.earlier:
+            log.info("Going on from the %s texts in %s.", f"{len(self.earlier):,}", folder)
+
+    def _read(self, path: Path) -> None:
+        try:
+            with path.open("rb") as lines:
+                for line in lines:
+                    key, tokens = json.loads(line)
+                    self.earlier[key] = array("i", tokens)
+        except (OSError, ValueError, TypeError, OverflowError):
+            pass  # a kill cut the last line short; whatever is missing is written again
+
+    def find(self, request: Request, temperature: float) -> list[int] | None:
+        tokens = self.earlier.get(_key(request, temperature)) if self.earlier else None
+        return None if tokens is None else tokens.tolist()
+
+    def add(self, request: Request, temperature: float, tokens: list[int]) -> None:
+        self.unsaved.append(json.dumps([_key(request, temperature), tokens], separators=(",", ":")))
+
+    def save(self) -> None:
+        if self.unsaved:
+            append_line(self.path, "\n".join(self.unsaved))
+            self.unsaved.clear()
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)  # another process may be at it too
+
+
+def _key(request: Request, temperature: float) -> str:
+    """A hash of all that decides a text, given the model."""
+    settings = f"{FORMAT_VERSION} {request.max_new_tokens} {request.seed} {temperature} "
+    return hashlib.sha256(settings.encode() + array("i", request.prompt)).hexdigest()[:24]

@@ -1,0 +1,1 @@
+"""Files and Hub data sets, read as conversations."""

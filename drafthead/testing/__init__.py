@@ -1,0 +1,1 @@
+"""`check_drafter`, the conformance test for a drafter."""

@@ -1,0 +1,130 @@
+"""One evaluation from start to results, and what the points of a sweep can share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from drafthead.data.readers.conversations import Conversation
+from drafthead.decoding.decoder import TreeDecoder
+from drafthead.decoding.sampling import Sampling
+from drafthead.drafters.base import Drafter
+from drafthead.eval.live import diagnostics
+from drafthead.eval.live.benchmark import Baseline, Trial, calls, gathered, run_benchmark
+from drafthead.eval.prompts import BenchSettings, Interview
+from drafthead.eval.replay.replayer import KEPT_BYTES, Replayer
+from drafthead.eval.replay.transcript import Transcript
+from drafthead.eval.results import collect
+from drafthead.memory import naming_memory
+from drafthead.models.distributed import ALONE, Processes
+from drafthead.models.loading.pretrained import Pretrained, load_pretrained
+
+Kept = TypeVar("Kept")
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that decides the answers, besides the base model."""
+
+    prompts: Sequence[Conversation]
+    bench: BenchSettings
+    sampling: Sampling
+    max_new_tokens: int
+    seed: int
+
+
+@dataclass
+class Session:
+    """Holds one base model and head at a time, the transcripts that fit, and all that is small."""
+
+    processes: Processes = ALONE
+    _latest: dict[str, tuple[object, Any]] = field(default_factory=dict)
+    _transcripts: list[tuple[object, Transcript]] = field(default_factory=list)
+    _baselines: list[tuple[object, Baseline]] = field(default_factory=list)
+    _rates: list[tuple[object, float | None]] = field(default_factory=list)
+
+    def latest(self, name: str, key: object, make: Callable[[], Kept]) -> Kept:
+        """What `make` gave for this name last time, if that was with the same key."""
+        if name not in self._latest or self._key_of(name) != key:
+            self._latest.pop(name, None)  # frees the old one first
+            self._latest[name] = key, make()
+        return self._latest[name][1]
+
+    def _key_of(self, name: str) -> object:
+        return self._latest[name][0] if name in self._latest else None
+
+    def base(self, **source: Any) -> Pretrained:
+        """The arguments are those of `load_pretrained`."""
+        if self._key_of("base") != source:  # what was made for the old model goes with it
+            self._transcripts.clear()
+            self._latest.pop("frozen head", None)
+        return self.latest("base", source, lambda: load_pretrained(**source))
+
+    @naming_memory("loading")
+    def frozen(self, head: Drafter) -> Drafter:
+        """Its copy for decoding with the latest base model. Freezing takes longer than copying."""
+        _, base = self._latest["base"]
+        return self.latest("frozen head", head, lambda: head.for_decoding(base.model))
+
+    def _key(self, task: Task) -> object:
+        seed = None if task.sampling.greedy else task.seed
+        return self._key_of("base"), task.prompts, task.sampling, task.max_new_tokens, seed
+
+    @naming_memory("evaluating")
+    def live(self, decoder: TreeDecoder, task: Task) -> dict[str, Any] | None:
+        """The results, which only the main process gets."""
+        bench, key = task.bench, (self._key(task), task.bench)
+        known = next((b for k, b in self._baselines if k == key and bench.share_baseline), None)
+        baseline = known or {}
+        answering = (task.sampling, task.max_new_tokens, task.seed)
+        own = run_benchmark(decoder, task.prompts, bench, *answering, baseline, self.processes)
+        if known is None:
+            self._baselines.append((key, baseline))
+        if (results := self._results(own, decoder, task)) is None:
+            return None
+        last_turn = [trial for trial in own if trial.question.turn == own[-1].question.turn]
+        count = len(calls([trial.question for trial in last_turn], bench.batch_size)[-1])
+        share = diagnostics.drafting_share(
+            decoder, own[-count:], task.sampling, task.max_new_tokens, bench.batch_size
+        )
+        return results | {"baseline_shared": known is not None, "drafting_share": share}
+
+    @naming_memory("replaying")
+    def replayed(self, decoder: TreeDecoder, task: Task, cache: Path) -> dict[str, Any] | None:
+        key, kept = (self._key(task), task.seed), self._transcripts
+        if (transcript := next((t for k, t in kept if k == key), None)) is None:
+            while sum(t.replayer.nbytes for _, t in kept if t.replayer) > KEPT_BYTES // 2:
+                del kept[0]
+            interview = Interview(decoder, task.prompts, task.seed, self.processes)
+            answering = (task.sampling, task.max_new_tokens, cache, self._key_of("base"))
+            kept.append((key, transcript := Transcript(interview, *answering)))
+        own = transcript.score(decoder, task.bench.batch_size)
+        return self._results(own, decoder, task, transcript.replayer)
+
+    def _results(
+        self, own: list[Trial], decoder: TreeDecoder, task: Task, replayer: Replayer | None = None
+    ) -> dict[str, Any] | None:
+        trials = gathered(own, self.processes)
+        if not self.processes.is_main:
+            return None
+        replayer = replayer if self.processes.count == 1 else None  # it has only our own answers
+        return collect(trials, decoder, task.bench.batch_size) | {
+            "rejection_sampling_acceptance": self._rejection_rate(trials, decoder, task),
+            "samples": diagnostics.samples(trials, decoder.base.chat),
+            "drawn_tree": diagnostics.drawn_tree(trials, decoder, task.sampling, replayer),
+            "seed": task.seed,
+            "processes": self.processes.count,
+        }
+
+    def _rejection_rate(
+        self, trials: Sequence[Trial], decoder: TreeDecoder, task: Task
+    ) -> float | None:
+        """It does not depend on the tree, so it is found once for each head and text."""
+        if task.sampling.greedy or decoder.head is None:
+            return None
+        head = self._key_of("head") or object()  # one that was not loaded here is always new
+        key = head, self._key(task), [trial.speculative.token_ids for trial in trials]
+        if all(known != key for known, _ in self._rates):
+            rate = diagnostics.rejection_sampling_acceptance(trials, decoder, task.sampling)
+            self._rates.append((key, rate))
+        return next(rate for known, rate in self._rates if known == key)

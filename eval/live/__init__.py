@@ -1,0 +1,1 @@
+"""Benchmarks that decode for real, timed beside their baselines."""

@@ -1,0 +1,153 @@
+"""What results hold besides the timed answers. It is found after them, from a sample."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from os.path import commonprefix
+from typing import Any
+
+import torch
+
+from drafthead.data.corpus import Corpus
+from drafthead.decoding.decoder import TreeDecoder
+from drafthead.decoding.runner import Request
+from drafthead.decoding.sampling import Sampling, penalize, truncate
+from drafthead.drafters.base import Drafter
+from drafthead.eval.live.benchmark import Trial
+from drafthead.eval.perf.timer import milliseconds
+from drafthead.eval.replay.replayer import PACE, Replayer
+from drafthead.kernels import ops
+from drafthead.kernels.cuda_graphs import Work
+from drafthead.kernels.modes import FROZEN_WEIGHTS, ONE_OFF_TREE
+from drafthead.models.base import BaseModel
+from drafthead.models.chat.tokenizer import Chat
+from drafthead.models.hardware import clock
+
+SAMPLES = 8  # answers that are cut into their steps
+REJECTION_TOKENS = {"cpu": 768, "cuda": 32768}  # of prompts and answers
+POSITIONS_AT_ONCE = 128
+REPEATS = {"cpu": 3, "cuda": 20}
+
+
+def samples(trials: Sequence[Trial], chat: Chat) -> list[dict[str, Any]]:
+    """The first answer of each group: the text that the prefill gave, then that of each step."""
+    firsts: dict[str, int] = {}
+    for index, trial in enumerate(trials):
+        firsts.setdefault(trial.group, index)
+    chosen = list(firsts.values())[:SAMPLES] if len(firsts) > 1 else range(len(trials))[:3]
+    return [{"answer": index, "pieces": _pieces(trials[index], chat)} for index in chosen]
+
+
+def _pieces(trial: Trial, chat: Chat) -> list[str]:
+    """A character whose bytes span two steps goes to the later one."""
+    ids, text = trial.speculative.token_ids, trial.text
+    ends = itertools.accumulate(trial.speculative.runs, initial=1)
+    lengths = (len(commonprefix([chat.decode(ids[:end]), text])) for end in ends)  # noqa: RUF071
+    cuts = itertools.accumulate(lengths, max, initial=0)
+    return [text[start:end] for start, end in itertools.pairwise(cuts)]
+
+
+@FROZEN_WEIGHTS.on()  # as in decoding, whose compiled kernels then serve
+@ONE_OFF_TREE.on()
+def drawn_tree(
+    trials: Sequence[Trial], decoder: TreeDecoder, sampling: Sampling, replayer: Replayer | None
+) -> dict[str, Any] | None:
+    """The tree of one step: of the first answer's, one at the upper quartile.
+
+    A `replayer` holds the trials' answers, in their order.
+    """
+    index = next((i for i, trial in enumerate(trials) if trial.speculative.runs), None)
+    if index is None or not decoder.tree.reach(decoder.head):
+        return None
+    question, answer, chat = trials[index].question, trials[index].speculative, decoder.base.chat
+    step = answer.runs.index(sorted(answer.runs)[len(answer.runs) * 3 // 4])
+    root, example = sum(answer.runs[:step]), index if replayer else 0
+    if replayer is None:
+        corpus = Corpus.of([(question.ids, answer.token_ids[: root + answer.runs[step] + 1])])
+        one_root = PACE["cpu"]  # as in decoding
+        replayer = Replayer(decoder.base.model, corpus, sampling, [question.seed], pace=one_root)
+    tree, accepted = replayer.step(decoder.head, decoder.tree, example, root)
+    used = tree.valid[0].nonzero()[:, 0].tolist()
+    tokens, parents = tree.tokens[0].tolist(), tree.parents[0].tolist()
+    return {
+        "answer": index,
+        "step": step,
+        "before": chat.decode(answer.token_ids[:root]),
+        "tokens": [chat.tokenizer.decode([tokens[node]]) for node in used],
+        "parents": [used.index(parents[node]) for node in used],
+        "accepted": [used.index(node) for node in accepted],
+    }
+
+
+@torch.no_grad()
+def drafting_share(
+    decoder: TreeDecoder, last_call: Sequence[Trial], sampling: Sampling, tokens: int, rows: int
+) -> float:
+    """Timed on the batch that the decoder's last call left, whose texts a step does not change."""
+    engine, model = decoder.scheduler, decoder.base.model
+    if not engine.runner.depth:
+        return 0.0
+    prompts = [trial.question.ids for trial in last_call]
+    requests = [Request(ids, min(tokens, model.context_length - len(ids))) for ids in prompts]
+    batch, _ = engine.prepare(requests, sampling, min(rows, len(requests)))
+
+    @FROZEN_WEIGHTS.on()
+    def draft() -> None:
+        engine.runner.draft(batch, sampling)
+
+    def step() -> None:
+        engine.runner.step(batch, sampling)
+
+    return min(_milliseconds(draft, model) / _milliseconds(step, model), 1.0)
+
+
+def _milliseconds(work: Work, model: BaseModel) -> float:
+    """As the engine runs a step: captured if the model allows it, or else launched by the host."""
+    repeats = REPEATS[model.device.type]
+    if model.can_capture_step:
+        return milliseconds(work, model.device, repeats).median
+
+    def awaited() -> None:
+        work()
+        clock(model.device)
+
+    return milliseconds(awaited, torch.device("cpu"), repeats).median
+
+
+def rejection_sampling_acceptance(
+    trials: Sequence[Trial], decoder: TreeDecoder, sampling: Sampling
+) -> float | None:
+    """Over evenly spaced answers, as many as take a few seconds."""
+    model, head = decoder.base.model, decoder.head
+    texts = [(t.question.ids, t.speculative.token_ids) for t in trials if t.speculative.runs]
+    if sampling.greedy or head is None or not texts:
+        return None
+    size = sum(len(prompt) + len(answer) for prompt, answer in texts)
+    chosen = texts[:: math.ceil(size / REJECTION_TOKENS[model.device.type])]
+    return float(torch.cat([overlaps(model, head, *text, sampling) for text in chosen]).mean())
+
+
+@torch.no_grad()
+@FROZEN_WEIGHTS.on()
+def overlaps(
+    model: BaseModel, head: Drafter, prompt: list[int], answer: list[int], sampling: Sampling
+) -> torch.Tensor:
+    """For each answer token after the first, the sum of min(p, q) over the vocabulary."""
+    tokens = torch.tensor([prompt + answer], device=model.device)
+    positions = torch.arange(tokens.shape[1], device=model.device)[None]
+    hidden, features = model.forward(tokens, positions, layers=head.layers)
+    following = model.embed(tokens.roll(-1, 1))
+    state, context = head.begin(features, following, positions, None)
+    _, vectors = head.step(state, following, 0, context)
+
+    def chances(logits: torch.Tensor) -> torch.Tensor:
+        return (truncate(logits, sampling) / sampling.temperature).softmax(-1)[0]
+
+    found = []
+    for roots in positions[0, len(prompt) : -1].split(POSITIONS_AT_ONCE):
+        seen = torch.where(positions <= roots[:, None], tokens, tokens[0, 0])[None]
+        p = chances(penalize(model.output(hidden[:, roots]), seen, sampling.repetition_penalty))
+        logits = ops.linear(vectors[:, roots - 1], head.output(0)).float()
+        q = chances(logits if head.frozen_bias is None else logits + head.frozen_bias)
+        found.append(q.minimum(p if head.token_ids is None else p[:, head.token_ids]).sum(-1))
+    return torch.cat(found)

@@ -1,0 +1,1 @@
+"""Acceptance without decoding, scored on text that the base model wrote."""

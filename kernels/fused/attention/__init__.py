@@ -1,0 +1,1 @@
+"""Flash attention for trees, prompts and packed sequences."""

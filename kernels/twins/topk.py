@@ -1,0 +1,60 @@
+"""The most probable tokens of a row of logits, with the sampling noise if there is any."""
+
+import torch
+from torch import Tensor
+
+from drafthead.kernels.quantization import Weight
+from drafthead.kernels.structs import Noise
+from drafthead.kernels.twins.linear import linear
+
+# SplitMix64's increment and multipliers (Steele, Lea and Flood, 2014), as signed integers.
+GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+MIX_1 = 0xBF58476D1CE4E5B9 - 2**64
+MIX_2 = 0x94D049BB133111EB - 2**64
+
+
+def _shift(x: Tensor, bits: int) -> Tensor:
+    return (x >> bits) & ((1 << (64 - bits)) - 1)  # a logical shift: torch's keeps the sign
+
+
+def draw_bits(state: Tensor, counter: Tensor | int) -> Tensor:
+    """Output number `counter` of the SplitMix64 stream that starts at `state`."""
+    x = state + (counter + 1) * GOLDEN
+    x = (x ^ _shift(x, 30)) * MIX_1
+    x = (x ^ _shift(x, 27)) * MIX_2
+    return x ^ _shift(x, 31)
+
+
+def gumbel(seeds: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
+    """[B, N, V] standard Gumbel noise, a pure function of (seed, position, token id)."""
+    streams = draw_bits(draw_bits(seeds, 0)[:, None], positions)
+    bits = _shift(draw_bits(streams[..., None], token_ids), 1) | 1
+    # Large noise comes from u near 0, where floats are dense, so rare tokens keep their chance.
+    u = (bits.float() * 2.0**-63).clamp(max=1 - 2.0**-24)
+    return -torch.log(-torch.log1p(-u))
+
+
+def top_tokens(
+    x: Tensor,
+    k: int,
+    noise: Noise | None = None,
+    token_ids: Tensor | None = None,
+    sharpness: float = 1.0,
+    weight: Weight | None = None,
+    bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The log-probabilities and ids [B, N, k] of the k best logits, best first.
+
+    The logits [B, N, V] are `x @ weight.T`, or x itself, plus any bias. `token_ids` [V] names the
+    token of each column, for a draft vocabulary. `sharpness` scales the logits after the noise.
+    With k = 1, a tie goes to the first column, as in transformers.
+    """
+    logits = (x if weight is None else linear(x, weight)).float()
+    logits = logits if bias is None else logits + bias
+    if token_ids is None:
+        token_ids = torch.arange(logits.shape[-1], device=logits.device)
+    if noise is not None:
+        logits = logits / noise.temperature + gumbel(noise.seeds, noise.positions, token_ids)
+    logits = logits * sharpness
+    best, columns = logits.max(-1, keepdim=True) if k == 1 else logits.topk(k)
+    return (best - logits.logsumexp(-1, keepdim=True)).clamp(max=0), token_ids[columns]

@@ -1,0 +1,1 @@
+"""Any other base model, run by transformers' own code."""

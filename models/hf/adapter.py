@@ -1,0 +1,217 @@
+"""Any causal model of transformers, run by its own code on our cache and our masks."""
+
+import inspect
+import itertools
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import DynamicCache
+
+from drafthead.errors import InputError
+from drafthead.models.base import BaseModel, ModelSpec, Projection
+from drafthead.models.cache import MAX_DEPTH, KVCache
+from drafthead.models.loading.config import FULL, SLIDING, checked_layer_types, context_length
+
+PIECE = 1024  # tokens of a packed row in one pass, since its mask grows with the square
+# Not cuDNN's, which plans anew for each length
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class _View(DynamicCache):
+    """Our cache for one pass, which writes to `slots` [B, N] and reads the first `used`."""
+
+    def __init__(self, data: Tensor, slots: Tensor, used: int) -> None:
+        super().__init__()
+        self._data, self._slots, self._used = data, slots, used
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._used - self._slots.shape[1]
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        def write(held: Tensor, new: Tensor) -> Tensor:
+            held = held[:, : new.shape[1], : self._used, : new.shape[3]]
+            held.scatter_(2, self._slots[:, None, :, None].expand_as(new), new.to(held))
+            return held.to(new)  # a sharded model's layer may be on another device
+
+        keys, values = self._data[layer_idx]
+        return write(keys, key_states), write(values, value_states)
+
+
+class Adapter(BaseModel):
+    """It reads lengths on the host, as transformers' code may too, so nothing is captured."""
+
+    can_capture_step = can_capture_prefill = False
+    why_not_invariant = "it runs on transformers' kernels, whose sums depend on the tree"
+
+    @torch.no_grad()
+    def __init__(self, name: str, module: Any, fingerprint: str, device: torch.device) -> None:
+        self.module, self.config = module.eval(), module.config.get_text_config(decoder=True)
+        self.body = module.get_decoder() if module.base_model is module else module.base_model
+        self._layer_types = checked_layer_types(name, self.config)
+        takes = inspect.signature(self.body.forward).parameters
+        if reason := _obstacle(module, self.config, "position_ids" in takes):
+            raise InputError(f"{name} cannot verify a tree: {reason}.")
+        self._cache_key = "cache" if "cache" in takes else "past_key_values"  # by version
+        self.context_length = context_length(self.config)
+        self.output = _projection(module.get_output_embeddings(), self.config, device)
+        table = module.get_input_embeddings().weight
+        self.entry = device if table.is_meta else table.device  # accelerate moves things on from it
+
+        seen, token = DynamicCache(), torch.zeros(1, 1, dtype=torch.int64, device=self.entry)
+        self.body(input_ids=token, use_cache=True, **{self._cache_key: seen})
+        layers: Any = seen.layers
+        held = [x.shape for layer in layers for x in (layer.keys, layer.values) if x is not None]
+        if not held:
+            raise InputError(f"{name} cannot verify a tree: it keeps no keys and values.")
+        self._sizes = len(layers), max(s[1] for s in held), max(s[3] for s in held)
+
+        vocab, hidden = self.output.weight.shape
+        heads = self.config.num_attention_heads
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        self.spec = ModelSpec(
+            name,
+            fingerprint,
+            hidden,
+            vocab,
+            self.config.num_hidden_layers,
+            heads,
+            _size(self.config, "num_key_value_heads", heads),
+            _size(self.config, "head_dim", hidden // heads),
+            _size(self.config, "intermediate_size", 4 * hidden),
+            (rope.get(FULL) or rope).get("rope_theta", 1e4),
+        )
+
+    @torch.no_grad()
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.module.get_input_embeddings()(tokens.to(self.entry)).to(self.device, self.dtype)
+
+    def new_cache(self, batch: int, slots: int) -> KVCache:
+        return KVCache.empty(*self._sizes, batch, slots, self.output.weight)
+
+    @torch.no_grad()
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        cache: KVCache | None = None,
+        tree_mask: Tensor | None = None,
+        layers: Sequence[int] = (),
+        max_depth: int = MAX_DEPTH,
+    ) -> tuple[Tensor, Tensor]:
+        if cache is None and len(tokens) == 1:
+            sizes = _piece_sizes(positions[0], min(PIECE, self.context_length))
+            pieces = zip(tokens.split(sizes, 1), positions.split(sizes, 1), strict=True)
+            features = torch.cat([self._pass(*piece, None, None, layers) for piece in pieces], 1)
+        else:
+            features = self._pass(tokens, positions, cache, tree_mask, layers)
+        return features[..., -self.spec.hidden_size :].contiguous(), features
+
+    def _pass(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        cache: KVCache | None,
+        tree_mask: Tensor | None,
+        layers: Sequence[int],
+    ) -> Tensor:
+        nodes, view, masks = tokens.shape[1], None, None
+        used = nodes if cache is None else int(cache.lengths.max()) + nodes
+        slots = None if cache is None else cache.next_slots(nodes)
+        if cache is not None and slots is not None:
+            view = _View(cache.data, slots, used)
+        if tree_mask is not None or (positions[:, -1] != nodes - 1).any():  # or it is plain causal
+            masks = self._masks(_distances(positions, tree_mask, slots, used).to(self.entry))
+        with sdpa_kernel(BACKENDS):
+            out = self.body(
+                input_ids=tokens.to(self.entry),
+                attention_mask=masks,
+                # A tree may reach past the context, where no node is accepted.
+                position_ids=positions.clamp(max=self.context_length - 1).to(self.entry),
+                use_cache=view is not None,
+                output_hidden_states=bool(layers),
+                return_dict=True,
+                **{self._cache_key: view},
+            )
+        states = [*(out.hidden_states[index] for index in layers), out.last_hidden_state]
+        if any(state.shape != states[-1].shape for state in states):
+            raise InputError(
+                f"The layers of {self.spec.name} pass on more than one hidden state a token, so "
+                "choose a drafter that reads only the final ones, such as redrafter."
+            )
+        return torch.cat([state.to(self.device, self.dtype) for state in states], dim=-1)
+
+    def _masks(self, behind: Tensor) -> Tensor | dict[str, Tensor]:
+        """Additive, since some attention code adds a boolean mask to the scores as it is."""
+        window = getattr(self.config, "sliding_window", None)
+        masks = {}
+        for kind in self._layer_types or [SLIDING if window else FULL]:
+            unseen = (behind < 0) | (behind >= window) if kind == SLIDING and window else behind < 0
+            masks[kind] = unseen[:, None].to(self.dtype) * torch.finfo(self.dtype).min
+        return masks if len(masks) > 1 else masks.popitem()[1]
+
+
+def _distances(positions: Tensor, sees: Tensor | None, slots: Tensor | None, used: int) -> Tensor:
+    """[B, N, used]: how far each key lies behind each node; negative where it is not seen."""
+    positions, order = positions.int(), torch.arange(used, device=positions.device).int()
+    behind = positions[:, :, None] - positions[:, None]
+    if sees is None:  # a packed row
+        sees = behind == order[:, None] - order
+    behind = behind.masked_fill(~sees, -1)
+    if slots is None:
+        return behind
+    text = (positions[..., None] - order).masked_fill(order >= slots[:, None, :1], -1)
+    return text.scatter(2, slots[:, None].expand_as(behind), behind)
+
+
+def _obstacle(module: Any, config: Any, takes_positions: bool) -> str | None:
+    """What is known to go wrong, in part only on texts longer than those of the self-check."""
+    if module.config.is_encoder_decoder or module.get_output_embeddings() is None:
+        return "it is not a causal language model"
+    if getattr(module, "_is_stateful", False):
+        return "it has a recurrent state, which cannot branch"
+    if not takes_positions or getattr(config, "alibi", False):
+        return "its code takes positions from the order of the tokens"
+    if "local" in getattr(config, "attention_layers", ()):
+        return "its code takes the local attention's window from the order of the tokens"
+    if (backend := config._attn_implementation) not in ("sdpa", "eager"):
+        return f"{backend} takes no tree mask, so call model.set_attn_implementation('sdpa')"
+    return None
+
+
+def _size(config: Any, key: str, usual: int) -> int:
+    """For a drafter that copies a layer, so any will do where there is no one size for all."""
+    with suppress(Exception):  # some configs raise for a size that differs by layer
+        if isinstance(size := getattr(config, key), int):
+            return size
+    return usual
+
+
+def _projection(linear: Any, config: Any, device: torch.device) -> Projection:
+    from accelerate.utils import align_module_device
+
+    scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
+
+    def own(tensor: Tensor) -> Tensor:
+        return tensor.detach().to(device) if scale == 1 else tensor.to(device) * scale
+
+    with align_module_device(linear):  # which fetches offloaded weights
+        weight, bias = own(linear.weight), None if linear.bias is None else own(linear.bias)
+    return Projection(weight, bias, getattr(config, "final_logit_softcapping", None))
+
+
+def _piece_sizes(positions: Tensor, most: int) -> list[int]:
+    """Whole sequences of a packed row, as many together as have at most `most` tokens."""
+    edges = sorted({0, *(positions == 0).nonzero()[:, 0].tolist(), len(positions)})
+    sizes: list[int] = []
+    for start, end in itertools.pairwise(edges):
+        if sizes and sizes[-1] + end - start <= most:
+            sizes[-1] += end - start
+        else:
+            sizes.append(end - start)
+    return sizes

@@ -1,0 +1,208 @@
+"""Loading a base model, its tokenizer and its generation settings from a folder or the Hub."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from drafthead.errors import InputError
+from drafthead.files import read_json_object
+from drafthead.kernels.quantization import LARGEST
+from drafthead.kernels.warmup import warming
+from drafthead.memory import naming_memory
+from drafthead.models.base import BaseModel, ModelSpec
+from drafthead.models.chat.images import ImageChat, Images, ImageSource
+from drafthead.models.chat.tokenizer import Chat
+from drafthead.models.hardware import named_dtype, pick_device, pick_dtype
+from drafthead.models.loading.config import (
+    NOT_IN_TRANSFORMERS,
+    context_length,
+    family_of,
+    parsing_config,
+    read_config,
+    require_unquantized,
+)
+from drafthead.models.loading.generation_config import (
+    generation_fields,
+    generation_of,
+    stored_settings,
+)
+from drafthead.models.loading.resolve import find_folder, find_tokenizer, lasting_name
+from drafthead.models.loading.weights import read_weights
+from drafthead.models.native.cogvlm import CogVLM
+from drafthead.models.native.jais import Jais
+from drafthead.models.native.llama import Llama
+from drafthead.models.native.model import Native
+from drafthead.models.shortcut import Description, by_note
+
+NATIVE: dict[str, type[Native]] = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Llama),
+    "jais": Jais,
+    "cogvlm": CogVLM,
+}
+DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    model: BaseModel
+    chat: Chat
+    folder: Path | None  # a model object may have none
+    repetition_penalty: float  # the generation config's
+
+
+@naming_memory("loading")
+def load_pretrained(
+    name: "str | os.PathLike[str] | torch.nn.Module",
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    *,
+    quant: str | None = None,
+    tokenizer: Any = None,
+    images: ImageSource | None = None,
+    device_map: str | None = None,
+) -> Pretrained:
+    """`name` is a folder, a Hub name or a transformers model. See docs/models.md."""
+    if quant not in (None, *LARGEST):
+        raise InputError(f"quant must be int8, int4 or fp8, not {quant!r}.")
+    if device_map not in (None, *DEVICE_MAPS):
+        raise InputError(f"device_map must be one of {', '.join(DEVICE_MAPS)}, not {device_map!r}.")
+    if isinstance(name, torch.nn.Module):
+        if quant or device_map or images is not None:
+            raise InputError("quant, device_map and images need a checkpoint, not a model object.")
+        return _held(name, dtype, device, tokenizer)
+    device = pick_device(device)
+    dtype = pick_dtype(dtype, device)
+    with warming(device):
+        return _read(name, dtype, device, quant, tokenizer, images, device_map)
+
+
+def _read(
+    name: str | os.PathLike[str],
+    dtype: torch.dtype,
+    device: torch.device,
+    quant: str | None,
+    tokenizer: Any,
+    images: ImageSource | None,
+    device_map: str | None,
+) -> Pretrained:
+    name, folder, raw = _checkpoint(name, weights=True)
+    require_unquantized(name, raw)
+    family = family_of(raw)
+    if images is not None and family != "cogvlm":
+        raise InputError(f"Only CogVLM takes images, and {name} is of the type {family!r}.")
+    if device_map and family in NOT_IN_TRANSFORMERS:
+        raise InputError(f"device_map needs a model that transformers has, and {family} is none.")
+
+    model: BaseModel
+    fields: Sequence[str] = ()
+    if _is_native(family) and not device_map:
+        config, tokenizer, fields = _describe(name, folder, raw, tokenizer)
+        model = NATIVE[family](name, config, read_weights(folder), dtype, device, quant)
+    elif quant:
+        raise InputError(f"quant works on one device, for the model types {', '.join(NATIVE)}.")
+    else:
+        from drafthead.models.hf.load import adapt, load_module
+
+        module = load_module(name, folder, raw, dtype, device_map or device)
+        model = adapt(name, module, folder, device)
+        tokenizer = find_tokenizer(tokenizer, folder, name)
+    if isinstance(model, CogVLM) and images is not None:
+        model.take_images(images)
+    return _with_chat(model, tokenizer, folder, stored_settings(folder, raw), fields)
+
+
+def load_chat(
+    name: str | os.PathLike[str], tokenizer: Any = None, images: ImageSource | None = None
+) -> tuple[Chat, int]:
+    """The `chat` and the context length that `load_pretrained` gives, without the weights."""
+    name, folder, raw = _checkpoint(name, weights=False)
+    fields: Sequence[str] = ()
+    if _is_native(family := family_of(raw)):
+        config, tokenizer, fields = _describe(name, folder, raw, tokenizer)
+    else:
+        from transformers import AutoConfig
+
+        with parsing_config(name):
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = config.get_text_config(decoder=True)
+        tokenizer = find_tokenizer(tokenizer, folder, name)
+    stop_ids, _ = generation_of(name, stored_settings(folder, raw), fields)
+    chat = Chat(tokenizer, stop_ids)
+    if family == "cogvlm":
+        spec = ModelSpec(name, None, config.hidden_size, config.vocab_size)
+        chat = ImageChat(tokenizer, stop_ids, Images({} if images is None else images, spec))
+    return chat, context_length(config)
+
+
+def _checkpoint(name: str | os.PathLike[str], weights: bool) -> tuple[str, Path, dict[str, Any]]:
+    """Its lasting name, its folder and its config.json."""
+    folder = find_folder(name, "model", weights)
+    return lasting_name(name), folder, read_json_object(folder / "config.json")
+
+
+def _is_native(family: object) -> bool:
+    return isinstance(family, str) and family in NATIVE
+
+
+def _describe(name: str, folder: Path, raw: Mapping[str, Any], tokenizer: Any) -> Description:
+    family = family_of(raw)
+
+    def by_transformers() -> Description:
+        config = read_config(name, family, raw)
+        # Given no config, transformers would look for Jais's or CogVLM's own code.
+        given = config if family in NOT_IN_TRANSFORMERS else None
+        found = find_tokenizer(tokenizer, folder, name, given)
+        return Description(config, found, generation_fields())
+
+    is_usual = NATIVE[family] is Llama and tokenizer is None
+    return by_note(folder, by_transformers) if is_usual else by_transformers()
+
+
+def _held(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretrained:
+    """A model object stays where it is, and keeps its dtype."""
+    from huggingface_hub import try_to_load_from_cache
+    from transformers import PreTrainedModel
+
+    from drafthead.models.hf.load import adapt
+
+    if not isinstance(module, PreTrainedModel) or not module.can_generate():
+        raise InputError(f"{type(module).__name__} is not a causal language model of transformers.")
+    name = lasting_name(module.name_or_path or "") or type(module).__name__
+    if named_dtype(module.dtype) != (
+        module.dtype if dtype in (None, "auto") else named_dtype(dtype)
+    ):
+        raise InputError(f"The model object has {module.dtype}, so leave out dtype or convert it.")
+    places = [weight.device for weight in module.parameters() if not weight.is_meta]
+    own = pick_device(next((place for place in places if place.type != "cpu"), "cpu"))
+    is_sharded = len(set(getattr(module, "hf_device_map", {}).values())) > 1
+    chosen = own if device in (None, "auto") else pick_device(device)
+    if chosen != own and not is_sharded:
+        raise InputError(f"The model object is on {own}, so leave out device or move it.")
+
+    folder = Path(name) if module.name_or_path and Path(name).is_dir() else None
+    if module.name_or_path and folder is None:
+        with suppress(ValueError):  # not a Hub name either
+            cached = try_to_load_from_cache(name, "config.json")
+            folder = Path(cached).parent if isinstance(cached, str) else None
+    tokenizer = find_tokenizer(tokenizer, folder, name)
+    generation: Any = module.generation_config
+    return _with_chat(adapt(name, module, folder, chosen), tokenizer, folder, generation.to_dict())
+
+
+def _with_chat(
+    model: BaseModel,
+    tokenizer: Any,
+    folder: Path | None,
+    settings: Mapping[str, Any],
+    fields: Sequence[str] = (),
+) -> Pretrained:
+    stop_ids, repetition_penalty = generation_of(model.spec.name, settings, fields)
+    chat = Chat(tokenizer, stop_ids)
+    if isinstance(model, CogVLM):
+        chat = ImageChat(tokenizer, stop_ids, model.images)
+    return Pretrained(model, chat, folder, repetition_penalty)

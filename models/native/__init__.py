@@ -1,0 +1,1 @@
+"""Base models that run on this package's kernels."""
