@@ -72,12 +72,10 @@ def test_a_rehearsal_runs_a_drafters_own_kernel():
 
 
 @needs_gpu
-def test_warming_runs_without_a_fault_and_leaves_no_thread(monkeypatch):
+def test_the_warm_up_logs_no_failure_and_leaves_no_thread(monkeypatch, caplog):
     monkeypatch.setattr(warmup, "_warmed", set())
-    monkeypatch.setattr(warmup, "suppress", lambda kind: torch.no_grad())
-    faults, threads = [], threading.active_count()
-    monkeypatch.setattr(threading, "excepthook", faults.append)
-    with warmup.warming(DEVICE):
+    threads = threading.active_count()
+    with caplog.at_level("DEBUG", warmup.logger.name), warmup.warming(DEVICE):
         pass
-    assert not faults
+    assert not caplog.records
     assert threading.active_count() == threads
