@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drafthead.data.tensor_file import read_stamped, write_stamped
+from drafthead.data.tensor_file import read_versioned, write_versioned
 from drafthead.errors import InputError
 from drafthead.files import replacing
 
@@ -64,12 +64,12 @@ class Corpus:
     def save(self, path: Path) -> None:
         tensors = {name: torch.as_tensor(array) for name, array in vars(self).items()}
         with replacing(path) as scratch:
-            write_stamped(scratch, tensors, FORMAT_VERSION)
+            write_versioned(scratch, tensors, FORMAT_VERSION)
 
     @classmethod
     def load(cls, path: Path) -> "Corpus":
         # The first releases wrote no checksum.
-        tensors = read_stamped(path, "token cache", FORMAT_VERSION, needs_checksum=False)
+        tensors = read_versioned(path, "token cache", FORMAT_VERSION, needs_checksum=False)
         found = {name: (tensor.dtype, tensor.ndim) for name, tensor in tensors.items()}
         if found == TENSORS:
             tokens, spans, sampled = (tensors[name].numpy() for name in TENSORS)

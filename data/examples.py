@@ -65,7 +65,7 @@ class Examples:
             elif not asked or full:
                 skipped[NO_ROOM if full else UNASKED] += 1
             elif (opened := self._rendered(messages[:turn], conversation.place)) is not None:
-                (prompt,) = self.chat.encode_starts([opened])
+                (prompt,) = self.chat.encode_rendered([opened])
                 if (room := self.max_length - len(prompt)) < 2:
                     skipped[NO_ROOM] += 1
                     # Later prompts are longer, unless they drop the reasoning between tool calls.
@@ -105,7 +105,7 @@ class Examples:
         self, opened: Sequence[str], writer: TextGenerator, tokens: int, temperature: float = 0.0
     ) -> list[Example | None]:
         """The base model's answer to each rendered prompt, or None where it is of no use."""
-        prompts = self.chat.encode_starts(opened)
+        prompts = self.chat.encode_rendered(opened)
         budgets = [min(tokens, self.max_length - len(ids)) if ids else 0 for ids in prompts]
         answers = writer.complete(prompts, budgets, temperature, task="Writing answers")
         examples: list[Example | None] = []

@@ -38,7 +38,9 @@ def row_shape(corpus: Corpus, tokens: int) -> tuple[int, int]:
     return -(-tokens // 64) * 64, -(-starts // 64) * 64
 
 
-def group(corpus: Corpus, order: Iterable[int], shape: tuple[int, int]) -> Iterator[list[int]]:
+def assign_rows(
+    corpus: Corpus, order: Iterable[int], shape: tuple[int, int]
+) -> Iterator[list[int]]:
     """The examples of each row. None is cut or left out."""
     sizes = np.stack([corpus.lengths, corpus.answer_lengths - 1], axis=1).tolist()
     waiting = deque(order)
@@ -78,5 +80,7 @@ def pack(corpus: Corpus, examples: Sequence[int], shape: tuple[int, int] | None 
 
 def rows_in_order(corpus: Corpus, device: torch.device) -> Iterator[tuple[list[int], Packed]]:
     """Each row's examples, and the row on the device, without padding."""
-    for examples in group(corpus, range(len(corpus)), row_shape(corpus, ROW_TOKENS[device.type])):
+    for examples in assign_rows(
+        corpus, range(len(corpus)), row_shape(corpus, ROW_TOKENS[device.type])
+    ):
         yield examples, pack(corpus, examples).to(device)

@@ -37,7 +37,7 @@ def prepare_corpus(
         return cached
     make_folder(path.parent)  # before the work, which it would be a pity to lose
     journal, tally = Journal(path.with_suffix(UNFINISHED)), Tally()
-    if settings.is_written:
+    if settings.is_generated:
         writer = TextGenerator(base, settings.seed, settings.batch_size, journal, processes)
         corpus = written_corpus(writer, settings, tally)
     else:
@@ -58,7 +58,7 @@ def require_answers(corpus: Corpus, settings: DataSettings, tally: Tally) -> Non
         return
     if tally.skipped:
         cause = f"every answer was skipped ({listed(tally.skipped)})"
-    elif settings.is_written:
+    elif settings.is_generated:
         cause = "it has no user message to answer"
     else:
         cause = (

@@ -53,7 +53,7 @@ class DataSettings:
         check_mix(self.mix)
 
     @property
-    def is_written(self) -> bool:
+    def is_generated(self) -> bool:
         """Whether the base model writes the answers."""
         return self.path is None or self.regenerate
 

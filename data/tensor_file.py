@@ -11,12 +11,12 @@ from drafthead.errors import InputError, require_version
 from drafthead.models.loading.weights import read_file, write_file
 
 
-def write_stamped(path: Path, tensors: Mapping[str, Tensor], version: int) -> None:
+def write_versioned(path: Path, tensors: Mapping[str, Tensor], version: int) -> None:
     stamp = {"format_version": version, "checksum": _checksum(tensors)}
     write_file(path, {**tensors, **{name: torch.tensor(n) for name, n in stamp.items()}})
 
 
-def read_stamped(
+def read_versioned(
     path: Path, what: str, newest: int, needs_checksum: bool = True
 ) -> dict[str, Tensor]:
     """The tensors without their stamp, mapped from disk."""

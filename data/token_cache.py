@@ -77,7 +77,7 @@ def _more(base: Pretrained, settings: DataSettings) -> list[object]:
     more = [tokenizer.special_tokens_map, getattr(tokenizer, "split_special_tokens", False)]
     if settings.path is not None:
         more.append(source_suffixes(str(settings.path), settings.split, settings.subset))
-    if settings.is_written and base.folder and (base.folder / "config.json").exists():
+    if settings.is_generated and base.folder and (base.folder / "config.json").exists():
         config = read_json_object(base.folder / "config.json")  # such as rope's settings
         more.append(config | {"transformers_version": None})
     return more

@@ -10,8 +10,14 @@ from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling
 from drafthead.drafters.base import Drafter
 from drafthead.eval.live import diagnostics
-from drafthead.eval.live.benchmark import Baseline, Trial, calls, gathered, run_benchmark
-from drafthead.eval.prompts import BenchSettings, Interview
+from drafthead.eval.live.benchmark import (
+    Baseline,
+    Trial,
+    gather_trials,
+    run_benchmark,
+    split_into_calls,
+)
+from drafthead.eval.prompts import BenchSettings, QuestionSet
 from drafthead.eval.replay.replayer import KEPT_BYTES, Replayer
 from drafthead.eval.replay.transcript import Transcript
 from drafthead.eval.results import collect
@@ -83,7 +89,7 @@ class Session:
         if (results := self._results(own, decoder, task)) is None:
             return None
         last_turn = [trial for trial in own if trial.question.turn == own[-1].question.turn]
-        count = len(calls([trial.question for trial in last_turn], bench.batch_size)[-1])
+        count = len(split_into_calls([trial.question for trial in last_turn], bench.batch_size)[-1])
         share = diagnostics.drafting_share(
             decoder, own[-count:], task.sampling, task.max_new_tokens, bench.batch_size
         )
@@ -95,16 +101,16 @@ class Session:
         if (transcript := next((t for k, t in kept if k == key), None)) is None:
             while sum(t.replayer.nbytes for _, t in kept if t.replayer) > KEPT_BYTES // 2:
                 del kept[0]
-            interview = Interview(decoder, task.prompts, task.seed, self.processes)
+            question_set = QuestionSet(decoder, task.prompts, task.seed, self.processes)
             answering = (task.sampling, task.max_new_tokens, cache, self._key_of("base"))
-            kept.append((key, transcript := Transcript(interview, *answering)))
+            kept.append((key, transcript := Transcript(question_set, *answering)))
         own = transcript.score(decoder, task.bench.batch_size)
         return self._results(own, decoder, task, transcript.replayer)
 
     def _results(
         self, own: list[Trial], decoder: TreeDecoder, task: Task, replayer: Replayer | None = None
     ) -> dict[str, Any] | None:
-        trials = gathered(own, self.processes)
+        trials = gather_trials(own, self.processes)
         if not self.processes.is_main:
             return None
         replayer = replayer if self.processes.count == 1 else None  # it has only our own answers

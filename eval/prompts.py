@@ -74,7 +74,7 @@ def _user_side(conversation: Conversation, turns: int) -> Conversation:
     return Conversation(messages, conversation.category, conversation.place)
 
 
-class Interview:
+class QuestionSet:
     """The questions of a benchmark, a turn at a time: each turn needs the answers to the last."""
 
     def __init__(
@@ -86,9 +86,9 @@ class Interview:
     ) -> None:
         self.decoder, self.prompts, self.seed = decoder, prompts, seed
         everyone = [self._ask(number, self._opening(number), 1) for number in range(len(prompts))]
-        self.first = everyone[processes.rank :: processes.count]
+        self.first_turn = everyone[processes.rank :: processes.count]
 
-    def after(self, answered: Sequence[tuple[Question, Sequence[int]]]) -> list[Question]:
+    def next_turn(self, answered: Sequence[tuple[Question, Sequence[int]]]) -> list[Question]:
         """The next turn of those conversations that have one."""
         following, chat = [], self.decoder.base.chat
         for question, ids in answered:

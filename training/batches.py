@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from drafthead.data.corpus import Corpus
-from drafthead.data.packing import group
+from drafthead.data.packing import assign_rows
 
 MARGIN = 1 / 16  # of a row, since whole examples never divide quite evenly
 
@@ -17,7 +17,7 @@ def shuffled_batches(
     """The examples of every step after the first `done`, as many as one row of `shape` holds."""
     random = np.random.default_rng(seed)
     orders = (random.permutation(len(corpus)).tolist() for _ in itertools.count())
-    batches = (batch for order in orders for batch in group(corpus, order, shape))
+    batches = (batch for order in orders for batch in assign_rows(corpus, order, shape))
     return itertools.islice(batches, done, None)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafthead.data.tensor_file import read_stamped, write_stamped
+from drafthead.data.tensor_file import read_versioned, write_versioned
 from drafthead.errors import InputError, NewerFormatError
 from drafthead.files import sync, writing
 
@@ -59,12 +59,12 @@ class Checkpoint:
                 f"{broken[0]} has NaN or infinite values at step {self.position.step}, so no "
                 "checkpoint was written; lower optimizer.lr."
             )
-        write_stamped(path, tensors, FORMAT_VERSION)
+        write_versioned(path, tensors, FORMAT_VERSION)
         sync(path)
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
-        tensors = read_stamped(path, "checkpoint", FORMAT_VERSION)
+        tensors = read_versioned(path, "checkpoint", FORMAT_VERSION)
         groups: dict[str, dict[str, Tensor]] = {group: {} for group in GROUPS}
         try:
             record = json.loads(tensors.pop("record").numpy().tobytes())

@@ -69,7 +69,7 @@ class Asker:
     def _continue(
         self, before: Sequence[str], openings: Sequence[str], tokens: int, heat: float, task: str
     ) -> list[str]:
-        prompts = self.chat.encode_starts([b + o for b, o in zip(before, openings, strict=True)])
+        prompts = self.chat.encode_rendered([b + o for b, o in zip(before, openings, strict=True)])
         vocab = min(len(self.chat.tokenizer), self.writer.base.model.spec.vocab_size)
         prompts = [ids or [int(self.random.integers(vocab))] for ids in prompts]
         rests = self.writer.complete(prompts, [tokens] * len(prompts), heat, task)

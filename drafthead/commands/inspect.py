@@ -61,7 +61,7 @@ def _corpus(
 
     model = config["model"]
     name = model["name"] and str(model["name"])
-    if not data.is_written:
+    if not data.is_generated:
         chat, context_length = load_chat(name, model["tokenizer"], model["images"])
         return kept_corpus(chat, context_length, data, tally), chat
     if data.path is None:

@@ -120,7 +120,7 @@ def _train(
         prepared - started,
         sum(p.numel() for p in head.parameters()) / 1e6,
     )
-    if not data.is_written:
+    if not data.is_generated:
         log.info("The checks draft your answers, not the model's; eval.py gives decoding's figure.")
     parts = (base.model, head, corpus, tree, settings, loss, optimizer, seed, output)
     best = train(*parts, fine_tune=earlier is not None, processes=processes)

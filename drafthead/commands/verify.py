@@ -20,7 +20,7 @@ def main() -> None:
 def job(config: Config) -> Figures:
     from drafthead.eval.evaluator import Session
     from drafthead.eval.live.exactness import Verifier, VerifySettings
-    from drafthead.eval.prompts import Interview
+    from drafthead.eval.prompts import QuestionSet
     from drafthead.eval.results import provenance
 
     check_keys(config, KEYS)
@@ -31,7 +31,7 @@ def job(config: Config) -> Figures:
     decoder = load_decoder(config, Session())
     if config["repetition_penalty"] is None:
         sampling = replace(sampling, repetition_penalty=decoder.base.repetition_penalty)
-    questions = Interview(decoder, prompts, config["seed"]).first
+    questions = QuestionSet(decoder, prompts, config["seed"]).first_turn
     decoder.size_tree([q.ids for q in questions], bench.batch_size)
     if not decoder.tree.reach(decoder.head):  # as an automatic tree is for these prompts
         raise InputError("Nothing is drafted, so there is nothing to verify: set head= and tree=.")

@@ -12,7 +12,7 @@ from drafthead.data.readers.conversations import Conversation
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling, penalize
 from drafthead.eval.live.timing import Timed, Transformers, time_decoder
-from drafthead.eval.prompts import BenchSettings, Interview, Question
+from drafthead.eval.prompts import BenchSettings, Question, QuestionSet
 from drafthead.kernels.twins.topk import gumbel
 from drafthead.models.base import BaseModel
 from drafthead.models.distributed import ALONE, Processes
@@ -47,7 +47,7 @@ class Trial:
 Baseline = dict[tuple[int, int], tuple[Timed, Timed | None]]
 
 
-def calls(questions: Sequence[Question], batch_size: int) -> list[Sequence[Question]]:
+def split_into_calls(questions: Sequence[Question], batch_size: int) -> list[Sequence[Question]]:
     """The questions that go to the decoder together."""
     count = 1 if batch_size == 1 else batch_size * BATCHES_A_CALL
     return [questions[start : start + count] for start in range(0, len(questions), count)]
@@ -64,19 +64,23 @@ def run_benchmark(
     processes: Processes = ALONE,
 ) -> list[Trial]:
     """This process's trials. What `baseline` lacks is timed too, and added to it."""
-    interview = Interview(decoder, prompts, seed, processes)
+    question_set = QuestionSet(decoder, prompts, seed, processes)
     race = _Race(decoder, settings, sampling, max_new_tokens, {} if baseline is None else baseline)
-    questions, trials = interview.first, list[Trial]()
+    questions, trials = question_set.first_turn, list[Trial]()
     while questions:
         startup = race.warm_up(questions)
         task = "Evaluating" + f" turn {questions[0].turn}" * (questions[0].turn > 1)
-        shown = tqdm(calls(questions, settings.batch_size), task, disable=not processes.is_main)
+        shown = tqdm(
+            split_into_calls(questions, settings.batch_size), task, disable=not processes.is_main
+        )
         new = [trial for n, asked in enumerate(shown) for trial in race.run(asked, n % 2 == 1)]
         ours = new[0].speculative
         ours = replace(ours, setup_seconds=ours.setup_seconds + startup)
         trials += [replace(new[0], speculative=ours), *new[1:]]
         # Plain decoding's answers, so that every head is asked the same.
-        questions = interview.after([(t.question, t.plain.token_ids) for t in new if t.plain])
+        questions = question_set.next_turn(
+            [(t.question, t.plain.token_ids) for t in new if t.plain]
+        )
     return trials
 
 
@@ -155,7 +159,7 @@ class _Race:
         return self.peer.time(question.ids, tokens, self.sampling, question.seed)
 
 
-def gathered(trials: list[Trial], processes: Processes) -> list[Trial]:
+def gather_trials(trials: list[Trial], processes: Processes) -> list[Trial]:
     """Every process's trials, in the order of one process's. They start up side by side."""
     if not processes.is_main:
         trials = [replace(t, speculative=replace(t.speculative, setup_seconds=0)) for t in trials]

@@ -13,9 +13,9 @@ from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.trees import TreeBuilder
 from drafthead.drafters.base import Drafter
-from drafthead.eval.live.benchmark import Trial, calls
+from drafthead.eval.live.benchmark import Trial, split_into_calls
 from drafthead.eval.live.timing import Timed
-from drafthead.eval.prompts import Interview, Question
+from drafthead.eval.prompts import Question, QuestionSet
 from drafthead.eval.replay.replayer import Replayer
 from drafthead.files import make_folder
 from drafthead.kernels.cuda_graphs import precompile
@@ -26,19 +26,24 @@ BATCH_SIZE = {"cpu": 16, "cuda": 64}
 
 class Transcript:
     def __init__(
-        self, interview: Interview, sampling: Sampling, tokens: int, cache: Path, source: object
+        self,
+        question_set: QuestionSet,
+        sampling: Sampling,
+        tokens: int,
+        cache: Path,
+        source: object,
     ) -> None:
         """`source` is how the model was loaded, which is part of the cache's key."""
         self.source = source
-        self.base, self.sampling, self.tokens = interview.decoder.base, sampling, tokens
+        self.base, self.sampling, self.tokens = question_set.decoder.base, sampling, tokens
         self.turns: list[list[Question]] = []
         self.answered: list[tuple[Question, Sequence[int]]] = []
-        questions = interview.first
+        questions = question_set.first_turn
         while questions:
             answered = list(zip(questions, self._answers(questions, cache), strict=True))
             self.turns.append(questions)
             self.answered += answered
-            questions = interview.after(answered)
+            questions = question_set.next_turn(answered)
         self.texts = [self.base.chat.decode(answer) for _, answer in self.answered]
         self.replayer: Replayer | None = None
         self._compiled: list[object] = []
@@ -54,7 +59,7 @@ class Transcript:
         make_folder(cache)  # before the work, which it would be a pity to lose
         plain, size = TreeDecoder(self.base), BATCH_SIZE[self.base.model.device.type]
         answers: list[Sequence[int]] = []
-        for asked in tqdm(calls(questions, size), "Answering"):
+        for asked in tqdm(split_into_calls(questions, size), "Answering"):
             results = plain.generate(
                 [question.ids for question in asked],
                 max_new_tokens=self.tokens,
@@ -89,7 +94,7 @@ class Transcript:
             return []
         shares: dict[str, tuple[Drafter | None, TreeBuilder, list[int]]] = {}
         done = 0
-        for asked in (call for turn in self.turns for call in calls(turn, batch_size)):
+        for asked in (call for turn in self.turns for call in split_into_calls(turn, batch_size)):
             decoder.size_tree([q.ids for q in asked], batch_size)
             *_, share = shares.setdefault(repr(decoder.tree), (decoder.head, decoder.tree, []))
             share += range(done, done + len(asked))

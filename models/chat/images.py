@@ -71,9 +71,9 @@ class ImageChat(Chat):
         super().__init__(tokenizer, stop_ids)
         self.images = images
 
-    def encode_starts(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode_rendered(self, texts: Sequence[str]) -> list[list[int]]:
         parts = [MARKER.split(text) for text in texts]
-        encoded = super().encode_starts([first for first, *_ in parts])
+        encoded = super().encode_rendered([first for first, *_ in parts])
         for ids, (_, *rest) in zip(encoded, parts, strict=True):
             for name, following in zip(
                 rest[::2], self.encode_continuations(rest[1::2]), strict=True

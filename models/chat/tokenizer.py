@@ -27,7 +27,7 @@ class Chat:
             return SEPARATOR.join(message["content"] for message in messages)
         return self._template.render(messages, open_answer)
 
-    def encode_starts(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode_rendered(self, texts: Sequence[str]) -> list[list[int]]:
         """Rendered texts. A template writes its own BOS, so the tokenizer must not add another."""
         start = [] if self.has_template else self._start
         return [
@@ -57,7 +57,7 @@ class Chat:
         return self.encode_continuations([text])[0]
 
     def encode_prompts(self, conversations: Sequence[Messages]) -> list[list[int]]:
-        return self.encode_starts([self.render(messages) for messages in conversations])
+        return self.encode_rendered([self.render(messages) for messages in conversations])
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(token_ids), skip_special_tokens=True)

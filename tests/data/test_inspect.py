@@ -11,7 +11,7 @@ from drafthead import Decoder, load_head
 from drafthead.data.corpus import Corpus
 from drafthead.data.preview import harmless
 from drafthead.data.readers.conversations import read_conversations
-from drafthead.eval.prompts import Interview
+from drafthead.eval.prompts import QuestionSet
 from drafthead.models.loading.pretrained import load_chat, load_pretrained
 from tests.commands.running import CHATS, assert_one_sentence, command, succeed, train
 from tests.data.templates import DEFAULT_SYSTEM, NO_SYSTEM, chat_with
@@ -132,7 +132,9 @@ def test_data_training_and_evaluation_have_the_same_ids_with_one_bos(tmp_path, t
     train(tmp_path, model, *OWN, "train.max_steps=1")
     corpus = Corpus.load(*tmp_path.glob("outputs/cache/*"))
     decoder = Decoder.from_pretrained(model, device="cpu")
-    asked = [question.ids for question in Interview(decoder, [*read_conversations(path)], 0).first]
+    asked = [
+        question.ids for question in QuestionSet(decoder, [*read_conversations(path)], 0).first_turn
+    ]
     assert [corpus.example(index)[0] for index in range(2)] == asked
     assert asked[0] == decoder.encode("hi")
     assert [(ids[0], ids.count(1)) for ids in asked] == [(1, 1)] * 2

@@ -153,7 +153,7 @@ def test_an_answer_gets_no_space_that_the_whole_text_would_not_have():
     chat, messages = chat_with(t.PLAIN, spaced=True), chat_of("Hi", "Yes, sure.")
     (((prompt, answer),), _), (whole,) = (
         kept(chat, messages),
-        chat.encode_starts([chat.render(messages, False)]),
+        chat.encode_rendered([chat.render(messages, False)]),
     )
     assert prompt + answer == whole[:-1]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from drafthead.data.corpus import Corpus
-from drafthead.data.packing import group, pack, row_shape
+from drafthead.data.packing import assign_rows, pack, row_shape
 
 CORPUS = Corpus.of([([10, 11], [12, 13, 14, 15]), ([20], [21, 22])])
 
@@ -30,7 +30,7 @@ def test_packing_loses_no_example_and_cuts_none(tokens):
     lengths = [(300, 2), (1, 400), *random.integers(2, 60, (200, 2)).tolist()]
     corpus = Corpus.of(([i + 1] * p, [i + 1] * a) for i, (p, a) in enumerate(lengths))
     shape = row_shape(corpus, tokens)
-    rows = list(group(corpus, random.permutation(len(corpus)).tolist(), shape))
+    rows = list(assign_rows(corpus, random.permutation(len(corpus)).tolist(), shape))
     assert sorted(index for row in rows for index in row) == list(range(len(corpus)))
     packed = [pack(corpus, row, shape) for row in rows]
     assert {(row.tokens.shape[1], row.starts.shape[1]) for row in packed} == {shape}
@@ -41,4 +41,4 @@ def test_packing_loses_no_example_and_cuts_none(tokens):
 
 def test_a_later_example_fills_the_end_of_a_row():
     corpus = Corpus.of([([1] * length, [1, 1]) for length in (38, 38, 18)])
-    assert list(group(corpus, range(3), (64, 64))) == [[0, 2], [1]]
+    assert list(assign_rows(corpus, range(3), (64, 64))) == [[0, 2], [1]]

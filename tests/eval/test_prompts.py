@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from drafthead import Decoder, InputError
-from drafthead.eval.prompts import BenchSettings, Interview, load_prompts
+from drafthead.eval.prompts import BenchSettings, QuestionSet, load_prompts
 from tests.helpers import STOP, chat_of, composed, shared, write_jsonl
 
 
@@ -49,12 +49,12 @@ def test_a_conversation_with_no_question_is_refused_with_its_place(tmp_path):
 def test_a_second_turn_follows_the_models_own_answer(tiny, tmp_path):
     records = [{"messages": chat_of("one", "theirs", "two", "theirs", "three")}, {"turns": ["x"]}]
     prompts = load(path=str(write_jsonl(tmp_path / "a.jsonl", records)), turns=2)
-    interview = Interview(Decoder(tiny), prompts, seed=10)
+    question_set = QuestionSet(Decoder(tiny), prompts, seed=10)
     answer = [*tiny.chat.encode_continuations(["ours"])[0], STOP]
-    (second,) = interview.after([(question, answer) for question in interview.first])
+    (second,) = question_set.next_turn([(question, answer) for question in question_set.first_turn])
     assert second.prompt.messages == chat_of("one", "ours", "two")
-    assert [question.seed for question in (*interview.first, second)] == [10, 11, 12]
-    assert interview.after([(second, answer)]) == []
+    assert [question.seed for question in (*question_set.first_turn, second)] == [10, 11, 12]
+    assert question_set.next_turn([(second, answer)]) == []
 
 
 # Each data set's name, subset and splits, and a row with its columns

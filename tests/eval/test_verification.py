@@ -7,7 +7,7 @@ from drafthead import Decoder
 from drafthead.decoding import runner as step
 from drafthead.decoding.sampling import Sampling
 from drafthead.eval.live.exactness import Verifier, VerifySettings, exact_chances, uniformity
-from drafthead.eval.prompts import Interview
+from drafthead.eval.prompts import QuestionSet
 from tests.eval.evaluating import PROMPTS
 from tests.helpers import DEVICE, reference_model
 
@@ -18,7 +18,7 @@ WARM, CUT = Sampling(1.0), Sampling(0.8, top_k=10, top_p=0.9, repetition_penalty
 @pytest.fixture
 def verifier(tiny, trained_head):
     decoder = Decoder(tiny, trained_head, {"nodes": 16})
-    return Verifier(decoder, Interview(decoder, PROMPTS, 0).first, batch=48)
+    return Verifier(decoder, QuestionSet(decoder, PROMPTS, 0).first_turn, batch=48)
 
 
 def accept_near_misses(monkeypatch, slack=1.0):

@@ -210,7 +210,7 @@ def test_a_head_is_trained_and_measured_on_text_that_follows_an_image(folder, tm
 
 def test_images_take_their_places_in_a_prompt_and_in_the_token_caches_key(folder, tiny):
     base, _ = make(folder, "cogvlm")
-    assert base.chat.encode_starts(["<s><image:dog.png>a<image:cat>"]) == [[1, *DOG, 3, *CAT]]
+    assert base.chat.encode_rendered(["<s><image:dog.png>a<image:cat>"]) == [[1, *DOG, 3, *CAT]]
     other = load_pretrained(folder, images=IMAGES | {"cat": IMAGES["cat"][None] + 1})
     assert other.chat.fingerprint() != base.chat.fingerprint()
     with pytest.raises(InputError, match="only a part of the image"):
