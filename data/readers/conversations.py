@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from drafthead.data.readers.files import file_digest, file_records, list_files, suffix_of
 from drafthead.data.readers.hub import hub_records, hub_revision, is_hub_name
@@ -23,9 +24,13 @@ FOUND, EMPTY, BROKEN = "conversation", "empty conversation", "broken record"
 class Conversation:
     """One record of a data set, whatever shape it had there."""
 
-    messages: list[dict[str, str]]  # "role" (system, user, assistant or tool) and "content"
+    messages: list[dict[str, Any]]  # as `normalize_messages` gives them
     category: str | None
     place: str  # such as "chats.jsonl, line 3"
+    tools: list[dict[str, Any]] | None = None  # each {"type": "function", "function": a schema}
+    chat_template_kwargs: dict[str, Any] | None = None
+    input_ids: list[int] | None = None  # only in a pre-tokenized record, which has no messages
+    loss_mask: list[int] | None = None  # for each of input_ids, 1 if it is learned and 0 if not
 
 
 def read_conversations(

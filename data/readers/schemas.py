@@ -13,8 +13,14 @@ from typing import Any
 
 from drafthead.data.readers.cells import parse_list
 from drafthead.errors import InputError
+from drafthead.models.chat.messages import (
+    CALL_KEYS,
+    MESSAGE_KEYS,
+    REASONING_KEYS,
+    Message,
+    normalize_messages,
+)
 
-Message = dict[str, str]
 Record = tuple[str, Any]  # a place, and its value or the InputError that says why it has none
 
 DIALOGUES = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat", "turns")
@@ -31,7 +37,6 @@ KNOWN_KEYS = frozenset((*STARTS, *CONTEXTS, *ANSWERS, *SYSTEMS, "category", "his
 
 ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text", "parts")
-CALL_KEYS = ("tool_calls", "function_call")
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -51,6 +56,13 @@ def key_of(name: str) -> str:
 
 
 def messages_of(record: Any, columns: Sequence[str]) -> list[Message]:
+    messages = normalize_messages(_messages(record, columns), skip_media=True)
+    if SURROGATE.search(json.dumps(messages, ensure_ascii=False, default=str)):
+        raise InputError("the text is not valid Unicode; save the file as UTF-8")
+    return messages
+
+
+def _messages(record: Any, columns: Sequence[str]) -> list[Message]:
     if isinstance(record, InputError):
         raise record
     if record is None or record == {}:
@@ -167,30 +179,16 @@ def _turn(turn: Any) -> Message:
     role = ROLES.get(key_of(str(name)))
     if role is None:
         raise InputError(f"the role {_show(name)} is not system, user, assistant or tool")
-    if not any(key in fields for key in (*CONTENT_KEYS, *CALL_KEYS)):
+    if not any(key in fields for key in (*CONTENT_KEYS, *REASONING_KEYS, *CALL_KEYS)):
         raise InputError(f'the message {_show(turn)} has no "content" or "value"')
     content = next((fields[key] for key in CONTENT_KEYS if fields.get(key) is not None), "")
     if role == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    return _message(role, content)
+    return {key: fields[key] for key in MESSAGE_KEYS if key in fields} | _message(role, content)
 
 
 def _message(role: str, content: Any) -> Message:
-    parts = content if isinstance(content, list) else [content]
-    text = "\n".join(filter(None, map(_part_text, parts)))
-    if not text.isascii() and SURROGATE.search(text):  # a tokenizer would crash on it
-        raise InputError("the text is not valid Unicode; save the file as UTF-8")
-    return {"role": role, "content": text}
-
-
-def _part_text(part: Any) -> str:
-    if isinstance(part, dict):
-        fields = _fields(part)
-        if "text" in fields or "type" in fields:  # an image or a tool call is a part without text
-            part = fields.get("text")
-    if isinstance(part, dict | list | tuple | set | bytes) or part is ...:
-        raise InputError(f"{_show(part)} is not text")
-    return "" if part is None else str(part)
+    return {"role": role, "content": content}
 
 
 def _parse_cell(key: str, value: Any) -> Any:
