@@ -62,6 +62,9 @@ class BaseModel(ABC):
     spec: ModelSpec
     context_length: int
     output: Projection
+    # The most tokens of one sequence in a prefill pass. With None, a prompt is prefilled whole,
+    # from offset 0, and no cached prefix is reused.
+    prefill_chunk: int | None
     quant: str | None = None
     image_count = 0  # a prompt may also hold so many ids after the vocabulary's; see images.py
     # Whether a CUDA graph can hold a pass over a tree, and one over a prompt or a training row
@@ -96,9 +99,12 @@ class BaseModel(ABC):
     ) -> tuple[Tensor, Tensor]:
         """The hidden states after the final norm [B, N, H], and the features for a drafter.
 
-        With `tree_mask` [B, N, N], a node sees the cache and its ancestors, of which it has at most
-        `max_depth`. Without one, the cache is empty or absent and each row is a sequence, or
-        several whose `positions` restart at 0.
+        With no cache, each row packs one or more sequences, whose `positions` restart at 0.
+        With a cache, each sequence continues from its `cache.lengths`, which the caller advances:
+        - Without `tree_mask`, this is a causal prefill chunk, at `positions = lengths + arange(N)`.
+        - With `tree_mask` [B, N, N], a node attends to the cache and to its ancestors, of which it
+          has at most `max_depth`.
+
         The features are the inputs of `layers`, then the final states: [B, N, (layers + 1) * H].
         """
 

@@ -1,4 +1,4 @@
-"""The static KV cache."""
+"""The static KV cache, and the cache slots that each token of a forward pass attends to."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,10 @@ MAX_DEPTH = 32  # of a tree
 
 @dataclass(frozen=True)
 class KVCache:
-    """A pass writes its nodes after the `lengths` verified slots; the caller moves `lengths` on."""
+    """A forward pass writes after each sequence's first `lengths` slots. The caller advances them.
+
+    Every method but `prefix` works in place, so a CUDA graph can hold the cache.
+    """
 
     data: Tensor  # [layers, 2, B, KV heads, S, D]: keys, then values
     lengths: Tensor  # [B]
@@ -24,38 +27,62 @@ class KVCache:
     def empty(
         cls, layers: int, heads: int, size: int, batch: int, slots: int, like: Tensor
     ) -> "KVCache":
-        # Zeros, because an unseen slot still meets a weight of 0, and 0 * NaN is NaN.
+        # Zeros, because a masked slot is still multiplied by a weight of 0, and 0 * NaN is NaN.
         data = like.new_zeros(layers, 2, batch, heads, slots, size)
         return cls(data, like.new_zeros(batch, dtype=torch.int64))
 
-    def visible(self, tree_mask: Tensor, max_depth: int) -> KVSpan:
-        """The slots that each node of a tree [B, N, N] sees, once the pass has written them."""
-        if INVARIANT:  # every tree, even plain decoding's, lists as many recent positions
-            return ops.tree_kv_span(tree_mask, self.lengths, MAX_DEPTH)
-        if tree_mask.shape[1] == 1:
-            return KVSpan(self.lengths[:, None] + 1)
-        return ops.tree_kv_span(tree_mask, self.lengths, max(1 << (max_depth - 1).bit_length(), 8))
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
 
-    def next_slots(self, nodes: int) -> Tensor:
-        """[B, N]: where a pass writes."""
-        return self.lengths[:, None] + torch.arange(nodes, device=self.lengths.device)
+    def next_slots(self, count: int) -> Tensor:
+        """[B, count]: the cache slots that the next forward pass writes."""
+        return self.lengths[:, None] + torch.arange(count, device=self.lengths.device)
 
     def commit(self, path: Tensor) -> None:
-        """Move the nodes `path` [B, P] of the last pass to the slots after the verified ones."""
+        """Move the last tree's accepted nodes `path` [B, P] to the slots from `lengths` on."""
         if path.shape[1] > 1:
             ops.commit_kv(self.data, self.lengths, path)
 
-    def load(self, rows: Tensor, other: "KVCache") -> None:
-        """Put the rows of another cache in the places `rows`, as far as they fit."""
+    def load(self, batch_slots: Tensor, other: "KVCache") -> None:
+        """Copy the sequences of another cache into `batch_slots`, as far as they fit."""
         slots = min(other.data.shape[4], self.data.shape[4])
-        self.data[..., :slots, :].index_copy_(2, rows, other.data[..., :slots, :])
-        self.data[..., slots:, :].index_fill_(2, rows, 0)  # the last prompt may have overflowed
-        self.lengths.index_copy_(0, rows, other.lengths)
+        self.data[..., :slots, :].index_copy_(2, batch_slots, other.data[..., :slots, :])
+        # The batch slot's previous sequence may have overflowed and left NaN.
+        self.data[..., slots:, :].index_fill_(2, batch_slots, 0)
+        self.lengths.index_copy_(0, batch_slots, other.lengths)
+
+    def prefix(self, batch_slot: int, length: int) -> "KVCache":
+        """A new cache that holds a copy of one sequence's first `length` slots."""
+        data = self.data[:, :, batch_slot, None, :, :length].clone()
+        return KVCache(data, self.lengths.new_full((1,), length))
+
+    def clear(self) -> None:
+        self.data.zero_()
+        self.lengths.zero_()
 
 
-def within(visible: KVSpan, window: int, positions: Tensor) -> KVSpan:
-    """Only the last `window` positions of each node's text, its own among them."""
-    end, first, recent = visible
+def tree_span(tree_mask: Tensor, lengths: Tensor, max_depth: int) -> KVSpan:
+    """Each node of a tree [B, N, N] attends to `lengths` cached tokens and to its own path."""
+    if INVARIANT:  # the same reduction order for every tree, plain decoding's single node included
+        return ops.tree_kv_span(tree_mask, lengths, MAX_DEPTH)
+    if tree_mask.shape[1] == 1:
+        return KVSpan(lengths[:, None] + 1)
+    return ops.tree_kv_span(tree_mask, lengths, max(1 << (max_depth - 1).bit_length(), 8))
+
+
+def chunk_span(slots: Tensor) -> KVSpan:
+    """Each token of a prefill chunk, written to `slots` [B, T], attends to all up to its own."""
+    if not INVARIANT:
+        return KVSpan(slots + 1)
+    # What `tree_span` gives a decode step at that slot, so that the reduction order is the same
+    recent = slots[..., None] + torch.arange(1 - MAX_DEPTH, 1, device=slots.device)
+    return KVSpan(recent[..., 0].clamp(min=0), recent=recent.int())
+
+
+def within(span: KVSpan, window: int, positions: Tensor) -> KVSpan:
+    """`span`, cut to each token's last `window` positions, its own among them."""
+    end, first, recent = span
     start = (end if recent is None else positions + 1) - window
     start = start.clamp(min=0) if first is None else start.maximum(first)
     if recent is not None and window < recent.shape[2]:

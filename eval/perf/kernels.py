@@ -15,6 +15,7 @@ from drafthead.kernels.modes import FROZEN_WEIGHTS
 from drafthead.kernels.quantization import LARGEST, quantize
 from drafthead.kernels.structs import Norm
 from drafthead.models.base import BaseModel
+from drafthead.models.cache import tree_span
 
 COLD_BYTES = 128 << 20  # of operands that take turns, so that no cache holds the next
 MOST_CALLS = 48
@@ -68,7 +69,7 @@ def _cases(
     angles = tuple(random(2, 1, rows, size // 2).float())
     mask = torch.eye(rows, dtype=torch.bool, device=model.device)[None].clone()
     mask[..., 0] = True
-    visible, seen = cache.visible(mask, 1), q.flatten(2)
+    visible, seen = tree_span(mask, cache.lengths, 1), q.flatten(2)
 
     def qkv(weight: Tensor) -> Tensor:
         return ops.qkv_rope_cache(x, weight, None, norm, angles, cache.data[0], cache.lengths)  # type: ignore[arg-type]

@@ -47,6 +47,7 @@ class Adapter(BaseModel):
     """It reads lengths on the host, as transformers' code may too, so nothing is captured."""
 
     can_capture_step = can_capture_prefill = False
+    prefill_chunk = PIECE
     why_not_invariant = "it runs on transformers' kernels, whose sums depend on the tree"
 
     @torch.no_grad()
@@ -160,8 +161,9 @@ def _distances(positions: Tensor, sees: Tensor | None, slots: Tensor | None, use
     """[B, N, used]: how far each key lies behind each node; negative where it is not seen."""
     positions, order = positions.int(), torch.arange(used, device=positions.device).int()
     behind = positions[:, :, None] - positions[:, None]
-    if sees is None:  # a packed row
-        sees = behind == order[:, None] - order
+    if sees is None:  # a packed row or a prefill chunk
+        new = order[: positions.shape[1]]
+        sees = behind == new[:, None] - new
     behind = behind.masked_fill(~sees, -1)
     if slots is None:
         return behind

@@ -26,10 +26,18 @@ def _parts(expert: str) -> tuple[list[str], list[str], list[str], list[str]]:
 class ShiftedCache(KVCache):
     shift: Tensor  # [B]: how far positions lag behind slots, since an image's patches share one
 
-    def load(self, rows: Tensor, other: KVCache) -> None:
+    def load(self, batch_slots: Tensor, other: KVCache) -> None:
         assert isinstance(other, ShiftedCache)
-        super().load(rows, other)
-        self.shift.index_copy_(0, rows, other.shift)
+        super().load(batch_slots, other)
+        self.shift.index_copy_(0, batch_slots, other.shift)
+
+    def prefix(self, batch_slot: int, length: int) -> KVCache:
+        cache = super().prefix(batch_slot, length)
+        return ShiftedCache(cache.data, cache.lengths, self.shift[batch_slot, None].clone())
+
+    def clear(self) -> None:
+        super().clear()
+        self.shift.zero_()
 
 
 class CogVLM(Llama):
@@ -45,6 +53,7 @@ class CogVLM(Llama):
         """The vision expert is half of the weights, so it is loaded only now."""
         self.images = Images(source, self.spec)
         self.image_count, self.can_capture_prefill = len(self.images.features), False
+        self.prefill_chunk = None  # a token's expert and position depend on its whole image
         places = (f"model.layers.{index}" for index in range(self.layer_count))
         self.vision = [self._loader.layer(at, self.eps, *_parts("vision")) for at in places]
 
@@ -66,8 +75,8 @@ class CogVLM(Llama):
         image = tokens >= self.spec.vocab_size
         vision = image & F.pad(image[:, 1:], (0, 1))  # all of an image but its end marker
         lags = (vision & F.pad(vision, (2, 0))[:, :-2] & F.pad(vision, (1, 0))[:, :-1]).cumsum(1)
-        assert visible.first is not None
-        lags = lags - lags.gather(1, visible.first)  # in each sequence of a packed row
+        starts = torch.arange(tokens.shape[1], device=tokens.device) - positions
+        lags = lags - lags.gather(1, starts)  # in each sequence of a packed row
         cache.shift.copy_(lags[:, -1])
         turn, slots = partial(self.rope.turn, positions - lags), cache.next_slots(tokens.shape[1])
         experts = [

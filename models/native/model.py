@@ -13,7 +13,7 @@ from drafthead.kernels.quantization import Weight, quantize
 from drafthead.kernels.structs import KVSpan, Norm
 from drafthead.kernels.twins.norm import fold_gain
 from drafthead.models.base import BaseModel, ModelSpec, Projection
-from drafthead.models.cache import MAX_DEPTH, KVCache
+from drafthead.models.cache import MAX_DEPTH, KVCache, chunk_span, tree_span
 from drafthead.models.loading.config import NOT_IN_TRANSFORMERS, OUTPUT, checked, embedding_name
 from drafthead.models.loading.weights import fingerprint
 
@@ -87,6 +87,8 @@ class Native(BaseModel):
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.head_size, self.context_length = config.head_dim, config.max_position_embeddings
         self.layer_count = config.num_hidden_layers
+        # The twins' attention holds a chunk's whole mask and scores, while the kernel's is tiled.
+        self.prefill_chunk = 8192 if device.type == "cuda" and ops.uses_triton(device) else 512
         self.spec = ModelSpec(
             name,
             fingerprint(tensors),
@@ -135,11 +137,13 @@ class Native(BaseModel):
         layers: Sequence[int] = (),
         max_depth: int = MAX_DEPTH,
     ) -> tuple[Tensor, Tensor]:
-        cache = cache or self._cache(1, *tokens.shape)  # one layer's worth, used by each in turn
-        if tree_mask is None:
+        if cache is None:
+            cache = self._cache(1, *tokens.shape)  # one layer's worth, used by each in turn
             visible = KVSpan.causal(positions)
+        elif tree_mask is None:
+            visible = chunk_span(positions)
         else:
-            visible = cache.visible(tree_mask, max_depth)
+            visible = tree_span(tree_mask, cache.lengths, max_depth)
         x, block = self._begin(tokens, positions, cache, visible, tree_mask is not None)
         inputs = {}
         for index in range(self.layer_count):

@@ -222,5 +222,23 @@ def check_tree_pass(model, reference, prompt=None):
     torch.testing.assert_close(found.cpu(), torch.stack(expected), **CLOSE)
 
 
+@torch.no_grad()
+def check_chunked_prefill(model, reference):
+    """Two sequences at unlike offsets, each from a copied prefix, in chunks of unlike sizes."""
+    texts, offsets = random_prompts(30, 21), (9, 0)
+    first, cache = model.new_cache(2, 12), model.new_cache(2, 32)
+    tokens = torch.tensor([texts[1][:12], texts[0][:12]], device=DEVICE)
+    model.forward(tokens, torch.arange(12, device=DEVICE).expand(2, -1), first)
+    cache.load(torch.tensor([0], device=DEVICE), first.prefix(1, 9))
+    rest = torch.tensor([text[at:] for text, at in zip(texts, offsets, strict=True)], device=DEVICE)
+    found = []
+    for chunk in rest.split([5, 1, 15], dim=1):
+        positions = cache.lengths[:, None] + torch.arange(chunk.shape[1], device=DEVICE)
+        found.append(model.output(model.forward(chunk, positions, cache)[0]))
+        cache.lengths.add_(chunk.shape[1])
+    expected = torch.stack([reference(text)[at:] for text, at in zip(texts, offsets, strict=True)])
+    torch.testing.assert_close(torch.cat(found, 1).cpu(), expected, **CLOSE)
+
+
 def ids(results):
     return [result.token_ids for result in results]

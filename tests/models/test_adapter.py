@@ -71,6 +71,7 @@ def test_texts_trees_and_features_equal_transformers(folder, family, monkeypatch
     monkeypatch.setattr(adapter, "PIECE", 16)
     check_logits(model, module_logits(module))
     check_tree_pass(model, module_logits(module))
+    families.check_chunked_prefill(model, module_logits(module))
     tokens = torch.tensor(random_prompts(20, 20), device=DEVICE)
     positions = torch.arange(20, device=DEVICE).expand_as(tokens)
     expected = torch.cat(module(tokens, output_hidden_states=True).hidden_states, -1)

@@ -9,6 +9,7 @@ from drafthead.data.corpus import Corpus
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.export.checkpoint import read_checkpoint
 from drafthead.kernels import ops
+from drafthead.kernels.modes import INVARIANT
 from drafthead.kernels.quantization import Quantized, quantize
 from drafthead.models.loading.pretrained import load_pretrained
 from drafthead.models.loading.weights import fingerprint
@@ -101,6 +102,31 @@ def test_texts_and_trees_give_the_references_logits(folder, variant):
     if base.model.image_count:
         check_logits(base.model, reference, [[*text, 2] for text in WITH_IMAGES])
         check_tree_pass(base.model, reference, WITH_IMAGES[2])
+        assert base.model.prefill_chunk is None
+        base = load_pretrained(folder, "float32", DEVICE)
+    families.check_chunked_prefill(base.model, reference)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("variant", ["qwen2", "qwen3", "jais", "mistral"])
+@torch.no_grad()
+def test_an_invariant_prefill_equals_decode_steps_bit_for_bit(folder, variant, dtype):
+    model = make(folder, variant, dtype)[0].model
+    if model.why_not_invariant:
+        pytest.skip(model.why_not_invariant)
+    tokens = torch.tensor(random_prompts(45), device=DEVICE)
+
+    def run(sizes, tree_mask=None):
+        cache, states = model.new_cache(1, 64), []
+        for chunk in tokens.split(sizes, dim=1):
+            positions = cache.lengths[:, None] + torch.arange(chunk.shape[1], device=DEVICE)
+            states.append(model.forward(chunk, positions, cache, tree_mask, layers=(1,))[1])
+            cache.lengths.add_(chunk.shape[1])
+        return torch.cat(states, 1), cache.data
+
+    with INVARIANT.on():
+        decoded = run(1, torch.ones(1, 1, 1, dtype=torch.bool, device=DEVICE))
+        assert all(map(torch.equal, run([7, 1, 37]), decoded))
 
 
 @pytest.mark.parametrize("variant", ["mistral, short window", "qwen3", "jais"])
