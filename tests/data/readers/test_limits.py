@@ -11,7 +11,7 @@ import pytest
 from drafthead import InputError
 from drafthead.data.readers.conversations import read_conversations
 from drafthead.data.readers.limits import MAX_NESTING, MAX_RECORD
-from tests.data.saving import Way, parquet, read_back
+from tests.data.readers.file_variants import Way, parquet, read_back
 
 TOO_LONG = "limit of 32,000,000 characters"
 

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, configuration, given, settings
 from hypothesis import strategies as st
 
 from drafthead import InputError
-from tests.data.saving import ENCODINGS, FORMATS, LINE_ENDS, Way, read_back
+from tests.data.readers.file_variants import ENCODINGS, FORMATS, LINE_ENDS, Way, read_back
 
 configuration.set_hypothesis_home_dir(Path(tempfile.gettempdir()) / "hypothesis")
 quick = settings(

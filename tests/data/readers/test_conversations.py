@@ -19,10 +19,10 @@ from drafthead.data.readers.conversations import (
     source_fingerprint,
 )
 from drafthead.errors import InputError
-from tests.data.saving import ENCODINGS, FORMATS, LINE_ENDS, Way, read_back
+from tests.data.readers.file_variants import ENCODINGS, FORMATS, LINE_ENDS, Way, read_back
 
-ROOT = Path(__file__).resolve().parents[2]
-SHARED = Path(__file__).resolve().parents[3] / "shared"
+ROOT = Path(__file__).resolve().parents[3]
+SHARED = Path(__file__).resolve().parents[4] / "shared"
 SAMPLES = SHARED / "data" / "conversations"
 needs_shared = pytest.mark.skipif(not SAMPLES.is_dir(), reason="no shared/ beside the checkout")
 
