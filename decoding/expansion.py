@@ -9,7 +9,7 @@ from torch import Tensor
 
 from drafthead.drafters.base import Drafter, State, reorder
 from drafthead.kernels import ops
-from drafthead.kernels.structs import Candidates, History, Noise
+from drafthead.kernels.structs import Calibration, Candidates, History, Noise
 
 Embed = Callable[[Tensor], Tensor]
 
@@ -78,9 +78,8 @@ def best_children(
     head: Drafter, vectors: Tensor, k: int, noise: Noise | None, depth: int, width: int
 ) -> tuple[Tensor, Tensor]:
     """Log-probabilities and tokens [B, R * width, k]. With the base model's noise, more agree."""
-    sharpness, output = head.confidence(depth).greedy, head.drafting_output(depth)
+    sharpness, output = Calibration(**vars(head.confidence(depth))), head.drafting_output(depth)
     if noise is not None:
-        of_logits, sharpness = head.confidence(depth).weights(noise.temperature)
         positions = (noise.positions[..., None].expand(-1, -1, width) + depth).flatten(1)
-        noise = Noise(sharpness / of_logits, noise.seeds, positions)
+        noise = noise._replace(positions=positions)
     return ops.top_tokens(vectors, k, noise, head.token_ids, sharpness, output, head.frozen_bias)

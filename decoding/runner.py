@@ -200,7 +200,8 @@ def _noise(batch: Batch, positions: Tensor, sampling: Sampling) -> Noise | None:
     """The noise for the tokens that follow `positions` [B, N]."""
     if sampling.greedy:
         return None
-    return Noise(sampling.temperature, batch.seeds, positions + 1 - batch.prompt_lengths[:, None])
+    temperature = torch.full_like(batch.seeds, sampling.temperature, dtype=torch.float32)
+    return Noise(temperature, batch.seeds, positions + 1 - batch.prompt_lengths[:, None])
 
 
 def _tokens_before(text: Text, tree: Tree) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from drafthead.errors import require_count, require_number
 from drafthead.kernels import ops
-from drafthead.kernels.structs import Noise
+from drafthead.kernels.structs import Noise, Truncation
 from drafthead.models.base import Projection
 
 COLDEST = 1e-6  # below this, dividing by the temperature risks overflow and the choice is greedy
@@ -51,9 +51,10 @@ def truncate(logits: Tensor, sampling: Sampling) -> Tensor:
     k, p = min(sampling.top_k or vocab, vocab), sampling.top_p or 1
     if k == vocab and p == 1:
         return logits
-    return torch.where(
-        logits < ops.truncation_threshold(logits, k, p, sampling.temperature), -math.inf, logits
-    )
+    settings = (sampling.temperature, k, p, 0)
+    fields = (logits.new_full(logits.shape[:1], x, dtype=torch.float32) for x in settings)
+    threshold = ops.truncation_threshold(logits, Truncation(*fields))
+    return torch.where(logits < threshold, -math.inf, logits)
 
 
 def choose(

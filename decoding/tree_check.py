@@ -25,7 +25,7 @@ def try_builder(runner: Runner) -> None:
 def _faults(tree: Tree, nodes: int, depth: int) -> Iterator[str]:
     if not isinstance(tree, Tree):
         yield f"must return a Tree from build, not a {type(tree).__name__}"
-    parents, depths, valid, mask = (field[0].tolist() for field in tree[1:])
+    parents, depths, valid, mask = (field[0].tolist() for field in tree[1:5])
     if len(parents) > nodes:
         yield f"builds {len(parents)} nodes, but its nodes is {nodes}"
     paths = [[0]]

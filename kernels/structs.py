@@ -15,6 +15,8 @@ class Tree(NamedTuple):
     depths: Tensor  # [B, N]
     valid: Tensor  # [B, N] bool; an unused slot hangs from the root and is never accepted
     mask: Tensor  # [B, N, N] bool: whether node j is node i or one of its ancestors
+    # [B, N] fp32: a node's draft probability, given its parent; 1 for the root, 0 if unused
+    draft_probs: Tensor | None = None
 
 
 class Candidates(NamedTuple):
@@ -65,9 +67,33 @@ class History(NamedTuple):
 class Noise(NamedTuple):
     """Sampling as an argmax of `logits / temperature + gumbel(seed, position, token)`."""
 
-    temperature: float
+    temperature: Tensor  # [B] fp32; a sequence with 0 gets no noise
     seeds: Tensor  # [B]
     positions: Tensor  # [B, N]: the index in the output of the token being chosen
+
+
+class Calibration(NamedTuple):
+    """The base model picks a drafted token with the probability `softmax(a * logits + b * noise)`.
+
+    a is `greedy` and b is 0 at temperature 0; they are `sampled` and `noise` at temperature 1, and
+    linear in between. Above 1, a falls as the base model's own does.
+    """
+
+    greedy: float = 1.0
+    sampled: float = 1.0
+    noise: float = 1.0
+
+
+UNCALIBRATED = Calibration()
+
+
+class Truncation(NamedTuple):
+    """Each sequence's top-k, top-p and min-p, all [B] fp32. At V, 1 and 0 they drop nothing."""
+
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    min_p: Tensor
 
 
 class Teacher(NamedTuple):

@@ -111,7 +111,7 @@ class Replayer:
         piece = self._pieces([span[root]] * copies, head, tree.nodes, tree.width)[0]
         drafted, path, depth = self._drafter(number, head, tree)(piece)
         accepted = path[0, : min(int(depth[0]), len(span) - root) + 1].tolist()
-        return Tree(*(field[:1] for field in drafted)), accepted
+        return Tree(*(field[:1] for field in drafted[:5])), accepted
 
     def _pieces(
         self, starts: list[int], head: Drafter | None, nodes: int, width: int
@@ -182,7 +182,8 @@ class Replayer:
             for index, span in row.spans.items()
         ]
         seed = row.text.tokens.new_zeros(1)
-        return Noise(self.sampling.temperature, seed, torch.cat(positions)[None].to(seed.device))
+        temperature = torch.full_like(seed, self.sampling.temperature, dtype=torch.float32)
+        return Noise(temperature, seed, torch.cat(positions)[None].to(seed.device))
 
 
 def _rows(corpus: Corpus, tokens: int, device: torch.device) -> list[Row]:

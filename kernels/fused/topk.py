@@ -14,7 +14,7 @@ from drafthead.kernels.fused.gemm.mainloop import begin, place, product
 from drafthead.kernels.fused.gemm.operands import prepare
 from drafthead.kernels.fused.launch import follow, launch
 from drafthead.kernels.quantization import Weight
-from drafthead.kernels.structs import Noise
+from drafthead.kernels.structs import UNCALIBRATED, Calibration, Noise
 from drafthead.kernels.twins import topk as twin
 
 GOLDEN, MIX_1, MIX_2 = (tl.constexpr(c % 2**64) for c in (twin.GOLDEN, twin.MIX_1, twin.MIX_2))
@@ -49,12 +49,18 @@ def _scores(
     scoring: Bundle,
     VOCAB: tl.constexpr,
 ) -> tl.tensor:
-    x = logits.to(tl.float32)
+    """`scoring` is the seeds, positions, token ids and temperatures, then the calibration."""
+    x, scale = logits.to(tl.float32), scoring[4]
     if scoring[0] is not None:
         ids = col if scoring[2] is None else tl.load(scoring[2] + col, col < VOCAB, 0)
         seed, position = tl.load(scoring[0] + row // nodes), tl.load(scoring[1] + row)
-        x = x / scoring[3] + _gumbel(seed, position, ids)
-    x *= scoring[4]
+        temperature = tl.load(scoring[3] + row // nodes)
+        warmth, samples = tl.minimum(temperature, 1.0), temperature > 0
+        divisor = scoring[6] * temperature / (scoring[4] + (scoring[5] - scoring[4]) * warmth)
+        noisy = x / tl.where(samples, divisor, 1.0) + _gumbel(seed, position, ids)
+        x = tl.where(samples, noisy * (scoring[6] * warmth), x * scale)
+    else:
+        x *= scale
     return tl.where(
         col < VOCAB, tl.minimum(tl.where(x > LOWEST, x, LOWEST), -LOWEST), -float("inf")
     )
@@ -147,7 +153,7 @@ def top_tokens(
     k: int,
     noise: Noise | None = None,
     token_ids: Tensor | None = None,
-    sharpness: float = 1.0,
+    calibration: Calibration = UNCALIBRATED,
     weight: Weight | None = None,
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -159,20 +165,19 @@ def top_tokens(
     best, log_sums = x.new_empty(2, rows, groups, dtype=torch.float32)
     log_probs = best.new_empty(batch, nodes, k)
     tokens = torch.empty_like(log_probs, dtype=torch.int64)
-    seeds, positions, temperature = None, None, 1.0
+    seeds, positions, temperature = None, None, None
     if noise is not None:
-        seeds, positions = noise.seeds.contiguous(), noise.positions.contiguous()
-        temperature = float(noise.temperature)
+        temperature, seeds, positions = (field.contiguous() for field in noise)
     token_ids = None if token_ids is None else token_ids.contiguous()
     # Drawing the noise again would take a row's one warp longer than all its other work.
     noisy = best.new_empty(rows, vocab) if noise is not None and k > 1 else None
-    scoring = (seeds, positions, token_ids, temperature, float(sharpness))
+    scoring = (seeds, positions, token_ids, temperature, *map(float, calibration))
     launch(
         _best_of_groups, (layout.tiles(rows),), operands, scoring, None if finished else logits,
         noisy, best, log_sums, rows, nodes, GROUP, layout, **layout.options,
     )  # fmt: skip
     if noisy is not None:
-        logits, scoring = noisy, (None, None, token_ids, 1.0, 1.0)
+        logits, scoring = noisy, (None, None, token_ids, None, *UNCALIBRATED)
     block = padded(max(groups, k), 32)
     launch(
         _best_of_rows, (rows,), logits, scoring, best, log_sums, log_probs, tokens,

@@ -103,20 +103,23 @@ def _rank(
 def _assemble(
     pool_tokens: tl.tensor, pool_parents: tl.tensor, pool_scores: tl.tensor, ranks: tl.tensor,
     order: tl.tensor, tokens: tl.tensor, parents: tl.tensor, depths: tl.tensor, valid: tl.tensor,
-    mask: tl.tensor, SIZE: tl.constexpr, NODES: tl.constexpr, MAX_DEPTH: tl.constexpr,
-    MINE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    mask: tl.tensor, draft_probs: tl.tensor, SIZE: tl.constexpr, NODES: tl.constexpr,
+    MAX_DEPTH: tl.constexpr, MINE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(PDL)
     row = tl.program_id(0).to(tl.int64)
     at, node = row * SIZE, tl.program_id(1) * MINE + tl.arange(0, MINE)
     real, others = node < NODES, tl.arange(0, BLOCK)[None, :]
     candidate = tl.load(order + at + node, real, 0)
-    used = tl.load(pool_scores + at + candidate) > -float("inf")
+    score = tl.load(pool_scores + at + candidate)
+    used = score > -float("inf")
     ancestor = tl.where(used, tl.load(pool_parents + at + candidate), 0)
     place = row * NODES + node
     tl.store(tokens + place, tl.load(pool_tokens + at + candidate), real)
     tl.store(parents + place, tl.load(ranks + at + ancestor), real)
     tl.store(valid + place, used, real)
+    given_parent = tl.exp(score - tl.load(pool_scores + at + ancestor))
+    tl.store(draft_probs + place, tl.where(used, given_parent, 0.0), real)
     sees = others == node[:, None]
     for _ in range(MAX_DEPTH):
         sees |= others == tl.load(ranks + at + ancestor)[:, None]
@@ -131,7 +134,8 @@ def select_tree(pool: Candidates, nodes: int, max_depth: int) -> Tree:
     ranks, order = (pool.tokens.new_empty(batch, size, dtype=torch.int32) for _ in range(2))
     tokens, parents, depths = (pool.tokens.new_empty(batch, nodes) for _ in range(3))
     valid = torch.empty_like(tokens, dtype=torch.bool)
-    tree = Tree(tokens, parents, depths, valid, valid.new_empty(batch, nodes, nodes))
+    mask, draft_probs = valid.new_empty(batch, nodes, nodes), pool.scores.new_empty(batch, nodes)
+    tree = Tree(tokens, parents, depths, valid, mask, draft_probs)
     rivals, mine = min(padded(size), 8 * RIVALS), MINE // 2  # as a rule, all in one read
     launch(_rank, (batch, triton.cdiv(size, mine)), pool.scores, ranks, order, size, mine, rivals)
     launch(

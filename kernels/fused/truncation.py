@@ -1,14 +1,16 @@
-"""Top-k and top-p without a sort: a bisection on the value at which each cuts a row.
+"""Top-k, top-p and min-p without a sort: a bisection on the value at which each cuts a row.
 
 Each pass moves the bounds on to the nearest logits, so a search takes few of them.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Int, as_rows, padded
+from drafthead.kernels.fused.common import Bundle, Int, as_rows, padded
 from drafthead.kernels.fused.launch import follow, launch
+from drafthead.kernels.structs import Truncation
 
 LARGE = tl.constexpr(1e30)  # stands for infinity, so that every midpoint is a number
 
@@ -21,7 +23,7 @@ def _read(logits: tl.tensor, col: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _survey(
-    logits: tl.tensor, pivot: tl.tensor, top: tl.tensor, temperature: float,
+    logits: tl.tensor, pivot: tl.tensor, top: tl.tensor, temperature: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The weight above the pivot, the least logit above it, and the greatest that is not.
@@ -41,7 +43,7 @@ def _survey(
 
 @triton.jit
 def _lowest_kept(
-    logits: tl.tensor, low: tl.tensor, top: tl.tensor, limit: float, temperature: float,
+    logits: tl.tensor, low: tl.tensor, top: tl.tensor, limit: tl.tensor, temperature: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The lowest logit from `low` on that has less than `limit` of weight above it."""
@@ -54,14 +56,17 @@ def _lowest_kept(
     return high
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["nodes"])
 def _truncation_threshold(
-    logits: tl.tensor, out: tl.tensor, stride: Int, k: float, p: float, temperature: float,
+    logits: tl.tensor, out: tl.tensor, stride: Int, nodes: Int, truncation: Bundle,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(PDL)
     row = tl.program_id(0).to(tl.int64)
     logits += row * stride
+    temperature = tl.load(truncation.temperature + row // nodes)
+    k, p = tl.load(truncation.top_k + row // nodes), tl.load(truncation.top_p + row // nodes)
+    min_p = tl.load(truncation.min_p + row // nodes)
     floor, ceiling = tl.full([], -LARGE, tl.float32), tl.full([], LARGE, tl.float32)
     _, _, top = _survey(logits, ceiling, ceiling, None, VOCAB, BLOCK)
     if k < VOCAB:
@@ -72,14 +77,17 @@ def _truncation_threshold(
             x = _read(logits, start + tl.arange(0, BLOCK), VOCAB)
             total += tl.where(x >= floor, tl.exp((x - top) * (1 / temperature)), 0.0)
         floor = _lowest_kept(logits, floor, top, p * tl.sum(total), temperature, VOCAB, BLOCK)
+    if min_p > 0:
+        floor = tl.maximum(floor, top + temperature * tl.log(min_p))
     tl.store(out + row, tl.where(floor > -LARGE, floor, -float("inf")))
 
 
-def truncation_threshold(logits: Tensor, k: int, p: float, temperature: float) -> Tensor:
-    rows, vocab = as_rows(logits), logits.shape[-1]
-    out, block = logits.new_empty(*logits.shape[:-1], 1), min(padded(vocab, 128), 8192)
+def truncation_threshold(logits: Tensor, truncation: Truncation) -> Tensor:
+    rows, (batch, nodes, vocab) = as_rows(logits), logits.shape
+    out, block = rows.new_empty(batch, nodes, 1, dtype=torch.float32), min(padded(vocab, 128), 8192)
     launch(
-        _truncation_threshold, (len(rows),), rows, out, rows.stride(0), float(k), float(p),
-        float(temperature), vocab, block, num_warps=max(block // 256, 1),
+        _truncation_threshold, (len(rows),), rows, out, rows.stride(0), nodes,
+        Truncation(*(x.contiguous() for x in truncation)), vocab, block,
+        num_warps=max(block // 256, 1),
     )  # fmt: skip
     return out

@@ -51,7 +51,7 @@ def accept_path(tree: Tree, chosen: Tensor, max_depth: int) -> tuple[Tensor, Ten
     depth, block = chosen.new_empty(batch), padded(nodes)
     launch(
         _accept_path, (batch,),
-        *(field.contiguous() for field in tree), chosen.contiguous(), path, tokens, depth,
+        *(field.contiguous() for field in tree[:5]), chosen.contiguous(), path, tokens, depth,
         nodes, max_depth + 1, block, padded(max_depth + 1), min(block, max(4096 // block, 1)),
     )  # fmt: skip
     return path, tokens, depth

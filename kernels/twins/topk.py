@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from drafthead.kernels.quantization import Weight
-from drafthead.kernels.structs import Noise
+from drafthead.kernels.structs import UNCALIBRATED, Calibration, Noise
 from drafthead.kernels.twins.linear import linear
 
 # SplitMix64's increment and multipliers (Steele, Lea and Flood, 2014), as signed integers.
@@ -39,22 +39,28 @@ def top_tokens(
     k: int,
     noise: Noise | None = None,
     token_ids: Tensor | None = None,
-    sharpness: float = 1.0,
+    calibration: Calibration = UNCALIBRATED,
     weight: Weight | None = None,
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The log-probabilities and ids [B, N, k] of the k best logits, best first.
 
     The logits [B, N, V] are `x @ weight.T`, or x itself, plus any bias. `token_ids` [V] names the
-    token of each column, for a draft vocabulary. `sharpness` scales the logits after the noise.
-    With k = 1, a tie goes to the first column, as in transformers.
+    token of each column, for a draft vocabulary. With k = 1, a tie goes to the first column, as in
+    transformers.
     """
     logits = (x if weight is None else linear(x, weight)).float()
     logits = logits if bias is None else logits + bias
     if token_ids is None:
         token_ids = torch.arange(logits.shape[-1], device=logits.device)
-    if noise is not None:
-        logits = logits / noise.temperature + gumbel(noise.seeds, noise.positions, token_ids)
-    logits = logits * sharpness
+    greedy, sampled, noise_weight = calibration
+    if noise is None:
+        logits = logits * greedy
+    else:  # a * logits + b * noise, rounded as `logits / temperature + noise` when uncalibrated
+        temperature = noise.temperature[:, None, None]
+        warmth = temperature.clamp(max=1)
+        divisor = noise_weight * temperature / (greedy + (sampled - greedy) * warmth)
+        noisy = logits / divisor + gumbel(noise.seeds, noise.positions, token_ids)
+        logits = torch.where(temperature > 0, noisy * (noise_weight * warmth), logits * greedy)
     best, columns = logits.max(-1, keepdim=True) if k == 1 else logits.topk(k)
     return (best - logits.logsumexp(-1, keepdim=True)).clamp(max=0), token_ids[columns]

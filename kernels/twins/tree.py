@@ -35,12 +35,14 @@ def select_tree(pool: Candidates, nodes: int, max_depth: int) -> Tree:
     """The `nodes` best candidates. No child scores above its parent, so they form a tree."""
     order = _best_first(pool.scores)
     node_of_candidate, kept = order.argsort(), order[:, :nodes]
-    valid = pool.scores.gather(1, kept) > -math.inf
+    scores = pool.scores.gather(1, kept)
+    valid = scores > -math.inf
     parents = node_of_candidate.gather(1, pool.parents.gather(1, kept)) * valid
     mask = torch.eye(nodes, dtype=torch.bool, device=kept.device).expand(len(kept), -1, -1)
     for _ in range(max_depth):  # a fixed count, so that a CUDA graph can capture it
         mask = mask | mask.take_along_dim(parents[..., None], dim=1)
-    return Tree(pool.tokens.gather(1, kept), parents, mask.sum(-1) - 1, valid, mask)
+    draft_probs = torch.where(valid, (scores - scores.gather(1, parents)).exp(), 0)
+    return Tree(pool.tokens.gather(1, kept), parents, mask.sum(-1) - 1, valid, mask, draft_probs)
 
 
 def tree_kv_span(mask: Tensor, lengths: Tensor, window: int) -> KVSpan:

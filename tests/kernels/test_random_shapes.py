@@ -8,7 +8,16 @@ import torch
 
 from drafthead.kernels import ops
 from drafthead.kernels.modes import FROZEN_WEIGHTS
-from drafthead.kernels.structs import Candidates, History, KVSpan, Noise, Norm, Teacher, Text
+from drafthead.kernels.structs import (
+    Candidates,
+    History,
+    KVSpan,
+    Noise,
+    Norm,
+    Teacher,
+    Text,
+    Truncation,
+)
 from drafthead.models.cache import within
 from tests.effort import EFFORT
 from tests.helpers import DEVICE
@@ -146,7 +155,10 @@ def test_the_loss_and_its_gradients_agree_with_the_twin(draw):
 def test_the_best_tokens_and_the_cutoff_agree_with_the_twins(draw):
     batch, nodes, vocab = draw.size(2), draw.size(3), draw.size(5000)
     k, logits = draw.size(min(vocab, 64)), draw.tensor(batch, nodes, vocab, scale=3)
-    noise = draw.choice([None, Noise(0.7, randint(2**62, batch), randint(9000, batch, nodes))])
+    ones = torch.ones(batch, device=DEVICE)
+    noise = draw.choice(
+        [None, Noise(0.7 * ones, randint(2**62, batch), randint(9000, batch, nodes))]
+    )
     ids = draw.choice([None, torch.randperm(3 * vocab, device=DEVICE)[:vocab]])
     (got, tokens), (want, best) = (
         run(ops.top_tokens, logits, k, noise, ids) for run in (fused, twin)
@@ -157,7 +169,8 @@ def test_the_best_tokens_and_the_cutoff_agree_with_the_twins(draw):
     torch.testing.assert_close(own, want, atol=1e-3, rtol=0)
     assert (tokens.sort().values.diff() > 0).all()
     assert torch.equal(fused(ops.top_tokens, logits, 1, noise, ids)[1], best[..., :1])
-    args = logits, draw.size(vocab), draw.choice([1, draw.uniform(0.01, 0.99)]), 0.8
+    p, min_p = (draw.choice([off, draw.uniform(0.01, 0.99)]) for off in (1, 0))
+    args = logits, Truncation(0.8 * ones, draw.size(vocab) * ones, p * ones, min_p * ones)
     assert torch.equal(
         logits < fused(ops.truncation_threshold, *args),
         logits < twin(ops.truncation_threshold, *args),
@@ -180,7 +193,7 @@ def test_selecting_walking_and_keeping_a_path_agree_with_the_twins(draw):
         path, accepted, reached = ops.accept_path(tree, chosen, depth)
         ops.commit_kv(own_cache, lengths, path)
         ops.append_tokens(own_text, accepted, reached, stops)
-        return tree, path, accepted, reached, own_cache, own_text
+        return tree[:5], path, accepted, reached, own_cache, own_text
 
     torch.testing.assert_close(fused(accept), twin(accept), **EXACT)
 

@@ -5,10 +5,16 @@ import torch
 
 from drafthead.kernels import ops
 from drafthead.kernels.quantization import quantize
-from drafthead.kernels.structs import Noise
+from drafthead.kernels.structs import Calibration, Noise, Truncation
 from drafthead.kernels.twins import topk as top
 from tests.helpers import DEVICE
 from tests.kernels.compare import every_dtype, every_path, forced, fused, randint, randn, twin
+
+CALIBRATION = Calibration(1.3, 0.9, 0.6)
+
+
+def floats(*values):
+    return torch.tensor(values, dtype=torch.float32, device=DEVICE)
 
 
 @every_dtype
@@ -27,8 +33,8 @@ def test_top_tokens_agree_with_the_twin(dtype, vocab, k, layout):
 @every_path
 @pytest.mark.parametrize("sampled", [False, True])
 def test_the_projection_is_part_of_top_tokens_on_every_path(path, sampled):
-    noise = Noise(0.7, randint(99, 2), randint(9000, 2, 3)) if sampled else None
-    args = (randn(2, 3, 72), 4, noise, None, 1.3, randn(300, 72, scale=0.2), randn(300))
+    noise = Noise(floats(0.7, 1.6), randint(99, 2), randint(9000, 2, 3)) if sampled else None
+    args = (randn(2, 3, 72), 4, noise, None, CALIBRATION, randn(300, 72, scale=0.2), randn(300))
     with forced(path):
         got = fused(ops.top_tokens, *args)
     torch.testing.assert_close(got, twin(ops.top_tokens, *args), atol=1e-4, rtol=0)
@@ -40,7 +46,7 @@ def test_the_cutoff_is_that_of_a_sort(dtype, k, p):
     logits = randn(2, 2, 9000, dtype=dtype, layout="sliced", scale=3)
     logits[0, 0, 10:] = -math.inf
     logits[0, 1] = logits[0, 1].round()  # ties
-    args = (logits, k, p, 0.8)
+    args = (logits, Truncation(floats(0.8, 1.2), floats(k, k), floats(p, p), floats(0, 0)))
     assert torch.equal(
         fused(ops.truncation_threshold, *args).float(), twin(ops.truncation_threshold, *args)
     )
@@ -50,17 +56,40 @@ def test_the_cutoff_is_that_of_a_sort(dtype, k, p):
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 0])
 def test_the_search_for_a_cutoff_ends_on_broken_logits(value):
     logits = torch.full((1, 1, 40), float(value), device=DEVICE)
+    truncation = Truncation(floats(1), floats(5), floats(0.9), floats(0))
     with ops.using("triton"):
-        assert not (logits < ops.truncation_threshold(logits, 5, 0.9, 1.0)).any()
+        assert not (logits < ops.truncation_threshold(logits, truncation)).any()
 
 
 @pytest.mark.parametrize("subset", [False, True])
 def test_the_kernels_noise_is_the_twins(subset):
-    noise = Noise(0.7, torch.tensor([0, 2**63 - 1], device=DEVICE), randint(9000, 2, 3))
+    noise = Noise(
+        floats(0.7, 1.6), torch.tensor([0, 2**63 - 1], device=DEVICE), randint(9000, 2, 3)
+    )
     ids = torch.randperm(150_000, device=DEVICE)[:300] if subset else None
-    args = (randn(2, 3, 300), 5, noise, ids, 1.3)
+    args = (randn(2, 3, 300), 5, noise, ids, CALIBRATION)
     got, want = fused(ops.top_tokens, *args), twin(ops.top_tokens, *args)
     torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("run", [fused, twin])
+def test_each_sequence_is_truncated_by_its_own_settings(run):
+    logits = floats(0.5, 0.3, 0.15, 0.05).log().expand(5, 1, 4)
+    k, p, min_p = floats(4, 1, 4, 4, 2), floats(1, 1, 0.7, 1, 1), floats(0, 0, 0, 0.2, 0.2)
+    threshold = run(
+        ops.truncation_threshold, logits, Truncation(floats(0, 1, 1, 1, 1), k, p, min_p)
+    )
+    assert (logits >= threshold).sum(-1).flatten().tolist() == [4, 1, 2, 3, 2]
+
+
+@pytest.mark.parametrize("run", [fused, twin])
+def test_each_sequence_is_scored_at_its_own_temperature(run):
+    logits, seeds, positions = randn(3, 2, 40), randint(99, 3), randint(9000, 3, 2)
+    noise = Noise(floats(0, 0.5, 2), seeds, positions)
+    a, b = floats(1.3, 1.1, 0.45)[:, None, None], floats(0, 0.3, 0.6)[:, None, None]
+    scores = a * logits + b * top.gumbel(seeds, positions, torch.arange(40, device=DEVICE))
+    got = run(ops.top_tokens, logits, 4, noise, None, CALIBRATION)
+    torch.testing.assert_close(got, tuple(scores.log_softmax(-1).topk(4)), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("run", [fused, twin])
@@ -97,6 +126,6 @@ def test_noise_is_gumbel_and_independent_across_seeds_positions_and_tokens():
 @pytest.mark.parametrize(("nodes", "inner"), [(1, 72), (70, 72), (3, 1100)])
 def test_an_int8_projection_gives_the_twins_probabilities(nodes, inner):
     x, weight = randn(1, nodes, inner, dtype=torch.float16), randn(300, inner, scale=inner**-0.5)
-    args = (x, 4, None, None, 1.0, quantize(weight, "int8"), randn(300))
+    args = (x, 4, None, None, Calibration(), quantize(weight, "int8"), randn(300))
     got, want = fused(ops.top_tokens, *args)[0], twin(ops.top_tokens, *args)[0]
     torch.testing.assert_close(got, want, atol=4e-3, rtol=0)  # fp16's spacing at a logit of 4

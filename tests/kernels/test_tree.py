@@ -58,6 +58,7 @@ def test_the_best_candidates_form_the_tree_and_a_tie_goes_to_the_parent(backend)
     assert tree.tokens.tolist() == [[10, 11, 13, 12, 14, 15]]
     assert tree.parents.tolist() == [[0, 0, 1, 0, 1, 0]]
     assert tree.depths.tolist() == [[0, 1, 2, 1, 2, 1]]
+    torch.testing.assert_close(tree.draft_probs, row(0, -1, 0, -2, -4, -math.inf).exp())
     assert tree.valid.tolist() == [[True] * 5 + [False]]
     assert tree.mask[0, 4].nonzero().flatten().tolist() == [0, 1, 4]
 
