@@ -1,10 +1,7 @@
 """Train speculative-decoding heads and decode with them. Names load on first use."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from drafthead.imports import importing
 
 if TYPE_CHECKING:
     from drafthead.commands.calls import evaluate, train
@@ -47,9 +44,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'drafthead' has no attribute {name!r}")
-    if _HOMES[name] not in sys.modules:
-        with importing():
-            import_module(_HOMES[name])
     return getattr(import_module(_HOMES[name]), name)
 
 

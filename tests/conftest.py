@@ -17,11 +17,6 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
-    os.environ["DRAFTHEAD_CACHE"] = str(tmp_path_factory.mktemp("notes"))
-
-
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))

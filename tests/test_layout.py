@@ -12,7 +12,7 @@ from tests.helpers import ROOT, run_python
 FOLDERS = ["configs", "kernels", "models", "drafters", "decoding", "data", "eval", "training"]
 ALLOWED = {folder: set(FOLDERS[: i + 1]) for i, folder in enumerate(FOLDERS)}
 ALLOWED["export"] = {"models", "drafters", "export"}
-LEAVES = {"classes", "errors", "files", "imports", "memory"}
+LEAVES = {"classes", "errors", "files", "memory"}
 OPS = {
     name: op.__wrapped__
     for name, op in vars(ops).items()

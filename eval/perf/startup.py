@@ -33,8 +33,7 @@ def time_startup(settings: Mapping[str, Any]) -> Iterator[Row]:
     """`settings` are those of `Decoder.from_pretrained`. Its head must be trusted."""
     paths = [str(Path(__file__).parents[3]), *filter(None, sys.path)]  # this very package first
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-        environment |= {"TRITON_CACHE_DIR": cache, "DRAFTHEAD_CACHE": cache}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "TRITON_CACHE_DIR": cache}
         for kernels in ("not compiled", "cached"):
             started, command = time.time(), [sys.executable, "-c", SCRIPT, json.dumps(settings)]
             done = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -1,7 +1,7 @@
 """A model's generation config: the settings that are applied, and a warning for the others."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,15 +43,7 @@ def stored_settings(folder: Path, raw: Mapping[str, Any]) -> Mapping[str, Any]:
     return (raw.get("text_config") or {}) | {k: v for k, v in raw.items() if v is not None}
 
 
-def generation_fields() -> list[str]:
-    from transformers import GenerationConfig
-
-    return list(vars(GenerationConfig()))
-
-
-def generation_of(
-    name: str | None, settings: Mapping[str, Any], fields: Sequence[str] = ()
-) -> Generation:
+def generation_of(name: str | None, settings: Mapping[str, Any]) -> Generation:
     stops, penalty = (settings.get(key) for key in APPLIED)
     stop_ids = [] if stops is None else list(stops) if isinstance(stops, list | tuple) else [stops]
     stop_ids = [int(s) if isinstance(s, float) and s.is_integer() else s for s in stop_ids]
@@ -59,7 +51,7 @@ def generation_of(
         require_count(f"Each eos_token_id of {name}", stop, least=-(2**31), most=2**31)
     require_number(f"The repetition_penalty of {name}", penalty := penalty or 1.0)
 
-    unapplied = _unapplied(settings, fields or generation_fields())
+    unapplied = _unapplied(settings)
     if others := [key for key in unapplied if key not in THE_CALLERS]:
         log.warning("The generation settings %s of %s are not applied.", ", ".join(others), name)
     if callers := [f"{key}={settings[key]}" for key in unapplied if key in THE_CALLERS]:
@@ -71,10 +63,12 @@ def generation_of(
     return Generation(stop_ids, penalty)
 
 
-def _unapplied(settings: Mapping[str, Any], fields: Sequence[str]) -> list[str]:
+def _unapplied(settings: Mapping[str, Any]) -> list[str]:
+    from transformers import GenerationConfig
+
     return [
         key
-        for key in fields
+        for key in vars(GenerationConfig())
         if key not in (*APPLIED, *HARMLESS_NAMES)
         and not any(part in key for part in HARMLESS)
         and settings.get(key) not in (None, *IDLE.get(key, (0, [], {})))

@@ -1,7 +1,7 @@
 """Loading a base model, its tokenizer and its generation settings from a folder or the Hub."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +27,6 @@ from drafthead.models.loading.config import (
     require_unquantized,
 )
 from drafthead.models.loading.generation_config import (
-    generation_fields,
     generation_of,
     stored_settings,
 )
@@ -37,7 +36,6 @@ from drafthead.models.native.cogvlm import CogVLM
 from drafthead.models.native.jais import Jais
 from drafthead.models.native.llama import Llama
 from drafthead.models.native.model import Native
-from drafthead.models.shortcut import Description, by_note
 
 NATIVE: dict[str, type[Native]] = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Llama),
@@ -99,9 +97,8 @@ def _read(
         raise InputError(f"device_map needs a model that transformers has, and {family} is none.")
 
     model: BaseModel
-    fields: Sequence[str] = ()
     if _is_native(family) and not device_map:
-        config, tokenizer, fields = _describe(name, folder, raw, tokenizer)
+        config, tokenizer = _describe(name, folder, raw, tokenizer)
         model = NATIVE[family](name, config, read_weights(folder), dtype, device, quant)
     elif quant:
         raise InputError(f"quant works on one device, for the model types {', '.join(NATIVE)}.")
@@ -113,7 +110,7 @@ def _read(
         tokenizer = find_tokenizer(tokenizer, folder, name)
     if isinstance(model, CogVLM) and images is not None:
         model.take_images(images)
-    return _with_chat(model, tokenizer, folder, stored_settings(folder, raw), fields)
+    return _with_chat(model, tokenizer, folder, stored_settings(folder, raw))
 
 
 def load_chat(
@@ -121,9 +118,8 @@ def load_chat(
 ) -> tuple[Chat, int]:
     """The `chat` and the context length that `load_pretrained` gives, without the weights."""
     name, folder, raw = _checkpoint(name, weights=False)
-    fields: Sequence[str] = ()
     if _is_native(family := family_of(raw)):
-        config, tokenizer, fields = _describe(name, folder, raw, tokenizer)
+        config, tokenizer = _describe(name, folder, raw, tokenizer)
     else:
         from transformers import AutoConfig
 
@@ -131,7 +127,7 @@ def load_chat(
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config = config.get_text_config(decoder=True)
         tokenizer = find_tokenizer(tokenizer, folder, name)
-    stop_ids, _ = generation_of(name, stored_settings(folder, raw), fields)
+    stop_ids, _ = generation_of(name, stored_settings(folder, raw))
     chat = Chat(tokenizer, stop_ids)
     if family == "cogvlm":
         spec = ModelSpec(name, None, config.hidden_size, config.vocab_size)
@@ -149,18 +145,12 @@ def _is_native(family: object) -> bool:
     return isinstance(family, str) and family in NATIVE
 
 
-def _describe(name: str, folder: Path, raw: Mapping[str, Any], tokenizer: Any) -> Description:
+def _describe(name: str, folder: Path, raw: Mapping[str, Any], tokenizer: Any) -> tuple[Any, Any]:
     family = family_of(raw)
-
-    def by_transformers() -> Description:
-        config = read_config(name, family, raw)
-        # Given no config, transformers would look for Jais's or CogVLM's own code.
-        given = config if family in NOT_IN_TRANSFORMERS else None
-        found = find_tokenizer(tokenizer, folder, name, given)
-        return Description(config, found, generation_fields())
-
-    is_usual = NATIVE[family] is Llama and tokenizer is None
-    return by_note(folder, by_transformers) if is_usual else by_transformers()
+    config = read_config(name, family, raw)
+    # Given no config, transformers would look for Jais's or CogVLM's own code.
+    given = config if family in NOT_IN_TRANSFORMERS else None
+    return config, find_tokenizer(tokenizer, folder, name, given)
 
 
 def _held(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretrained:
@@ -199,9 +189,8 @@ def _with_chat(
     tokenizer: Any,
     folder: Path | None,
     settings: Mapping[str, Any],
-    fields: Sequence[str] = (),
 ) -> Pretrained:
-    stop_ids, repetition_penalty = generation_of(model.spec.name, settings, fields)
+    stop_ids, repetition_penalty = generation_of(model.spec.name, settings)
     chat = Chat(tokenizer, stop_ids)
     if isinstance(model, CogVLM):
         chat = ImageChat(tokenizer, stop_ids, model.images)

@@ -7,7 +7,6 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from drafthead.errors import InputError, first_line
-from drafthead.imports import importing
 
 TOKENIZER_FILES = ("*token*", "vocab*", "*.model", "tekken.json")
 
@@ -36,8 +35,7 @@ def find_folder(name: str | os.PathLike[str], what: str, weights: bool = True) -
     is_path = not isinstance(name, str) or name.startswith((".", "/", "~")) or len(path.parts) > 2
     if is_path or (len(path.parts) == 2 and path.parent.is_dir()):
         raise InputError(f"{missing}.")
-    with importing():
-        from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download
 
     patterns = ["*.json", "*.txt", "*.jinja", "*.model"] + ["model*.safetensors"] * weights
     try:
