@@ -56,8 +56,8 @@ def capture(work: Work, device: torch.device) -> Work:
 def precompile(works: list[Work], device: torch.device) -> None:
     """Compile the kernels of all these at once, not one by one. Their tensors are left spoilt."""
     if works and uses_triton(device):
-        from drafthead.kernels.fused.launch import rehearsal
+        from drafthead.kernels.fused.runtime.precompile import compile_only
 
-        with torch.cuda.device(device), rehearsal():
+        with torch.cuda.device(device), compile_only():
             for work in works:
                 work()

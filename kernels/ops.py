@@ -18,6 +18,7 @@ from drafthead.kernels.modes import ONE_OFF_TREE
 from drafthead.kernels.twins import (
     attention,
     gather_scatter,
+    gemm,
     lookup,
     loss,
     norm,
@@ -28,7 +29,6 @@ from drafthead.kernels.twins import (
     truncation,
     verify,
 )
-from drafthead.kernels.twins import linear as gemm
 
 if TYPE_CHECKING:
     from drafthead.kernels import fused

@@ -10,7 +10,7 @@ from torch import Tensor
 from drafthead.errors import InputError
 
 GROUP = 64  # int4 weights that share a scale; int8 and fp8 have one scale for each row
-LARGEST = {"int8": 127, "int4": 7, "fp8": 448}
+QMAX = {"int8": 127, "int4": 7, "fp8": 448}
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ Weight: TypeAlias = Tensor | Quantized
 
 def quantize(weight: Tensor, kind: str) -> Quantized:
     """A matrix [outputs, inputs] as `int8`, `int4` or `fp8`, for `linear`."""
-    if not isinstance(kind, str) or kind not in LARGEST:
+    if not isinstance(kind, str) or kind not in QMAX:
         raise InputError(f"The quantization must be int8, int4 or fp8, not {kind!r}.")
     is_matrix = isinstance(weight, Tensor) and weight.ndim == 2 and weight.numel() > 0
     if not (is_matrix and weight.is_floating_point()):
@@ -53,10 +53,10 @@ def quantize(weight: Tensor, kind: str) -> Quantized:
     groups = wide[:, None]
     if kind == "int4":
         groups = F.pad(wide, (0, -inputs % (2 * GROUP))).view(outputs, -1, GROUP)
-    scales = groups.abs().amax(-1).clamp(min=1e-30) / LARGEST[kind]
+    scales = groups.abs().amax(-1).clamp(min=1e-30) / QMAX[kind]
     if not scales.isfinite().all():
         raise InputError("A matrix with NaN or infinite values cannot be quantized.")
-    values = (groups / scales[..., None]).flatten(1).clamp(-LARGEST[kind], LARGEST[kind])
+    values = (groups / scales[..., None]).flatten(1).clamp(-QMAX[kind], QMAX[kind])
     values = values.to(torch.float8_e4m3fn) if kind == "fp8" else values.round().to(torch.int8)
     if kind == "int4":
         low, high = values.view(outputs, -1, 2, GROUP).unbind(2)

@@ -15,7 +15,7 @@ _warmed: set[torch.device] = set()
 
 
 @contextmanager
-def warming(device: torch.device) -> Iterator[None]:
+def background_warmup(device: torch.device) -> Iterator[None]:
     """The threads are joined on exit, since their CUDA calls would abort a graph capture."""
     threads = []
     try:

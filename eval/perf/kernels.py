@@ -12,7 +12,7 @@ from drafthead.eval.perf.shapes import layer_sizes
 from drafthead.eval.perf.timer import Row, Spread, milliseconds
 from drafthead.kernels import ops
 from drafthead.kernels.modes import FROZEN_WEIGHTS
-from drafthead.kernels.quantization import LARGEST, quantize
+from drafthead.kernels.quantization import QMAX, quantize
 from drafthead.kernels.structs import Norm
 from drafthead.models.base import BaseModel
 from drafthead.models.cache import tree_span
@@ -91,7 +91,7 @@ def _cases(
         seen,
     )
     yield "norm, gate, up, SwiGLU", gated, gate_up, x
-    for kind in LARGEST:
+    for kind in QMAX:
         yield f"the same in {kind}", gated, [quantize(weight, kind) for weight in gate_up], None
     down = partial(ops.linear, inner, residual=x)
     yield "down, residual", down, several(hidden, mlp_size), inner

@@ -18,7 +18,7 @@ from drafthead.eval.replay import pruning
 from drafthead.kernels import ops
 from drafthead.kernels.modes import FROZEN_WEIGHTS
 from drafthead.kernels.structs import History, Noise, Tree
-from drafthead.kernels.twins.topk import GOLDEN, draw_bits
+from drafthead.kernels.twins.topk import GOLDEN, splitmix64
 from drafthead.models.base import BaseModel
 
 
@@ -204,5 +204,5 @@ def _offset(seed: int) -> int:
     A row has one seed, but holds several answers. A seed only picks where its stream starts in
     one cycle of 2**64 states, along which each position moves on by `GOLDEN`.
     """
-    own, zero = draw_bits(torch.tensor([seed, 0]), 0).tolist()
+    own, zero = splitmix64(torch.tensor([seed, 0]), 0).tolist()
     return ((own - zero) * pow(GOLDEN, -1, 2**64) + 2**63) % 2**64 - 2**63

@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Bundle, Int, as_rows, needs_grad, padded
-from drafthead.kernels.fused.launch import follow, launch
+from drafthead.kernels.fused.common import Int, Struct, as_rows, needs_grad, next_pow2
 from drafthead.kernels.fused.norm import rms_norm
+from drafthead.kernels.fused.runtime.launch import launch
+from drafthead.kernels.fused.runtime.pdl import pdl_sync
 from drafthead.kernels.structs import Affine, Norm
 from drafthead.kernels.twins import gather_scatter as twin
 
@@ -19,10 +20,10 @@ BLOCK = 1024
 
 @triton.jit(do_not_specialize=["count"])
 def _gather_nodes(
-    parts: Bundle, outs: Bundle, shapes: Bundle, nodes: tl.tensor, count: Int,
+    parts: Struct, outs: Struct, shapes: Struct, nodes: tl.tensor, count: Int,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
+    pdl_sync(PDL)
     at = tl.program_id(0).to(tl.int64)
     node, col = tl.load(nodes + at), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     for i in tl.static_range(len(parts)):
@@ -55,7 +56,7 @@ def _flat(part: Tensor) -> Tensor:
 
 
 @triton.jit
-def _scale_into(side: Bundle, out: tl.tensor, row: Int, WIDTH: tl.constexpr) -> None:
+def _scale_into(side: Struct, out: tl.tensor, row: Int, WIDTH: tl.constexpr) -> None:
     """`side` is x, its stride, a scale, a shift and an epsilon."""
     col = tl.arange(0, triton.next_power_of_2(WIDTH))
     x = tl.load(side[0] + row * side[1] + col, col < WIDTH, 0.0).to(tl.float32)
@@ -68,9 +69,9 @@ def _scale_into(side: Bundle, out: tl.tensor, row: Int, WIDTH: tl.constexpr) -> 
 
 @triton.jit
 def _norm_concat(
-    a: Bundle, b: Bundle, out: tl.tensor, A: tl.constexpr, B: tl.constexpr, PDL: tl.constexpr
+    a: Struct, b: Struct, out: tl.tensor, A: tl.constexpr, B: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    follow(PDL)
+    pdl_sync(PDL)
     row = tl.program_id(0).to(tl.int64)
     if tl.program_id(1) == 0:
         _scale_into(a, out + row * (A + B), row, A)
@@ -86,7 +87,7 @@ def norm_concat(
         return torch.cat([twin.scaled(a, a_by, rms_norm), twin.scaled(b, b_by, rms_norm)], dim=-1)
     widths = a.shape[-1], b.shape[-1]
     out = a.new_empty(*a.shape[:-1], sum(widths), dtype=torch.result_type(a, b))
-    warps = min(max(padded(max(widths)) // 512, 2), 16)
+    warps = min(max(next_pow2(max(widths)) // 512, 2), 16)
     grid = (a.numel() // widths[0], 2)
     launch(_norm_concat, grid, _side(a, a_by), _side(b, b_by), out, *widths, num_warps=warps)
     return out
@@ -103,10 +104,10 @@ def _side(x: Tensor, by: Norm | Affine | None) -> tuple[Any, ...]:
 @triton.jit(do_not_specialize=["count"])
 def _write_kv(
     keys: tl.tensor, values: tl.tensor, slots: tl.tensor, cache: tl.tensor, key_stride: Int,
-    value_stride: Int, strides: Bundle, count: Int, HEADS: tl.constexpr, SIZE: tl.constexpr,
+    value_stride: Int, strides: Struct, count: Int, HEADS: tl.constexpr, SIZE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
+    pdl_sync(PDL)
     token = tl.program_id(0).to(tl.int64)
     head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None].to(tl.int64)
     dim = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
@@ -131,7 +132,7 @@ def _window_span(
     positions: tl.tensor, ends: tl.tensor, firsts: tl.tensor, count: Int, reach: Int,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
+    pdl_sync(PDL)
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     end = tl.load(positions + at, at < count) + 1
     tl.store(ends + at, end, at < count)

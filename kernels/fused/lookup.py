@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Int, padded
-from drafthead.kernels.fused.launch import follow, launch
+from drafthead.kernels.fused.common import Int, next_pow2
+from drafthead.kernels.fused.runtime.launch import launch
+from drafthead.kernels.fused.runtime.pdl import pdl_sync
 from drafthead.kernels.structs import Candidates, History
 from drafthead.kernels.twins.lookup import LONGEST_MATCH
 
@@ -19,7 +20,7 @@ def _find_chains(
     LONGEST: tl.constexpr, BLOCK: tl.constexpr, BLOCK_LENGTH: tl.constexpr,
     BLOCK_CHAINS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
+    pdl_sync(PDL)
     tree = tl.program_id(0).to(tl.int64)
     text += tree // roots * slots
     first, root = tl.load(firsts + tree).to(tl.int32), tl.load(root_slots + tree).to(tl.int32)
@@ -59,7 +60,7 @@ def find_chains(history: History, chains: int, length: int) -> tuple[Tensor, Ten
     launch(
         _find_chains, (root.numel(),),
         tokens, first, root, found, matched, tokens.shape[1], root.shape[1],
-        chains, length, LONGEST_MATCH, BLOCK, padded(length), padded(chains),
+        chains, length, LONGEST_MATCH, BLOCK, next_pow2(length), next_pow2(chains),
     )  # fmt: skip
     return found, matched
 
@@ -70,7 +71,7 @@ def _offer_chains(
     matched: tl.tensor, doubt: float, SIZE: tl.constexpr, CHAINS: tl.constexpr,
     LENGTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
+    pdl_sync(PDL)
     tree, k = tl.program_id(0).to(tl.int64), tl.program_id(1)
     drafted: tl.constexpr = SIZE - CHAINS * LENGTH
     index, links = tl.arange(0, BLOCK), tl.arange(0, triton.next_power_of_2(LENGTH))
@@ -111,5 +112,5 @@ def offer_chains(pool: Candidates, chains: Tensor, matched: Tensor, doubt: float
     launch(
         _offer_chains, (trees, count),
         *pool, chains.contiguous(), matched.contiguous(), float(doubt),
-        size, count, length, padded(size), num_warps=min(max(padded(size) // 512, 1), 32),
+        size, count, length, next_pow2(size), num_warps=min(max(next_pow2(size) // 512, 1), 32),
     )  # fmt: skip

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import as_rows, compute_dtype, padded
+from drafthead.kernels.fused.common import as_rows, compute_dtype, next_pow2
 from drafthead.kernels.structs import Teacher
 from drafthead.kernels.twins.loss import MIX_DECAY
 
@@ -96,7 +96,7 @@ class _VocabLoss(torch.autograd.Function):
         losses, dx = torch.empty_like(row_weights), x.new_empty(x.shape)
         dw = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         decay = MIX_DECAY if isinstance(target, Teacher) and target.adaptive else None
-        block, slab = min(padded(vocab), 4096), max(CHUNK_LOGITS // vocab // 128 * 128, 128)
+        block, slab = min(next_pow2(vocab), 4096), max(CHUNK_LOGITS // vocab // 128 * 128, 128)
         for start in range(0, len(x), slab):
             rows = slice(start, start + slab)
             logits = x[rows] @ narrow.T

@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Int, as_rows, needs_grad, padded
-from drafthead.kernels.fused.launch import follow, launch
+from drafthead.kernels.fused.common import Int, as_rows, needs_grad, next_pow2
+from drafthead.kernels.fused.runtime.launch import launch
+from drafthead.kernels.fused.runtime.pdl import pdl_sync
 
 BACKWARD_PROGRAMS = 512  # each sums its rows' part of dw
 
@@ -26,7 +27,7 @@ def _forward(
     cols = tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (cols < WIDTH)
     scale = 1.0 if weight is None else tl.load(weight + cols, cols < WIDTH).to(tl.float32)
-    follow(PDL)
+    pdl_sync(PDL)
     value = tl.load(x + row * x_stride + cols, inside, 0.0).to(tl.float32)
     value *= tl.rsqrt(tl.sum(value * value, 1) / WIDTH + eps)[:, None]
     tl.store(out + row * WIDTH + cols, value * scale, inside)
@@ -55,7 +56,7 @@ def _backward(
 
 def _tiles(width: int) -> dict[str, int]:
     """Narrow rows, such as attention heads, share a program."""
-    block = padded(width)
+    block = next_pow2(width)
     rows = max(1024 // block, 1)
     return {
         "WIDTH": width,

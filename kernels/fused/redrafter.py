@@ -13,7 +13,8 @@ from torch import Tensor
 
 from drafthead.kernels.fused.common import Int, as_rows, compute_dtype, dot_precision, needs_grad
 from drafthead.kernels.fused.gemm.linear import linear
-from drafthead.kernels.fused.launch import follow, launch
+from drafthead.kernels.fused.runtime.launch import launch
+from drafthead.kernels.fused.runtime.pdl import pdl_sync
 
 
 @triton.jit
@@ -38,7 +39,7 @@ def _dense(
     WIDTH: tl.constexpr, INNER: tl.constexpr, INNER2: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
+    pdl_sync(PDL)
     tiles = tl.cdiv(WIDTH, BLOCK_N)  # neighbouring programs share their rows of x in the cache
     row = (tl.program_id(0) // tiles * BLOCK_M + tl.arange(0, BLOCK_M))[:, None].to(tl.int64)
     col = (tl.program_id(0) % tiles * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]

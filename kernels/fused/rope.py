@@ -9,18 +9,19 @@ import triton.language as tl
 from torch import Tensor
 
 from drafthead.kernels.fused.common import (
-    Bundle,
     Int,
-    Maybe,
+    OptionalScalar,
+    Struct,
     as_rows,
     needs_grad,
-    padded,
+    next_pow2,
     unit_stride,
 )
 from drafthead.kernels.fused.gemm.mainloop import begin, pairs, place
 from drafthead.kernels.fused.gemm.operands import prepare
-from drafthead.kernels.fused.launch import follow, launch
 from drafthead.kernels.fused.norm import rms_norm
+from drafthead.kernels.fused.runtime.launch import launch
+from drafthead.kernels.fused.runtime.pdl import pdl_sync
 from drafthead.kernels.quantization import Weight
 from drafthead.kernels.structs import Norm
 
@@ -28,10 +29,10 @@ from drafthead.kernels.structs import Norm
 @triton.jit(do_not_specialize=["offset"])
 def _apply_rope(
     x: tl.tensor, positions: tl.tensor, gain: tl.tensor, out: tl.tensor, stride: Int, offset: Int,
-    log_theta: float, sign: float, eps: Maybe, HEADS: tl.constexpr, HALF: tl.constexpr,
+    log_theta: float, sign: float, eps: OptionalScalar, HEADS: tl.constexpr, HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
+    pdl_sync(PDL)
     token = tl.program_id(0).to(tl.int64)
     heads, cols = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
     at, inside = heads * 2 * HALF + cols, (heads < HEADS) & (cols < HALF)
@@ -61,7 +62,8 @@ def _turn(
     gain = None if gain is None else gain.contiguous()
     launch(
         _apply_rope, (len(rows),), rows, positions.contiguous(), gain, out, rows.stride(0), offset,
-        math.log2(theta), float(sign), eps, heads, size // 2, padded(heads), padded(size // 2),
+        math.log2(theta), float(sign), eps, heads, size // 2,
+        next_pow2(heads), next_pow2(size // 2),
     )  # fmt: skip
     return out
 
@@ -95,7 +97,7 @@ def _rope_cos_sin(
 ) -> None:  # fmt: skip
     token, cols = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     rates = tl.load(frequencies + cols, cols < HALF)
-    follow(PDL)
+    pdl_sync(PDL)
     turned = tl.load(positions + token).to(tl.float32) * rates
     tl.store(cos + token * HALF + cols, tl.cos(turned) * gain, cols < HALF)
     tl.store(sin + token * HALF + cols, tl.sin(turned) * gain, cols < HALF)
@@ -108,14 +110,14 @@ def rope_cos_sin(
     cos, sin = (frequencies.new_empty(*positions.shape, half) for _ in range(2))
     launch(
         _rope_cos_sin, (positions.numel(),), positions.contiguous(), frequencies.contiguous(),
-        cos, sin, float(gain), half, padded(half), num_warps=1,
+        cos, sin, float(gain), half, next_pow2(half), num_warps=1,
     )  # fmt: skip
     return cos, sin
 
 
 @triton.jit(do_not_specialize=["rows", "nodes"])
 def _qkv_rope_cache(
-    o: Bundle, cos: tl.tensor, sin: tl.tensor, cache: tl.tensor, lengths: tl.tensor, out: tl.tensor,
+    o: Struct, cos: tl.tensor, sin: tl.tensor, cache: tl.tensor, lengths: tl.tensor, out: tl.tensor,
     rows: Int, nodes: Int, kind_stride: Int, row_stride: Int, head_stride: Int, slot_stride: Int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, L: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Bundle, Int, padded
+from drafthead.kernels.fused.common import Int, Struct, next_pow2
 from drafthead.kernels.fused.gemm.mainloop import begin, place, product
 from drafthead.kernels.fused.gemm.operands import prepare
-from drafthead.kernels.fused.launch import follow, launch
+from drafthead.kernels.fused.runtime.launch import launch
+from drafthead.kernels.fused.runtime.pdl import pdl_sync
 from drafthead.kernels.quantization import Weight
 from drafthead.kernels.structs import UNCALIBRATED, Calibration, Noise
 from drafthead.kernels.twins import topk as twin
@@ -46,7 +47,7 @@ def _scores(
     row: tl.tensor,
     col: tl.tensor,
     nodes: Int,
-    scoring: Bundle,
+    scoring: Struct,
     VOCAB: tl.constexpr,
 ) -> tl.tensor:
     """`scoring` is the seeds, positions, token ids and temperatures, then the calibration."""
@@ -68,7 +69,7 @@ def _scores(
 
 @triton.jit(do_not_specialize=["rows", "nodes"])
 def _best_of_groups(
-    o: Bundle, scoring: Bundle, logits: tl.tensor, noisy: tl.tensor, best: tl.tensor,
+    o: Struct, scoring: Struct, logits: tl.tensor, noisy: tl.tensor, best: tl.tensor,
     log_sums: tl.tensor, rows: Int, nodes: Int, GROUP: tl.constexpr, L: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -125,11 +126,11 @@ def _take_best(
 
 @triton.jit(do_not_specialize=["nodes", "k"])
 def _best_of_rows(
-    logits: tl.tensor, scoring: Bundle, best: tl.tensor, log_sums: tl.tensor, log_probs: tl.tensor,
+    logits: tl.tensor, scoring: Struct, best: tl.tensor, log_sums: tl.tensor, log_probs: tl.tensor,
     tokens: tl.tensor, stride: Int, nodes: Int, k: Int, VOCAB: tl.constexpr,
     GROUP: tl.constexpr, BLOCK: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
+    pdl_sync(PDL)
     groups: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
     row, group, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, BLOCK_K)
     logs = tl.load(log_sums + row * groups + group, group < groups, -float("inf"))
@@ -178,10 +179,10 @@ def top_tokens(
     )  # fmt: skip
     if noisy is not None:
         logits, scoring = noisy, (None, None, token_ids, None, *UNCALIBRATED)
-    block = padded(max(groups, k), 32)
+    block = next_pow2(max(groups, k), 32)
     launch(
         _best_of_rows, (rows,), logits, scoring, best, log_sums, log_probs, tokens,
-        logits.stride(0), nodes, k, vocab, GROUP, block, padded(k),
+        logits.stride(0), nodes, k, vocab, GROUP, block, next_pow2(k),
         num_warps=min(max(block // (512 if k == 1 else 1024), 1), 16),
     )  # fmt: skip
     return log_probs, tokens

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Int, padded
-from drafthead.kernels.fused.launch import follow, launch
+from drafthead.kernels.fused.common import Int, next_pow2
+from drafthead.kernels.fused.runtime.launch import launch
+from drafthead.kernels.fused.runtime.pdl import pdl_sync
 from drafthead.kernels.structs import Candidates, KVSpan, Tree
 
 MINE, RIVALS = 16, 256  # candidates that one program ranks, and rivals that it reads at a time
@@ -40,7 +41,7 @@ def _grow_tree(
     best_tokens: tl.tensor, size: Int, start: Int, CHILDREN: tl.constexpr, K: tl.constexpr,
     WIDTH: tl.constexpr, MINE: tl.constexpr, RIVALS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
+    pdl_sync(PDL)
     row = tl.program_id(0).to(tl.int64)
     pool_scores += row * size
     frontier += row * (CHILDREN // K)
@@ -76,7 +77,7 @@ def grow_tree(
         _grow_tree, (batch, triton.cdiv(children, MINE)),
         *pool, frontier.contiguous(), log_probs.contiguous(), tokens.contiguous(),
         best, origins, best_tokens, pool.scores.shape[1], start,
-        children, k, width, MINE, min(padded(children), RIVALS),
+        children, k, width, MINE, min(next_pow2(children), RIVALS),
     )  # fmt: skip
     return best, origins, best_tokens
 
@@ -86,7 +87,7 @@ def _rank(
     scores: tl.tensor, ranks: tl.tensor, order: tl.tensor,
     SIZE: tl.constexpr, MINE: tl.constexpr, RIVALS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
+    pdl_sync(PDL)
     at = tl.program_id(0).to(tl.int64) * SIZE
     index = tl.program_id(1) * MINE + tl.arange(0, MINE)
     score = tl.load(scores + at + index, index < SIZE)
@@ -106,7 +107,7 @@ def _assemble(
     mask: tl.tensor, draft_probs: tl.tensor, SIZE: tl.constexpr, NODES: tl.constexpr,
     MAX_DEPTH: tl.constexpr, MINE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
+    pdl_sync(PDL)
     row = tl.program_id(0).to(tl.int64)
     at, node = row * SIZE, tl.program_id(1) * MINE + tl.arange(0, MINE)
     real, others = node < NODES, tl.arange(0, BLOCK)[None, :]
@@ -136,7 +137,7 @@ def select_tree(pool: Candidates, nodes: int, max_depth: int) -> Tree:
     valid = torch.empty_like(tokens, dtype=torch.bool)
     mask, draft_probs = valid.new_empty(batch, nodes, nodes), pool.scores.new_empty(batch, nodes)
     tree = Tree(tokens, parents, depths, valid, mask, draft_probs)
-    rivals, mine = min(padded(size), 8 * RIVALS), MINE // 2  # as a rule, all in one read
+    rivals, mine = min(next_pow2(size), 8 * RIVALS), MINE // 2  # as a rule, all in one read
     launch(_rank, (batch, triton.cdiv(size, mine)), pool.scores, ranks, order, size, mine, rivals)
     launch(
         _assemble,
@@ -149,7 +150,7 @@ def select_tree(pool: Candidates, nodes: int, max_depth: int) -> Tree:
         nodes,
         max_depth,
         MINE,
-        padded(nodes),
+        next_pow2(nodes),
     )
     return tree
 
@@ -159,7 +160,7 @@ def _tree_kv_span(
     mask: tl.tensor, lengths: tl.tensor, ends: tl.tensor, recent: tl.tensor, NODES: tl.constexpr,
     WINDOW: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
+    pdl_sync(PDL)
     at, others = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     length = tl.load(lengths + at // NODES)
     above = tl.load(mask + at * NODES + others, others < NODES, 0).to(tl.int32)
@@ -178,6 +179,6 @@ def tree_kv_span(mask: Tensor, lengths: Tensor, window: int) -> KVSpan:
     recent = lengths.new_empty(batch, nodes, window, dtype=torch.int32)
     launch(
         _tree_kv_span, (batch * nodes,), mask.contiguous(), lengths.contiguous(), ends, recent,
-        nodes, window, padded(nodes), num_warps=min(max(padded(nodes) // 64, 1), 8),
+        nodes, window, next_pow2(nodes), num_warps=min(max(next_pow2(nodes) // 64, 1), 8),
     )  # fmt: skip
     return KVSpan(ends, recent=recent)

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Bundle, Int, as_rows, padded
-from drafthead.kernels.fused.launch import follow, launch
+from drafthead.kernels.fused.common import Int, Struct, as_rows, next_pow2
+from drafthead.kernels.fused.runtime.launch import launch
+from drafthead.kernels.fused.runtime.pdl import pdl_sync
 from drafthead.kernels.structs import Truncation
 
 LARGE = tl.constexpr(1e30)  # stands for infinity, so that every midpoint is a number
@@ -58,10 +59,10 @@ def _lowest_kept(
 
 @triton.jit(do_not_specialize=["nodes"])
 def _truncation_threshold(
-    logits: tl.tensor, out: tl.tensor, stride: Int, nodes: Int, truncation: Bundle,
+    logits: tl.tensor, out: tl.tensor, stride: Int, nodes: Int, truncation: Struct,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
+    pdl_sync(PDL)
     row = tl.program_id(0).to(tl.int64)
     logits += row * stride
     temperature = tl.load(truncation.temperature + row // nodes)
@@ -84,7 +85,10 @@ def _truncation_threshold(
 
 def truncation_threshold(logits: Tensor, truncation: Truncation) -> Tensor:
     rows, (batch, nodes, vocab) = as_rows(logits), logits.shape
-    out, block = rows.new_empty(batch, nodes, 1, dtype=torch.float32), min(padded(vocab, 128), 8192)
+    out, block = (
+        rows.new_empty(batch, nodes, 1, dtype=torch.float32),
+        min(next_pow2(vocab, 128), 8192),
+    )
     launch(
         _truncation_threshold, (len(rows),), rows, out, rows.stride(0), nodes,
         Truncation(*(x.contiguous() for x in truncation)), vocab, block,

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Int, padded
-from drafthead.kernels.fused.launch import follow, launch
+from drafthead.kernels.fused.common import Int, next_pow2
+from drafthead.kernels.fused.runtime.launch import launch
+from drafthead.kernels.fused.runtime.pdl import pdl_sync
 from drafthead.kernels.structs import Text, Tree
 
 
@@ -16,7 +17,7 @@ def _accept_path(
     NODES: tl.constexpr, PATH: tl.constexpr,
     BLOCK: tl.constexpr, BLOCK_PATH: tl.constexpr, SLAB: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
+    pdl_sync(PDL)
     row = tl.program_id(0).to(tl.int64)
     at, node = row * NODES, tl.arange(0, BLOCK)
     real = node < NODES
@@ -48,11 +49,11 @@ def _accept_path(
 def accept_path(tree: Tree, chosen: Tensor, max_depth: int) -> tuple[Tensor, Tensor, Tensor]:
     batch, nodes = chosen.shape
     path, tokens = (chosen.new_empty(batch, max_depth + 1) for _ in range(2))
-    depth, block = chosen.new_empty(batch), padded(nodes)
+    depth, block = chosen.new_empty(batch), next_pow2(nodes)
     launch(
         _accept_path, (batch,),
         *(field.contiguous() for field in tree[:5]), chosen.contiguous(), path, tokens, depth,
-        nodes, max_depth + 1, block, padded(max_depth + 1), min(block, max(4096 // block, 1)),
+        nodes, max_depth + 1, block, next_pow2(max_depth + 1), min(block, max(4096 // block, 1)),
     )  # fmt: skip
     return path, tokens, depth
 
@@ -64,7 +65,7 @@ def _commit_kv(
     PATH: tl.constexpr, SIZE: tl.constexpr, BLOCK_PATH: tl.constexpr, BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
+    pdl_sync(PDL)
     row, plane = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     cache += plane // 2 * layer_stride + plane % 2 * kind_stride + row * row_stride
     cache += tl.program_id(2).to(tl.int64) * head_stride + tl.load(lengths + row) * slot_stride
@@ -81,7 +82,7 @@ def commit_kv(cache: Tensor, lengths: Tensor, path: Tensor) -> None:
     launch(
         _commit_kv, (batch, 2 * layers, heads),
         cache, lengths.contiguous(), path.contiguous(), *cache.stride(),
-        length, size, padded(length), padded(size),
+        length, size, next_pow2(length), next_pow2(size),
     )  # fmt: skip
 
 
@@ -91,7 +92,7 @@ def _append_tokens(
     tokens: tl.tensor, depths: tl.tensor, stops: tl.tensor, slots: Int,
     PATH: tl.constexpr, STOPS: tl.constexpr, BLOCK_PATH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
+    pdl_sync(PDL)
     row, places = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_PATH)
     length, limit, finished = tl.load(lengths + row), tl.load(limits + row), tl.load(done + row)
     new = tl.load(tokens + row * PATH + places, places < PATH, -1)
@@ -116,5 +117,5 @@ def append_tokens(text: Text, tokens: Tensor, depth: Tensor, stops: Tensor) -> N
     launch(
         _append_tokens, (batch,),
         *text, tokens.contiguous(), depth.contiguous(), stops.contiguous(), text.tokens.shape[1],
-        length, len(stops), padded(length), num_warps=1,
+        length, len(stops), next_pow2(length), num_warps=1,
     )  # fmt: skip

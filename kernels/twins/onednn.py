@@ -26,7 +26,7 @@ def _available() -> bool:
     return has_ops and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
-def packed_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """`F.linear` for a weight that will be used again, or None where this cannot serve."""
     suits = x.is_cpu and x.dtype == weight.dtype == torch.float32
     suits = suits and 0 < x.numel() <= MOST_ROWS * x.shape[-1]

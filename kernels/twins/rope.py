@@ -5,7 +5,7 @@ from torch import Tensor
 
 from drafthead.kernels.quantization import Weight
 from drafthead.kernels.structs import Norm
-from drafthead.kernels.twins.linear import linear
+from drafthead.kernels.twins.gemm import linear
 from drafthead.kernels.twins.norm import rms_norm
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from drafthead.kernels.quantization import Weight
 from drafthead.kernels.structs import UNCALIBRATED, Calibration, Noise
-from drafthead.kernels.twins.linear import linear
+from drafthead.kernels.twins.gemm import linear
 
 # SplitMix64's increment and multipliers (Steele, Lea and Flood, 2014), as signed integers.
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
@@ -17,7 +17,7 @@ def _shift(x: Tensor, bits: int) -> Tensor:
     return (x >> bits) & ((1 << (64 - bits)) - 1)  # a logical shift: torch's keeps the sign
 
 
-def draw_bits(state: Tensor, counter: Tensor | int) -> Tensor:
+def splitmix64(state: Tensor, counter: Tensor | int) -> Tensor:
     """Output number `counter` of the SplitMix64 stream that starts at `state`."""
     x = state + (counter + 1) * GOLDEN
     x = (x ^ _shift(x, 30)) * MIX_1
@@ -27,8 +27,8 @@ def draw_bits(state: Tensor, counter: Tensor | int) -> Tensor:
 
 def gumbel(seeds: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
     """[B, N, V] standard Gumbel noise, a pure function of (seed, position, token id)."""
-    streams = draw_bits(draw_bits(seeds, 0)[:, None], positions)
-    bits = _shift(draw_bits(streams[..., None], token_ids), 1) | 1
+    streams = splitmix64(splitmix64(seeds, 0)[:, None], positions)
+    bits = _shift(splitmix64(streams[..., None], token_ids), 1) | 1
     # Large noise comes from u near 0, where floats are dense, so rare tokens keep their chance.
     u = (bits.float() * 2.0**-63).clamp(max=1 - 2.0**-24)
     return -torch.log(-torch.log1p(-u))

@@ -11,8 +11,8 @@ import torch
 
 from drafthead.errors import InputError
 from drafthead.files import read_json_object
-from drafthead.kernels.quantization import LARGEST
-from drafthead.kernels.warmup import warming
+from drafthead.kernels.quantization import QMAX
+from drafthead.kernels.warmup import background_warmup
 from drafthead.memory import naming_memory
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.chat.images import ImageChat, Images, ImageSource
@@ -65,7 +65,7 @@ def load_pretrained(
     device_map: str | None = None,
 ) -> Pretrained:
     """`name` is a folder, a Hub name or a transformers model. See docs/models.md."""
-    if quant not in (None, *LARGEST):
+    if quant not in (None, *QMAX):
         raise InputError(f"quant must be int8, int4 or fp8, not {quant!r}.")
     if device_map not in (None, *DEVICE_MAPS):
         raise InputError(f"device_map must be one of {', '.join(DEVICE_MAPS)}, not {device_map!r}.")
@@ -75,7 +75,7 @@ def load_pretrained(
         return _held(name, dtype, device, tokenizer)
     device = pick_device(device)
     dtype = pick_dtype(dtype, device)
-    with warming(device):
+    with background_warmup(device):
         return _read(name, dtype, device, quant, tokenizer, images, device_map)
 
 

@@ -6,8 +6,7 @@ import warnings
 import torch
 
 from drafthead import Decoder
-from drafthead.kernels.twins import linear
-from drafthead.kernels.twins import onednn as cpu
+from drafthead.kernels.twins import gemm, onednn
 from tests.effort import EFFORT
 from tests.helpers import DEVICE, without_stops
 
@@ -47,10 +46,10 @@ def test_a_cpu_keeps_no_compiled_product_for_each_length_of_a_prompt(tiny, monke
     compiled_rows = set()
 
     def watched(x, *rest):
-        if (out := cpu.packed_product(x, *rest)) is not None:
+        if (out := onednn.packed_linear(x, *rest)) is not None:
             compiled_rows.add(x.numel() // x.shape[-1])
         return out
 
-    monkeypatch.setattr(linear, "packed_product", watched)
+    monkeypatch.setattr(gemm, "packed_linear", watched)
     Decoder(tiny).generate([[5] * 40, [5] * 77, [5] * 300], max_new_tokens=2, batch_size=1)
     assert compiled_rows <= {1}

@@ -75,7 +75,7 @@ def test_a_rehearsal_runs_a_drafters_own_kernel():
 def test_the_warm_up_logs_no_failure_and_leaves_no_thread(monkeypatch, caplog):
     monkeypatch.setattr(warmup, "_warmed", set())
     threads = threading.active_count()
-    with caplog.at_level("DEBUG", warmup.logger.name), warmup.warming(DEVICE):
+    with caplog.at_level("DEBUG", warmup.logger.name), warmup.background_warmup(DEVICE):
         pass
     assert not caplog.records
     assert threading.active_count() == threads

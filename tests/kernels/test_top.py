@@ -109,7 +109,7 @@ def test_broken_logits_still_give_tokens_of_the_vocabulary(value):
 
 def test_the_generator_is_splitmix64():
     first_outputs_from_zero = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
-    drawn = top.draw_bits(torch.tensor(0), torch.arange(3)).tolist()
+    drawn = top.splitmix64(torch.tensor(0), torch.arange(3)).tolist()
     assert [value % 2**64 for value in drawn] == first_outputs_from_zero
 
 

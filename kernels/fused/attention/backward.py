@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Int, dot_precision, padded
+from drafthead.kernels.fused.common import Int, dot_precision, next_pow2
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -124,7 +124,7 @@ def attention_gradients(
     if own is not None:
         own, owned = own.contiguous(), own.shape[2]
         d_own = q.new_empty(batch, nodes, owned, 2, kv_heads, heads // kv_heads, size)
-    block_d = padded(size, 16)
+    block_d = next_pow2(size, 16)
     block = 64 if block_d * q.element_size() <= 256 and q.dtype != torch.float32 else 32
     sizes = (1 / math.sqrt(size), heads, heads // kv_heads, size, block, block_d, dot_precision(q))
     _query_gradients[(batch * heads, triton.cdiv(nodes, block))](

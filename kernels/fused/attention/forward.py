@@ -8,8 +8,8 @@ an order that depends on its position alone, and what a node does not see adds a
 import triton
 import triton.language as tl
 
-from drafthead.kernels.fused.common import Int, sum_of_lanes
-from drafthead.kernels.fused.launch import follow, prefetch, wait
+from drafthead.kernels.fused.common import Int, sum_over_warps
+from drafthead.kernels.fused.runtime.pdl import pdl_sync, pdl_wait, prefetch_l2
 
 
 @triton.jit(do_not_specialize=["nodes", "owned", "end_row", "end_node", "capacity"])
@@ -39,9 +39,9 @@ def attend(
             tl.arange(0, AHEAD), tl.minimum(tl.maximum(guess, 0) + WINDOW, capacity - 1)
         )[:, None]
         lines = tl.arange(0, (BLOCK_D + 63) // 64)[None, :] * 64
-        prefetch(keys + near * k_slot + lines, PDL)
-        prefetch(values + near * v_slot + lines, PDL)
-    wait(PDL)
+        prefetch_l2(keys + near * k_slot + lines, PDL)
+        prefetch_l2(values + near * v_slot + lines, PDL)
+    pdl_wait(PDL)
 
     # With LANES, each warp has a share of every turn and sums of its own, on one more axis.
     ways: tl.constexpr = max(LANES, 1)
@@ -92,7 +92,7 @@ def attend(
     if LANES:
         lane_top, top = top, tl.max(top, 0)
         share = tl.exp2(lane_top - top)
-        acc, total = sum_of_lanes(acc * share), tl.sum(total * share, 0)
+        acc, total = sum_over_warps(acc * share), tl.sum(total * share, 0)
 
     if own is not None:
         wide = tl.load(q + dims, dims < SIZE, 0.0).to(tl.float32)
@@ -119,7 +119,7 @@ def merge_splits(
     SIZE: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sixteen at a time, so that empty splits at the end change no bit."""
-    follow(PDL)
+    pdl_sync(PDL)
     query, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)
     top, total, merged = -1e30, 0.0, tl.zeros([BLOCK_D], tl.float32)
     for start in range(0, splits, 16):

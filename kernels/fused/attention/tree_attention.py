@@ -12,11 +12,11 @@ from drafthead.kernels.fused.attention.forward import attend, merge_splits
 from drafthead.kernels.fused.common import (
     dot_precision,
     needs_grad,
-    padded,
-    shared_memory,
+    next_pow2,
     unit_stride,
 )
-from drafthead.kernels.fused.launch import launch
+from drafthead.kernels.fused.runtime.hardware import shared_memory
+from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.modes import INVARIANT
 from drafthead.kernels.structs import KVSpan
 
@@ -38,9 +38,9 @@ def _tiles(queries: int, sequences: int, tree: bool, most_slots: int) -> Tiles:
     small = INVARIANT or sequences * triton.cdiv(queries, 16) <= (132 if tree else ENOUGH_PROGRAMS)
     slots = min(128, most_slots)
     if small or (queries <= 32 and sequences <= 1024):
-        rows = 16 if small else padded(queries, 16)
+        rows = 16 if small else next_pow2(queries, 16)
         return Tiles(rows, slots, 8 if tree and rows == 16 and slots == 128 else 4, slots >= 64)
-    return Tiles(min(padded(queries, 16), 64), slots if tree else min(slots, 64), 4, False)
+    return Tiles(min(next_pow2(queries, 16), 64), slots if tree else min(slots, 64), 4, False)
 
 
 def _splits(programs: int, slots: int) -> int:
@@ -58,7 +58,7 @@ def _forward(
     (batch, nodes, heads, size), (_, kv_heads, slots, _) = q.shape, keys.shape
     q, keys, values = unit_stride(q), unit_stride(keys), unit_stride(values)
     end, first, recent = visible
-    group, block_d = heads // kv_heads, padded(size, 16)
+    group, block_d = heads // kv_heads, next_pow2(size, 16)
     window = 0 if recent is None else recent.shape[2]
     stage_bytes = 65536 if shared_memory(q.device) > 160 << 10 else 32768  # of keys and values
     most_slots = max(stage_bytes // (2 * block_d * q.element_size()), 32)
@@ -67,7 +67,7 @@ def _forward(
     tiles = _tiles(nodes * group, batch * kv_heads, window > 0, most_slots)
     block_q = queries = tiles.queries
     if window:  # whole nodes, as many as one turn can list for
-        block_q = max(block_q, padded(group))
+        block_q = max(block_q, next_pow2(group))
         queries = group * min(block_q // group, tiles.slots // window)
     grid = (batch * kv_heads, triton.cdiv(nodes * group, queries))
     splits = 1 if training else _splits(math.prod(grid), slots)

@@ -9,16 +9,16 @@ import triton.language as tl
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from drafthead.kernels.fused.common import Bundle, Int, Maybe, as_rows, needs_grad
+from drafthead.kernels.fused.common import Int, OptionalScalar, Struct, as_rows, needs_grad
 from drafthead.kernels.fused.gemm.mainloop import begin, pairs, place, product
 from drafthead.kernels.fused.gemm.operands import prepare
-from drafthead.kernels.fused.launch import launch
 from drafthead.kernels.fused.norm import rms_norm
+from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.swiglu import silu_mul
 from drafthead.kernels.modes import INVARIANT
 from drafthead.kernels.quantization import Quantized, Weight
 from drafthead.kernels.structs import Norm
-from drafthead.kernels.twins import linear as twin
+from drafthead.kernels.twins import gemm as twin
 
 MOST_PREPARED = 256  # rows; a product of more does not take the norm into its kernel
 
@@ -34,7 +34,7 @@ class Ends(NamedTuple):
 
 @triton.jit
 def _tile(
-    o: Bundle, ends: Bundle, tile: Int, rows: Int, ACTIVATION: tl.constexpr, L: tl.constexpr,
+    o: Struct, ends: Struct, tile: Int, rows: Int, ACTIVATION: tl.constexpr, L: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     row, col = place(tile, L)
@@ -67,8 +67,8 @@ def _tile(
 
 @triton.jit(do_not_specialize=["rows", "tiles"])
 def _linear(
-    o: Bundle, ends: Bundle, rows: Int, tiles: Maybe, ACTIVATION: tl.constexpr, L: tl.constexpr,
-    PDL: tl.constexpr,
+    o: Struct, ends: Struct, rows: Int, tiles: OptionalScalar, ACTIVATION: tl.constexpr,
+    L: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `tiles` it is persistent: each program takes its turns among so many."""
     if tiles is None:

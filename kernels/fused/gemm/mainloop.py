@@ -11,10 +11,15 @@ Throughout, `o` is an `Operands` and `L` a `Layout`, both of operands.py.
 import triton
 import triton.language as tl
 
-from drafthead.kernels.fused.common import Bundle, Int, sum_of_lanes
+from drafthead.kernels.fused.common import Int, Struct, sum_over_warps
 from drafthead.kernels.fused.gemm.int4 import GROUP, nibbles
 from drafthead.kernels.fused.gemm.quantized_gemv import by_words, load_words
-from drafthead.kernels.fused.launch import LINE, let_next_start, prefetch, wait
+from drafthead.kernels.fused.runtime.pdl import (
+    CACHE_LINE_BYTES,
+    pdl_launch_dependents,
+    pdl_wait,
+    prefetch_l2,
+)
 
 
 @triton.jit
@@ -44,7 +49,7 @@ def _by_eights(SIZE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _weights(
-    o: Bundle, col: tl.tensor, start: Int, SIZE: tl.constexpr, L: tl.constexpr
+    o: Struct, col: tl.tensor, start: Int, SIZE: tl.constexpr, L: tl.constexpr
 ) -> tl.tensor:
     """[columns, SIZE]. The scale of an int8 or fp8 row is left for the end."""
     at = ((_by_eights(SIZE) if L.path == "matvec" else tl.arange(0, SIZE)) + start)[None, :]
@@ -56,7 +61,7 @@ def _weights(
 
 @triton.jit
 def _inputs(
-    o: Bundle, row: tl.tensor, rows: Int, start: Int, SIZE: tl.constexpr, L: tl.constexpr
+    o: Struct, row: tl.tensor, rows: Int, start: Int, SIZE: tl.constexpr, L: tl.constexpr
 ) -> tl.tensor:
     at = (tl.arange(0, SIZE) + start)[None, :]
     return tl.load(o.x + row * o.x_stride + at, (row < rows) & (at < L.inner), 0.0)
@@ -68,24 +73,24 @@ def _squares(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def begin(o: Bundle, tile: Int, rows: Int, L: tl.constexpr, PDL: tl.constexpr) -> Bundle:
+def begin(o: Struct, tile: Int, rows: Int, L: tl.constexpr, PDL: tl.constexpr) -> Struct:
     """Fetch the first weights while the kernel ahead is still running, then wait for it."""
     if L.early:
-        let_next_start(PDL)
+        pdl_launch_dependents(PDL)
     col, first, second, squares = _columns(tile, L), 0, 0, 0
     if o.bias is not None:
-        prefetch(o.bias + col, PDL)
+        prefetch_l2(o.bias + col, PDL)
     if L.ahead:
-        line: tl.constexpr = LINE * 8 // o.weight.dtype.element_ty.primitive_bitwidth
+        line: tl.constexpr = CACHE_LINE_BYTES * 8 // o.weight.dtype.element_ty.primitive_bitwidth
         at = tl.arange(0, triton.next_power_of_2((L.ahead + line - 1) // line))[None, :] * line
-        prefetch(o.weight + col[:, None] * o.weight_stride + tl.minimum(at, L.ahead - 1), PDL)
+        prefetch_l2(o.weight + col[:, None] * o.weight_stride + tl.minimum(at, L.ahead - 1), PDL)
     if L.path == "matvec" or L.path == "skinny":
         first = _weights(o, col, 0, L.depth, L)
     if L.path == "words":
         first = load_words(o, col, 0, L)
     if L.rest:
         second = _weights(o, col, L.depth, L.rest, L)
-    wait(PDL)
+    pdl_wait(PDL)
     if o.squares is not None:
         row, part = place(tile, L)[0], tl.arange(0, triton.next_power_of_2(L.squares))[None, :]
         squares = tl.load(
@@ -96,8 +101,8 @@ def begin(o: Bundle, tile: Int, rows: Int, L: tl.constexpr, PDL: tl.constexpr) -
 
 @triton.jit
 def _matvec(
-    o: Bundle, held: Bundle, row: tl.tensor, rows: Int, col: tl.tensor, L: tl.constexpr
-) -> Bundle:
+    o: Struct, held: Struct, row: tl.tensor, rows: Int, col: tl.tensor, L: tl.constexpr
+) -> Struct:
     """One row, without the tensor cores."""
     x = _inputs(o, row, rows, 0, L.depth, L).to(tl.float32)
     acc, squares = held[0].to(tl.float32) * x, x * x
@@ -118,7 +123,7 @@ def _dot_by_warps(x: tl.tensor, w: tl.tensor, acc: tl.tensor, L: tl.constexpr) -
 
 
 @triton.jit
-def _skinny(o: Bundle, held: Bundle, row: tl.tensor, rows: Int, L: tl.constexpr) -> Bundle:
+def _skinny(o: Struct, held: Struct, row: tl.tensor, rows: Int, L: tl.constexpr) -> Struct:
     """The whole inner axis at once, with a slice of it for each warp: no loop, and short chains."""
     x = _inputs(o, row, rows, 0, L.depth, L)
     if L.rest:
@@ -128,14 +133,14 @@ def _skinny(o: Bundle, held: Bundle, row: tl.tensor, rows: Int, L: tl.constexpr)
     if L.rest:
         acc = _dot_by_warps(x_rest, held[1], acc, L)
         squares += tl.sum(_squares(x_rest), 1)
-    return sum_of_lanes(acc), squares
+    return sum_over_warps(acc), squares
 
 
 @triton.jit
 def _tiled(
-    o: Bundle, row: tl.tensor, rows: Int, col: tl.tensor, first: Int, COUNT: tl.constexpr,
+    o: Struct, row: tl.tensor, rows: Int, col: tl.tensor, first: Int, COUNT: tl.constexpr,
     L: tl.constexpr,
-) -> Bundle:  # fmt: skip
+) -> Struct:  # fmt: skip
     """A pipelined loop over COUNT of the inner axis.
 
     The sums of squares are the diagonal of `x @ x.T`, which keeps x out of the registers.
@@ -158,14 +163,14 @@ def _tiled(
     if L.swap:
         acc = acc.T
     if L.lanes:
-        acc = sum_of_lanes(acc)
+        acc = sum_over_warps(acc)
     diagonal = tl.arange(0, L.rows)[:, None] == tl.arange(0, L.rows)[None, :]
     return acc, tl.sum(tl.where(diagonal, gram, 0.0), 1)
 
 
 @triton.jit
 def _tiled_int4(
-    o: Bundle, row: tl.tensor, rows: Int, col: tl.tensor, first: Int, COUNT: tl.constexpr,
+    o: Struct, row: tl.tensor, rows: Int, col: tl.tensor, first: Int, COUNT: tl.constexpr,
     L: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The same loop with a product for each group, so that its scale goes on the result."""
@@ -189,7 +194,7 @@ def _tiled_int4(
 
 @triton.jit
 def _sum_of_parts(
-    o: Bundle, row: tl.tensor, rows: Int, col: tl.tensor, L: tl.constexpr
+    o: Struct, row: tl.tensor, rows: Int, col: tl.tensor, L: tl.constexpr
 ) -> tl.tensor:
     inside = (row < rows) & (col < L.width)[None, :]
     acc = tl.load(o.x + row * o.x_stride + col[None, :], inside, 0.0).to(tl.float32)
@@ -199,7 +204,7 @@ def _sum_of_parts(
 
 
 @triton.jit
-def _scaled_and_shifted(o: Bundle, acc: tl.tensor, col: tl.tensor, L: tl.constexpr) -> tl.tensor:
+def _scaled_and_shifted(o: Struct, acc: tl.tensor, col: tl.tensor, L: tl.constexpr) -> tl.tensor:
     if o.scales is not None and not L.int4:
         acc *= tl.load(o.scales + col, col < L.width, 0.0)[None, :]
     if o.bias is not None:
@@ -208,7 +213,7 @@ def _scaled_and_shifted(o: Bundle, acc: tl.tensor, col: tl.tensor, L: tl.constex
 
 
 @triton.jit
-def product(o: Bundle, held: Bundle, tile: Int, rows: Int, L: tl.constexpr) -> tl.tensor:
+def product(o: Struct, held: Struct, tile: Int, rows: Int, L: tl.constexpr) -> tl.tensor:
     """The tile, in fp32."""
     row, own = place(tile, L)
     col = _columns(tile, L)
@@ -235,7 +240,7 @@ def product(o: Bundle, held: Bundle, tile: Int, rows: Int, L: tl.constexpr) -> t
 
 @triton.jit
 def pairs(
-    o: Bundle, held: Bundle, tile: Int, rows: Int, L: tl.constexpr
+    o: Struct, held: Struct, tile: Int, rows: Int, L: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The tile as the first and the second columns of its pairs."""
     if L.path == "parts":
@@ -252,7 +257,7 @@ def pairs(
 
 @triton.jit(do_not_specialize=["rows"])
 def split_product(
-    o: Bundle,
+    o: Struct,
     parts: tl.tensor,
     rows: Int,
     SHARE: tl.constexpr,

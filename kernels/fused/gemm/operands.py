@@ -8,12 +8,13 @@ import torch
 import triton
 from torch import Tensor
 
-from drafthead.kernels.fused.common import as_rows, padded, shared_memory, unit_stride
+from drafthead.kernels.fused.common import as_rows, next_pow2, unit_stride
 from drafthead.kernels.fused.gemm import plans
 from drafthead.kernels.fused.gemm.mainloop import split_product
 from drafthead.kernels.fused.gemm.plans import Job, Plan
-from drafthead.kernels.fused.launch import launch
 from drafthead.kernels.fused.norm import rms_norm
+from drafthead.kernels.fused.runtime.hardware import shared_memory
+from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.quantization import GROUP, Quantized, Weight
 from drafthead.kernels.structs import Norm
 
@@ -35,7 +36,7 @@ class Layout(Plan):
 
     width: int = 0
     inner: int = 0
-    stored: int = 0  # the length of a row of the weight, in which int4 is packed and padded
+    stored: int = 0  # the length of a row of the weight, in which int4 is packed and next_pow2
     half: int = 0  # if not 0, column i goes with column i + half, in blocks of twice that
     rest: int = 0  # on the skinny path, a second piece of the inner axis, after `depth`
     squares: int = 0  # parts in which the norm's sum is given
@@ -57,8 +58,8 @@ def _layout(plan: Plan, job: Job, half: int, squares: int, device: torch.device)
     depth, rest = 2 * GROUP if int4 and plan.path == "tiled" else max(plan.depth, 16), 0
     if plan.path == "skinny":  # two powers of two cover most sizes with little padding
         least = 16 * plan.warps
-        depth = max(padded(inner + 1) // 2, least)
-        rest = padded(inner - depth, least) if inner > depth else 0
+        depth = max(next_pow2(inner + 1) // 2, least)
+        rest = next_pow2(inner - depth, least) if inner > depth else 0
     stored = triton.cdiv(inner, 2 * GROUP) * GROUP if int4 else inner
     stage_bytes = (plan.rows + plan.cols) * depth * (4 if job.exact else 2)
     fitted = replace(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from triton import cdiv
 
-from drafthead.kernels.fused.common import padded
+from drafthead.kernels.fused.common import next_pow2
 from drafthead.kernels.modes import INVARIANT
 
 SMALL = 8_000_000  # weights
@@ -57,7 +57,7 @@ def choose(job: Job) -> Plan:
         ours = job.persistent or INVARIANT
         return Plan("tiled", 16, 32, 32, stages=2, folds=True) if ours else BLAS
     if job.persistent:
-        return Plan("tiled", min(padded(rows, 16), 64), 64, 64, stages=4, swap=rows <= 32)
+        return Plan("tiled", min(next_pow2(rows, 16), 64), 64, 64, stages=4, swap=rows <= 32)
     if job.scored and (job.quantized or rows <= 64):
         plan = _scored(job)
         return replace(plan, warps=8) if job.noisy else plan
@@ -81,7 +81,7 @@ def _matvec(job: Job) -> Plan:
         cols = 8
     elif inner <= 4096:
         depth, warps = (4096, 8) if width >= 16384 else (2048 if width > 4096 else 1024, 4)
-    return Plan("matvec", 1, cols, min(depth, padded(inner, 16)), warps, folds=True, early=True)
+    return Plan("matvec", 1, cols, min(depth, next_pow2(inner, 16)), warps, folds=True, early=True)
 
 
 def _quantized_matvec(job: Job) -> Plan:
@@ -90,7 +90,7 @@ def _quantized_matvec(job: Job) -> Plan:
     path = "words" if kind == "int4" or (kind == "int8" and inner % 8 == 0) else "matvec"
     # The bytes of a row, and those that a warp reads at a time.
     stored, share = (inner // 2, 256) if kind == "int4" else (inner, 512)
-    cols, depth = 8 if kind == "int8" and inner <= 1024 else 4, min(padded(stored, 256), 2048)
+    cols, depth = 8 if kind == "int8" and inner <= 1024 else 4, min(next_pow2(stored, 256), 2048)
     if path == "words" and width * inner > SMALL:
         if width >= 16384:
             depth, share = min(depth, share), 256
@@ -102,7 +102,7 @@ def _quantized_matvec(job: Job) -> Plan:
 
 
 def _scored(job: Job) -> Plan:
-    rows = min(padded(job.rows, 16), 64)
+    rows = min(next_pow2(job.rows, 16), 64)
     if job.quantized and job.inner <= 1024:
         return Plan("tiled", rows, 128, 64, stages=10 if rows == 16 else 5, ahead=1024)
     if job.quantized:
@@ -116,7 +116,7 @@ def _quantized(job: Job) -> Plan:
     """Unpacking takes as long as reading, so a large weight is split until every core has work."""
     rows, width, inner = job[:3]
     int4, wide = job.quantized == "int4", width >= 16384
-    plan, programs = Plan("tiled", min(padded(rows, 16), 64), 64, 128, stages=4, swap=True), 256
+    plan, programs = Plan("tiled", min(next_pow2(rows, 16), 64), 64, 128, stages=4, swap=True), 256
     if width * inner <= SMALL:
         if not int4:
             return _small(rows, width, inner)
@@ -137,7 +137,7 @@ def _quantized(job: Job) -> Plan:
 def _small(rows: int, width: int, inner: int) -> Plan:
     """A kernel starts early only if it fits in shared memory beside the one ahead."""
     if rows <= 32 and inner <= 640 and width >= 3072:
-        return Plan("tiled", padded(rows, 16), 64, 64, 4, 8, ahead=inner, folds=True, swap=True)
+        return Plan("tiled", next_pow2(rows, 16), 64, 64, 4, 8, ahead=inner, folds=True, swap=True)
     if inner <= 2048 and rows <= 64 and rows * width <= 65536 and width * inner <= 2_500_000:
         cols = 32 if inner <= 1024 and cdiv(rows, 16) * width > 768 else 16
         return Plan("skinny", 16, cols, warps=4 if inner <= 640 else 8, folds=True)
@@ -176,5 +176,5 @@ def _large(rows: int, width: int, inner: int) -> Plan:
 
 def for_parts(rows: int, width: int, splits: int) -> Plan:
     few = INVARIANT or rows * width <= 1 << 20
-    cols = min(padded(width, 64), 512 if few else 256)
+    cols = min(next_pow2(width, 64), 512 if few else 256)
     return Plan("parts", 1 if few else 8, cols, splits=splits, early=True)

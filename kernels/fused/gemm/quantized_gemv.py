@@ -8,7 +8,7 @@ instead, once for all the columns. Terms between 2^-52 and 2^52 keep the precisi
 import triton
 import triton.language as tl
 
-from drafthead.kernels.fused.common import Bundle, Int
+from drafthead.kernels.fused.common import Int, Struct
 from drafthead.kernels.fused.gemm.int4 import GROUP
 
 RAISED = tl.constexpr(2.0**75)  # on x
@@ -16,7 +16,7 @@ LEFT = tl.constexpr(2.0**74)  # on the sum, since the least subnormal is 2^-149
 
 
 @triton.jit
-def load_words(o: Bundle, col: tl.tensor, start: Int, L: tl.constexpr) -> Bundle:
+def load_words(o: Struct, col: tl.tensor, start: Int, L: tl.constexpr) -> Struct:
     """`depth` bytes of each column, as words. In int4, two words come with their groups' scales."""
     word = tl.max_contiguous(tl.arange(0, L.depth // 4), 2) + start // 4
     col, scales = col[:, None], 0
@@ -30,7 +30,7 @@ def load_words(o: Bundle, col: tl.tensor, start: Int, L: tl.constexpr) -> Bundle
 
 
 @triton.jit
-def _split(x: tl.tensor) -> Bundle:
+def _split(x: tl.tensor) -> Struct:
     """The even and the odd places of the last axis."""
     return x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
 
@@ -51,15 +51,15 @@ def _dot(words: tl.tensor, x: tl.tensor, BITS: tl.constexpr, LOWEST: tl.constexp
 
 
 @triton.jit
-def _inputs(o: Bundle, row: tl.tensor, rows: Int, at: tl.tensor, L: tl.constexpr) -> tl.tensor:
+def _inputs(o: Struct, row: tl.tensor, rows: Int, at: tl.tensor, L: tl.constexpr) -> tl.tensor:
     at = tl.max_contiguous(at, 8)[None, :]
     return tl.load(o.x + row * o.x_stride + at, (row < rows) & (at < L.inner), 0.0).to(tl.float32)
 
 
 @triton.jit
 def by_words(
-    o: Bundle, held: Bundle, row: tl.tensor, rows: Int, col: tl.tensor, L: tl.constexpr
-) -> Bundle:
+    o: Struct, held: Struct, row: tl.tensor, rows: Int, col: tl.tensor, L: tl.constexpr
+) -> Struct:
     """The product and x's sum of squares. `held` has the first words; each turn loads the next."""
     words, scales = held
     acc = tl.full([L.cols, L.depth // 8], 0, tl.float32)

@@ -10,7 +10,7 @@ from drafthead.kernels.modes import FROZEN_WEIGHTS, INVARIANT
 from drafthead.kernels.quantization import Quantized, Weight
 from drafthead.kernels.structs import Norm
 from drafthead.kernels.twins.norm import rms_norm
-from drafthead.kernels.twins.onednn import packed_product
+from drafthead.kernels.twins.onednn import packed_linear
 from drafthead.kernels.twins.swiglu import silu_mul
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -63,6 +63,6 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
         x = x.to(weight.dtype)
     packed = (
-        packed_product(x, weight, bias) if FROZEN_WEIGHTS and not torch.is_grad_enabled() else None
+        packed_linear(x, weight, bias) if FROZEN_WEIGHTS and not torch.is_grad_enabled() else None
     )
     return F.linear(x, weight, bias) if packed is None else packed

@@ -1,0 +1,1 @@
+"""How the kernels are launched: the GPU's limits, PDL, and parallel compilation."""

@@ -1,0 +1,31 @@
+"""What the GPU offers to a kernel. Triton's interpreter gets an H100's limits."""
+
+from functools import cache
+
+import torch
+import triton
+
+HOPPER_SHARED_MEMORY = 227 << 10
+
+
+def is_compiled() -> bool:
+    """False in the interpreter, which cannot run inline PTX."""
+    return not triton.knobs.runtime.interpret
+
+
+@cache
+def shared_memory(device: torch.device) -> int:
+    """The bytes of shared memory that one program may use."""
+    if not is_compiled():
+        return HOPPER_SHARED_MEMORY
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+
+
+@cache
+def has_fp8(device: torch.device) -> bool:
+    return not is_compiled() or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+@cache
+def has_pdl(device_index: int) -> bool:
+    return torch.cuda.get_device_capability(device_index) >= (9, 0)
