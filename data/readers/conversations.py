@@ -7,30 +7,15 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
 
 from drafthead.data.readers.files import file_digest, file_records, list_files, suffix_of
 from drafthead.data.readers.hub import hub_records, hub_revision, is_hub_name
-from drafthead.data.readers.schemas import Record, category_of, messages_of
+from drafthead.data.readers.records import Conversation, Record, conversation_of
 from drafthead.errors import InputError
 
 log = logging.getLogger(__name__)
 
 FOUND, EMPTY, BROKEN = "conversation", "empty conversation", "broken record"
-
-
-@dataclass(frozen=True)
-class Conversation:
-    """One record of a data set, whatever shape it had there."""
-
-    messages: list[dict[str, Any]]  # as `normalize_messages` gives them
-    category: str | None
-    place: str  # such as "chats.jsonl, line 3"
-    tools: list[dict[str, Any]] | None = None  # each {"type": "function", "function": a schema}
-    chat_template_kwargs: dict[str, Any] | None = None
-    input_ids: list[int] | None = None  # only in a pre-tokenized record, which has no messages
-    loss_mask: list[int] | None = None  # for each of input_ids, 1 if it is learned and 0 if not
 
 
 def read_conversations(
@@ -106,18 +91,18 @@ def _conversations(
     with suppress(GeneratorExit):  # a caller who stops early still hears of what was skipped
         for place, record in records:
             try:
-                messages = messages_of(record, columns)
+                conversation = conversation_of(record, place, columns)
             except InputError as cause:
                 if not skip_broken:
                     raise InputError(f"{place}: {cause}.") from None
                 counts[BROKEN] += 1
                 first_fault = first_fault or f" (the first is {place}: {cause})"
                 continue
-            if any(m["content"].strip() for m in messages if m["role"] != "system"):
-                counts[FOUND] += 1
-                yield Conversation(messages, category_of(record), place)
-            else:
+            if _is_empty(conversation):
                 counts[EMPTY] += 1
+            else:
+                counts[FOUND] += 1
+                yield conversation
 
     kinds = [(counts[kind], kind) for kind in (EMPTY, BROKEN) if counts[kind]]
     skipped = " and ".join(f"{n} {kind}{'s' * (n > 1)}" for n, kind in kinds) + first_fault
@@ -125,3 +110,11 @@ def _conversations(
         raise InputError(f"{name} holds no conversations{', only ' if skipped else ''}{skipped}.")
     if skipped:
         log.warning("%s: skipped %s.", name, skipped)
+
+
+def _is_empty(conversation: Conversation) -> bool:
+    return not any(conversation.loss_mask or ()) and not any(
+        message["content"].strip() or "reasoning_content" in message or "tool_calls" in message
+        for message in conversation.messages
+        if message["role"] != "system"
+    )

@@ -15,7 +15,7 @@ from typing import Any
 from drafthead.data.readers.json_records import json_records
 from drafthead.data.readers.limits import Unpacked
 from drafthead.data.readers.parquet import parquet_records
-from drafthead.data.readers.schemas import Record
+from drafthead.data.readers.records import Record
 from drafthead.data.readers.tables import HEADER_LINES, has_tab_header, table_records
 from drafthead.data.readers.text import PIECE, decode, numbered_lines
 from drafthead.errors import InputError, first_line

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from drafthead.data.readers.files import DATA_SUFFIXES, suffix_of
-from drafthead.data.readers.limits import within_limits
-from drafthead.data.readers.schemas import Record
+from drafthead.data.readers.parquet import arrow_record
+from drafthead.data.readers.records import Record
 from drafthead.errors import InputError, first_line
 
 
@@ -60,7 +60,7 @@ def _rows(rows: Any, label: str) -> Iterator[Record]:
     number = 0
     try:
         for number, row in enumerate(rows, 1):
-            yield f"{label}, row {number}", within_limits(row)
+            yield f"{label}, row {number}", arrow_record(row)
     except Exception as error:
         raise InputError(
             f"{label}, row {number + 1}: the Hub's stream failed ({first_line(error)})."

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 from drafthead.data.readers.limits import MAX_RECORD, TOO_DEEP, TOO_LONG, within_limits
-from drafthead.data.readers.schemas import Record, unwrap
+from drafthead.data.readers.records import Record, unwrap
 from drafthead.data.readers.text import PIECE, numbered_lines
 from drafthead.errors import InputError
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
+from drafthead.data.readers.fields import key_of
 from drafthead.data.readers.limits import MAX_RECORD, TOO_LONG
-from drafthead.data.readers.schemas import KNOWN_KEYS, Record, check_names, key_of
+from drafthead.data.readers.records import KNOWN_KEYS, Record, check_names
 from drafthead.errors import InputError
 
 HEADER_LINES = 50  # how far down the header may stand

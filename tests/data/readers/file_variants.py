@@ -58,7 +58,7 @@ class Way:
         writer.writerow(names)
         for record in records:
             cells = (record.get(name) for name in names)
-            writer.writerow(json.dumps(c) if isinstance(c, list) else c for c in cells)
+            writer.writerow(json.dumps(c) if isinstance(c, list | dict) else c for c in cells)
         return text.getvalue()
 
 

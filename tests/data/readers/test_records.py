@@ -1,9 +1,13 @@
 """Each shape of record gives its messages, or the cause of its refusal."""
 
+import json
+
 import pytest
 
-from drafthead.data.readers.schemas import messages_of
+from drafthead.data.readers.conversations import read_conversations
+from drafthead.data.readers.records import conversation_of
 from drafthead.errors import InputError
+from tests.data.readers.file_variants import FORMATS, Way
 
 Q, A, S = ("user", "Q"), ("assistant", "A"), ("system", "S")
 USER, ASSISTANT = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
@@ -45,7 +49,7 @@ SHAPES = {
 
 
 def pairs(record, columns=()):
-    return [(m["role"], m["content"]) for m in messages_of(record, columns)]
+    return [(m["role"], m["content"]) for m in conversation_of(record, "", columns).messages]
 
 
 @pytest.mark.parametrize(("record", "expected"), SHAPES.values(), ids=SHAPES)
@@ -79,9 +83,79 @@ def test_columns_override_the_known_names():
         ({"turns": "['Q', ..., 'Q']"}, "is not text"),
         ({"turns": "[" * 101 + "]" * 101}, "limit of 100 levels"),
         ({"turns": "[" * 100_000}, "limit of 100 levels"),
+        ({"prompt": "Q", "tools": [{"description": "x"}]}, 'the tool .* has no "name"'),
+        ({"prompt": "Q", "tools": '[{"name": "cut'}, "'tools' is not valid JSON"),
+        ({"prompt": "Q", "chat_template_kwargs": "off"}, "must be an object"),
         (7, "not 7"),
     ],
 )
 def test_a_broken_or_ambiguous_record_gives_the_cause(record, cause):
     with pytest.raises(InputError, match=cause):
         pairs(record)
+
+
+def tool(name, argument):
+    parameters = {"type": "object", "properties": {argument: {"type": "string"}}}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def call(name, argument):
+    return {"type": "function", "function": {"name": name, "arguments": {argument: "x"}}}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_tools_calls_and_switches_come_back_from_every_format(tmp_path, format):
+    """Parquet pads each row with the other's keys."""
+    records = [
+        {
+            "messages": [USER, ASSISTANT | {"tool_calls": [call(name, argument)]}],
+            "tools": [tool(name, argument)],
+            "chat_template_kwargs": {argument: False},
+        }
+        for name, argument in (("tides", "port"), ("say", "text"))
+    ]
+    way = Way(format)
+    (path := tmp_path / way.name).write_bytes(way.saved(records))
+    found = [{key: getattr(c, key) for key in records[0]} for c in read_conversations(path)]
+    assert found == records
+
+
+@pytest.mark.parametrize("key", ["tools", "Functions"])
+def test_tools_are_read_beside_named_columns_too(key):
+    record = {"left": "Q", key: json.dumps([tool("tides", "port")["function"]])}
+    assert conversation_of(record, "", ["left"]).tools == [tool("tides", "port")]
+
+
+@pytest.mark.parametrize("tools", ["hammer, saw", ["hammer"], "[]", "", None, float("nan"), 3])
+def test_a_tools_column_without_schemas_is_ignored(tools):
+    assert conversation_of({"prompt": "Q", "tools": tools}, "", []).tools is None
+
+
+def test_a_null_in_json_arguments_is_kept():
+    calls = [{"name": "tides", "arguments": {"port": None}}]
+    answer = conversation_of({"prompt": "Q", "tool_calls": calls}, "", []).messages[-1]
+    assert answer["tool_calls"][0]["function"] == calls[0]
+
+
+def test_xlams_answers_are_tool_calls():
+    calls, tools = [call("tides", "port")], [tool("tides", "port")]
+    record = {"query": "Q", "answers": json.dumps(calls), "tools": json.dumps(tools)}
+    assert conversation_of(record, "", []).messages == [
+        USER,
+        {"role": "assistant", "content": "", "tool_calls": calls},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "more"), [("R", {"reasoning_content": "R"}), ("on", {}), (True, {}), ("", {})]
+)
+def test_a_reasoning_column_is_the_answers_unless_it_names_a_mode(reasoning, more):
+    record = {"question": "Q", "reasoning": reasoning, "answer": "A"}
+    assert conversation_of(record, "", []).messages == [USER, ASSISTANT | more]
+
+
+def test_reasoning_effort_is_a_switch_and_chat_template_kwargs_win():
+    record = {"prompt": "Q", "reasoning_effort": "low"}
+    assert conversation_of(record, "", []).chat_template_kwargs == {"reasoning_effort": "low"}
+    record["chat_template_kwargs"] = "{'reasoning_effort': 'high'}"
+    assert conversation_of(record, "", []).chat_template_kwargs == {"reasoning_effort": "high"}
