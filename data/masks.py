@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from drafthead.errors import InputError
-from drafthead.models.chat.template import ASKED, MARK, Messages, message
+from drafthead.models.chat.template import PLACEHOLDER, QUESTION, Messages, message
 from drafthead.models.chat.tokenizer import Chat
 
 # How the prompt of a reasoning model ends: "<think>" begins the reasoning, "</think>" rules it out.
@@ -21,11 +21,13 @@ class Answers:
     """Encodes answers as one model writes them."""
 
     def __init__(self, chat: Chat) -> None:
-        self.chat, self._opened = chat, chat.render(ASKED)
+        self.chat, self._opened = chat, chat.render(QUESTION)
         self._tag = REASONING_TAG.search(self._opened)
-        self._closing = self._closed(ASKED, MARK).partition(MARK)[2]
-        self._trims = f" {MARK} " not in self._closed(ASKED, f" {MARK} ")
-        self._lead = (self._written(ASKED, self._opened, MARK) or "").partition(MARK)[0]
+        self._closing = self._closed(QUESTION, PLACEHOLDER).partition(PLACEHOLDER)[2]
+        self._trims = f" {PLACEHOLDER} " not in self._closed(QUESTION, f" {PLACEHOLDER} ")
+        self._lead = (self._written(QUESTION, self._opened, PLACEHOLDER) or "").partition(
+            PLACEHOLDER
+        )[0]
         self.ending = self._ending()
 
     def encode(self, history: Messages, opened: str, content: str) -> list[int]:
@@ -50,7 +52,7 @@ class Answers:
         """With what the template puts before an answer, but with nothing that it would take out."""
         # A template that rewrites the history, once it is answered, is given a plain one.
         text = self._written(history, opened, content) or self._written(
-            ASKED, self._opened, content
+            QUESTION, self._opened, content
         )
         if text and "".join(content.split()) in "".join(text.split()):
             return text
@@ -72,12 +74,14 @@ class Answers:
         """What follows an answer's text, up to the stop token."""
         chat = self.chat
         # Some models stop by opening the user's turn.
-        onward = self._closed(ASKED, MARK, [message("user", MARK)]).partition(MARK)[2]
-        for text in (self._closing, onward.partition(MARK)[0]):
-            ids = chat.encode_after(MARK, text)
+        onward = self._closed(QUESTION, PLACEHOLDER, [message("user", PLACEHOLDER)]).partition(
+            PLACEHOLDER
+        )[2]
+        for text in (self._closing, onward.partition(PLACEHOLDER)[0]):
+            ids = chat.encode_after(PLACEHOLDER, text)
             if (stop := first_stop(ids, chat.stop_ids)) is not None:
                 return ids[: stop + 1]
-        ids = chat.encode_after(MARK, self._closing)
+        ids = chat.encode_after(PLACEHOLDER, self._closing)
         # The end of the turn is no stop token here. After it, the template may open another.
         end = first_stop(ids, list(chat.tokenizer.added_tokens_decoder))
         return [*(ids if end is None else ids[: end + 1]), *chat.stop_ids[:1]]

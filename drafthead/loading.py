@@ -68,10 +68,11 @@ class Decoder(TreeDecoder):
         tokenizer: Any = None,
         images: ImageSource | None = None,
         device_map: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Self:
         """Load the base model `name`, a folder, a Hub name or a transformers model.
 
-        With no head, decoding is plain. The last four options are in docs/models.md.
+        With no head, decoding is plain. The last five options are in docs/models.md.
         `lookup` also drafts what followed earlier occurrences of the latest tokens.
         `allow_other_base` lets a head run on other weights of the same sizes, such as a fine-tune.
         With `invariant`, the output is the same for any head, tree and batch in half precision too.
@@ -80,5 +81,6 @@ class Decoder(TreeDecoder):
         if isinstance(head, str | os.PathLike):
             head = load_head(head)
         options: Any = {"quant": quant, "tokenizer": tokenizer, "device_map": device_map}
+        options["chat_template_kwargs"] = chat_template_kwargs
         base = load_pretrained(name, dtype, device, images=images, **options)
         return cls(base, head, tree, allow_other_base, lookup, invariant)

@@ -12,7 +12,7 @@ from typing import Any
 
 from drafthead.data.distill.generator import TextGenerator
 from drafthead.errors import InputError, require_number
-from drafthead.models.chat.template import MARK, Messages, message
+from drafthead.models.chat.template import PLACEHOLDER, Messages, message
 
 OPENERS: dict[str, Any] = json.loads(files(__package__).joinpath("openers.json").read_bytes())
 STEERED = ("writing", "knowledge", "code", "math")
@@ -63,7 +63,10 @@ class Asker:
 
     def _finish(self, histories: Sequence[Messages], openings: Sequence[str]) -> list[str]:
         """The user's message that starts with each opening."""
-        before = [self.chat.render([*h, message("user", MARK)]).split(MARK)[0] for h in histories]
+        before = [
+            self.chat.render([*h, message("user", PLACEHOLDER)]).split(PLACEHOLDER)[0]
+            for h in histories
+        ]
         return self._continue(before, openings, self.prompt_tokens, 1.0, "Writing prompts")
 
     def _continue(

@@ -33,7 +33,7 @@ _STARTED = f"{datetime.now():%Y%m%d-%H%M%S}"
 OUTPUTS = Path("outputs")
 LATEST = OUTPUTS / "latest_head.txt"
 COMMON_KEYS = ("device", "seed", "output_dir", "model", "tree")
-MODEL_OPTIONS = ("quant", "tokenizer", "images", "device_map")
+MODEL_OPTIONS = ("quant", "tokenizer", "images", "device_map", "chat_template_kwargs")
 PATH_KEYS = (
     "head",
     "init_head",

@@ -63,6 +63,7 @@ def _corpus(
     name = model["name"] and str(model["name"])
     if not data.is_generated:
         chat, context_length = load_chat(name, model["tokenizer"], model["images"])
+        chat = chat.with_options(chat_template_kwargs=model.get("chat_template_kwargs"))
         return kept_corpus(chat, context_length, data, tally), chat
     if data.path is None:
         count, advice = data.conversations, "data.conversations=N asks for fewer"

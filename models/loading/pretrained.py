@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,9 @@ class Pretrained:
     folder: Path | None  # a model object may have none
     repetition_penalty: float  # the generation config's
 
+    def with_template_kwargs(self, kwargs: Mapping[str, Any] | None) -> "Pretrained":
+        return replace(self, chat=self.chat.with_options(chat_template_kwargs=kwargs))
+
 
 @naming_memory("loading")
 def load_pretrained(
@@ -63,6 +66,7 @@ def load_pretrained(
     tokenizer: Any = None,
     images: ImageSource | None = None,
     device_map: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Pretrained:
     """`name` is a folder, a Hub name or a transformers model. See docs/models.md."""
     if quant not in (None, *QMAX):
@@ -72,11 +76,12 @@ def load_pretrained(
     if isinstance(name, torch.nn.Module):
         if quant or device_map or images is not None:
             raise InputError("quant, device_map and images need a checkpoint, not a model object.")
-        return _held(name, dtype, device, tokenizer)
+        return _held(name, dtype, device, tokenizer).with_template_kwargs(chat_template_kwargs)
     device = pick_device(device)
     dtype = pick_dtype(dtype, device)
     with background_warmup(device):
-        return _read(name, dtype, device, quant, tokenizer, images, device_map)
+        base = _read(name, dtype, device, quant, tokenizer, images, device_map)
+    return base.with_template_kwargs(chat_template_kwargs)
 
 
 def _read(

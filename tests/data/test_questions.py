@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 from drafthead import InputError
 from drafthead.data.distill.generator import TextGenerator
 from drafthead.data.distill.questions import KINDS, OPENERS, STEERED, Asker, check_mix
-from drafthead.models.chat.template import MARK
+from drafthead.models.chat.template import PLACEHOLDER
 from drafthead.models.chat.tokenizer import Chat
 from tests.helpers import chat_of, composed
 
@@ -27,7 +27,7 @@ def test_every_kind_gives_distinct_prompts(tiny, kind):
     texts = [messages[0]["content"] for messages in conversations]
     assert conversations == [chat_of(text) for text in texts]
     assert 4 <= len(set(texts)) == len(texts) <= 8
-    assert all(text.strip() and "{" not in text and MARK not in text for text in texts)
+    assert all(text.strip() and "{" not in text and PLACEHOLDER not in text for text in texts)
     if kind in STEERED:
         assert all(text.startswith(tuple(o.strip() for o in OPENERS[kind])) for text in texts)
 
