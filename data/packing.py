@@ -22,7 +22,7 @@ class Packed(NamedTuple):
     starts: Tensor  # [1, A]
     remaining: Tensor  # [1, A]: answer tokens after the root; 0 for padding
 
-    def after(self, offset: int) -> Tensor:
+    def after(self, offset: int | Tensor) -> Tensor:
         """[1, A]: the slots `offset` past the starts. Beyond `remaining` they mean nothing."""
         return (self.starts + offset).clamp(max=self.tokens.shape[1] - 1)
 

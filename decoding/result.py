@@ -21,6 +21,7 @@ class Step:
     tokens: list[int] = field(repr=False)  # each node's
     labels: list[str] = field(repr=False)  # those tokens as text
     parents: list[int] = field(repr=False)
+    draft_probs: list[float] | None = field(repr=False)  # given the parent; 1 for the root
 
     def _repr_html_(self) -> str:
         return drawing.tree(self.labels, self.parents, self.accepted)
@@ -100,8 +101,8 @@ def _steps(
     detokenizer.piece(ids[:1], last=False)
     drafted = {token for tree in trees for token in tree.tokens}
     labels = {token: chat.tokenizer.decode([token]) for token in drafted}
-    for run, (tokens, parents, path) in zip(runs, trees, strict=True):
+    for run, (tokens, parents, path, probs) in zip(runs, trees, strict=True):
         length += run
         text = detokenizer.piece(ids[:length], last=length == len(ids))
         # A stop token or the limit may end the answer before the path ends.
-        yield Step(text, path[1 : run + 1], tokens, [labels[t] for t in tokens], parents)
+        yield Step(text, path[1 : run + 1], tokens, [labels[t] for t in tokens], parents, probs)

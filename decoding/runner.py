@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drafthead.decoding.expansion import Roots
 from drafthead.decoding.sampling import Sampling, choose
 from drafthead.decoding.trees import TreeBuilder, root_only
-from drafthead.drafters.base import Drafter, reorder
+from drafthead.drafters.base import Drafter, call_begin
+from drafthead.drafters.search import Roots, reorder
 from drafthead.kernels import ops
 from drafthead.kernels.modes import FROZEN_WEIGHTS, INVARIANT
 from drafthead.kernels.structs import History, Noise, Text, Tree
@@ -146,9 +146,8 @@ class Runner:
         if self.head and (unread := batch.unread):
             if unread.cache:
                 unread.cache.lengths.zero_()
-                self.head.begin(
-                    features, self.model.embed(text.tokens[:, 1:]), positions, unread.cache
-                )
+                ids = tokens, text.tokens[:, 1:], positions
+                call_begin(self.head, self.model.embed, features, *ids, unread.cache)
             unread.features[:, :1] = last_features
             unread.next_tokens[:, :1] = first
             torch.add(last, self._places, out=unread.positions)
@@ -182,9 +181,11 @@ class Runner:
         history = History(batch.text.tokens, torch.zeros_like(at), at) if self.tree.lookup else None
         roots = Roots(tokens, history=history)
         if self.head and unread:
-            state, context = self.head.begin(
-                unread.features, embed(unread.next_tokens), unread.positions, unread.cache
+            own = (
+                batch.text.tokens.gather(1, unread.positions) if self.head.uses_token_ids else None
             )
+            ids = own, unread.next_tokens, unread.positions
+            state, context = call_begin(self.head, embed, unread.features, *ids, unread.cache)
             state = reorder(state, unread.last[:, None])
             roots = Roots(tokens, state, context, _noise(batch, at, sampling), history)
         return self.tree.build(self.head, embed, roots)

@@ -16,6 +16,7 @@ class Verified(NamedTuple):
     tokens: list[int]
     parents: list[int]
     path: list[int]  # from the root on
+    draft_probs: list[float] | None
 
 
 class Tracer:
@@ -33,6 +34,7 @@ class Tracer:
     def _note(self, tree: Tree, paths: Tensor, depths: Tensor) -> None:
         fields = (self.batch.text.done, tree.tokens, tree.parents, tree.valid, paths, depths)
         rows = zip(*(field.tolist() for field in fields), strict=True)
+        probs = None if tree.draft_probs is None else tree.draft_probs.tolist()
         for row, (done, tokens, parents, valid, path, depth) in enumerate(rows):
             if done:
                 continue
@@ -43,5 +45,6 @@ class Tracer:
                     [tokens[slot] for slot in used],
                     [node[parents[slot]] for slot in used],
                     [node[slot] for slot in path[: depth + 1]],
+                    probs and [probs[row][slot] for slot in used],
                 )
             )

@@ -3,21 +3,21 @@
 import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from drafthead.drafters.calibration import UNCALIBRATED, Confidence
+from drafthead.drafters.search import BeamSearch, Embed, Roots, State
+from drafthead.drafters.storage.publishing import push, save_into
+from drafthead.drafters.storage.saving import register_kind
 from drafthead.errors import require_count
 from drafthead.kernels import ops
 from drafthead.kernels.quantization import Quantized, Weight, quantize
+from drafthead.kernels.structs import UNCALIBRATED, Calibration
 from drafthead.models.base import BaseModel, ModelSpec
-from drafthead.models.cache import MAX_DEPTH, KVCache
-
-State = tuple[Tensor, ...]  # each [B, N, ...]: callers reorder the node axis, and know no more
+from drafthead.models.cache import KVCache
 
 
 class Sample(NamedTuple):
@@ -36,15 +36,25 @@ class Drafter(nn.Module, ABC):
     """
 
     layers: Sequence[int] = ()  # base layers whose inputs it reads, besides the final states
+    # If true, `begin` also gets the keywords `tokens` and `next_tokens`, and `step` gets `tokens`.
+    uses_token_ids = False
     max_depth: int | None = None
     usual_depth = 5  # of a default tree: about where one more depth stops paying for itself
-    calibration: Sequence[Confidence] = (UNCALIBRATED,)  # by depth; training fits it
+    calibration: Sequence[Calibration] = (UNCALIBRATED,)  # by depth; training fits it
     tuned: Sequence[Any] = ()  # the trees that `drafthead tune` stored beside it
     is_frozen = False
     frozen_bias: Tensor | None = None  # of the logits; only `freeze` may set one
-    _rounded: Mapping[int, Quantized] = {}  # by depth; see `drafting_output`
+    _int8_outputs: dict[Tensor, Quantized] | None = None  # see `drafting_output`
     token_ids: Tensor | None  # the draft vocabulary: the token that each output row stands for
     _history: Mapping[str, Any] | None = None  # what its config.json says of its training
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        calls_step = cls.propose_candidates is Drafter.propose_candidates
+        calls_step |= cls.unroll_for_training is Drafter.unroll_for_training
+        if cls.step is Drafter.step and not calls_step:
+            cls.step = None  # type: ignore[assignment, method-assign]  # and so not abstract
+        register_kind(cls)
 
     def __init__(self, base: ModelSpec, **options: Any):
         super().__init__()
@@ -73,14 +83,34 @@ class Drafter(nn.Module, ABC):
     def step(
         self, state: State, embeddings: Tensor, depth: int, context: Any
     ) -> tuple[State, Tensor]:
-        """Read the tokens [B, N, H] of nodes at `depth`: new states, and the vectors to project.
+        """From the embeddings [B, N, H] of nodes at `depth`: new states, and vectors to project.
 
-        Return a part of the state that does not change as it is, and it is not copied.
+        A part of the state that is returned unchanged is not copied. A drafter that overrides both
+        `propose_candidates` and `unroll_for_training` needs no `step`.
         """
 
     @abstractmethod
     def output(self, depth: int) -> Tensor:
         """The matrix that turns the vectors of nodes at `depth` into their children's logits."""
+
+    def propose_candidates(self, embed: Embed, roots: Roots, search: BeamSearch) -> None:
+        """Decoding: call `search.extend` once for each of `search.depth` depths."""
+        state = roots.state
+        for depth in range(search.depth):
+            if depth:
+                state = search.reorder(state)
+            state, vectors = call_step(self, embed, state, search.tokens, depth, roots.context)
+            search.extend(*search.top_tokens(vectors))
+
+    def unroll_for_training(self, embed: Embed, roots: Roots, tokens: Tensor) -> Iterator[Tensor]:
+        """Training: for each depth d, the vectors [B, R, E] that predict the token after d.
+
+        `tokens` [B, R, depth] holds each root, then the true tokens that follow it.
+        """
+        state = roots.state
+        for depth, true_tokens in enumerate(tokens.unbind(2)):
+            state, vectors = call_step(self, embed, state, true_tokens, depth, roots.context)
+            yield vectors
 
     def new_cache(self, batch: int, slots: int) -> KVCache | None:
         """Room for the verified text, if this drafter attends to it."""
@@ -96,8 +126,6 @@ class Drafter(nn.Module, ABC):
         self, folder: str | os.PathLike[str], *, dtype: str | torch.dtype = "float32"
     ) -> None:
         """Write its config, weights and tuned trees, for `load_head`. Other files there stay."""
-        from drafthead.drafters.storage.publishing import save_into
-
         save_into(self, folder, dtype)
 
     def push_to_hub(
@@ -113,8 +141,6 @@ class Drafter(nn.Module, ABC):
 
         `base_model` is the base model's Hub name, for a head that was trained on a local folder.
         """
-        from drafthead.drafters.storage.publishing import push
-
         return push(self, repo_id, base_model, dtype, private, token)
 
     # The rest is not public.
@@ -134,30 +160,44 @@ class Drafter(nn.Module, ABC):
             head.freeze()
             head.is_frozen = True
         on_kernels = model.device.type == "cuda" and ops.uses_triton(model.device)
-        head._rounded = _in_int8(head) if on_kernels and model.dtype != torch.float32 else {}
+        head._int8_outputs = {} if on_kernels and model.dtype != torch.float32 else None
         return head
 
     def drafting_output(self, depth: int) -> Weight:
-        """`output` is most of what a depth reads, so the kernels read a half one in int8."""
-        return self._rounded.get(depth) or self.output(depth)
+        """`output` is most of what a depth reads, so the kernels read a half-precision one in int8.
 
-    def confidence(self, depth: int) -> Confidence:
-        return self.calibration[min(depth, len(self.calibration) - 1)]
-
-
-def _in_int8(head: Drafter) -> dict[int, Quantized]:
-    """By depth, with one copy of each matrix, and none of one that the head works out anew."""
-    held = [*head.parameters(), *head.buffers(), *vars(head).values()]
-    outputs = {}
-    with suppress(Exception):  # an outside head may have fewer matrices, and name no max_depth
-        for depth in range(head.max_depth or MAX_DEPTH):
-            matrix = head.output(depth)
-            if any(matrix is x for x in held):
-                outputs[depth] = matrix
-    rounded = {m: quantize(m.nan_to_num(0, 0, 0), "int8") for m in set(outputs.values())}
-    return {depth: rounded[matrix] for depth, matrix in outputs.items()}
+        It is quantized on first use, once for each matrix, unless the head computes it anew.
+        """
+        matrix, quantized = self.output(depth), self._int8_outputs
+        if quantized is None:
+            return matrix
+        stored = (*self.parameters(), *self.buffers(), *vars(self).values())
+        if matrix not in quantized and any(matrix is x for x in stored):
+            quantized[matrix] = quantize(matrix.nan_to_num(0, 0, 0), "int8")
+        return quantized.get(matrix, matrix)
 
 
-def reorder(state: State, nodes: Tensor) -> State:
-    """The states of the nodes [B, M]."""
-    return ops.gather_nodes(state, nodes) if state else state
+def call_begin(
+    head: Drafter,
+    embed: Embed,
+    features: Tensor,
+    tokens: Tensor | None,  # needed only by a head that uses token ids
+    next_tokens: Tensor,
+    positions: Tensor,
+    cache: KVCache | None = None,
+) -> tuple[State, Any]:
+    ids = _token_ids(head, tokens=tokens, next_tokens=next_tokens)
+    return head.begin(features, embed(next_tokens), positions, cache, **ids)
+
+
+def call_step(
+    head: Drafter, embed: Embed, state: State, tokens: Tensor, depth: int, context: Any
+) -> tuple[State, Tensor]:
+    return head.step(state, embed(tokens), depth, context, **_token_ids(head, tokens=tokens))
+
+
+def _token_ids(head: Drafter, **ids: Any) -> dict[str, Tensor]:
+    """The keywords for a head that asks for them. An image's id, past the vocabulary, becomes 0."""
+    if not head.uses_token_ids:
+        return {}
+    return {name: x.where(x < head.base.vocab_size, 0) for name, x in ids.items()}

@@ -3,7 +3,7 @@
 With g[t] a linear map of those layers at position t, and e the latest token's embedding:
 
     a ← g[t]
-    at each depth:  q, k, v ← linear([norm(e), norm(a)]), rotated to position t + depth
+    at each depth:  q, k, v ← linear([norm(e), norm(a)]), with RoPE at position t + depth
                     a ← a + attention(q; the text up to t, this node's ancestors, and itself)
                     a ← a + swiglu(norm(a))
                     logits ← output·norm(a)
@@ -18,19 +18,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.drafters.base import Drafter, Sample, State
+from drafthead.drafters.base import Drafter, Sample
 from drafthead.drafters.layers import (
     Context,
     Linear,
     RMSNorm,
     Standardize,
     SwiGLU,
+    attention,
+    causal_span,
     feature_layers,
-    remember,
+    store_kv,
 )
+from drafthead.drafters.search import State
 from drafthead.errors import InputError, require_count, require_flag, require_number
 from drafthead.kernels import ops
-from drafthead.kernels.structs import KVSpan
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.cache import KVCache
 
@@ -101,7 +103,7 @@ class Eagle3(Drafter):
             g = F.rms_norm(g, g.shape[-1:], eps=self.norm.eps).flatten(-2)
         g = self.fc(self.scale_features(g))
         _, keys, values = self._project(g, next_embeddings, positions, 0)
-        context, span = remember(keys, values, positions, cache)
+        context, span = store_kv(keys, values, positions, cache), causal_span(positions, cache)
         ancestors = g.new_empty(*g.shape[:2], 0, self.head_size)
         return (g, ancestors, positions, *span), context
 
@@ -114,10 +116,10 @@ class Eagle3(Drafter):
         if depth > 0:  # at depth 0, k and v are the text's last entry
             ancestors = torch.cat([ancestors, k, v], dim=2)
             own = ancestors.unflatten(2, (depth, 2, self.kv_heads))
-        seen = ops.tree_attention(q, *context, KVSpan(end, first), own)
+        attended = attention(q, context, (end, first), own)
         if self.options["norm_before_residual"]:
             a = self.hidden_norm(a)
-        a = self.mlp(self.attention_out(seen.flatten(2), residual=a), self.mlp_norm)
+        a = self.mlp(self.attention_out(attended.flatten(2), residual=a), self.mlp_norm)
         normed = self.norm(a)
         a = normed if self.options["norm_output"] else a
         return (a, ancestors, positions, end, first), normed

@@ -1,11 +1,12 @@
 """Parts that several drafters are made of."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from drafthead.drafters.base import State
+from drafthead.drafters.search import State
 from drafthead.errors import InputError, require_count
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Affine, KVSpan, Norm
@@ -15,7 +16,7 @@ from drafthead.models.base import ModelSpec
 from drafthead.models.cache import KVCache
 
 # A head attends this far back. It seldom trains on longer texts, and would be lost in them.
-REACH = 2048
+WINDOW = 2048
 Context = tuple[Tensor, Tensor]  # keys and values of the verified text, each [B, KV heads, S, D]
 
 
@@ -23,9 +24,9 @@ class Linear(nn.Linear):
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias)
 
-    def forward(self, x: Tensor, **around: Any) -> Tensor:  # type: ignore[override]
-        """`norm`, `activation` and `residual`, as in `ops.linear`, cost no launch of their own."""
-        return ops.linear(x, self.weight, self.bias, **around)
+    def forward(self, x: Tensor, **fused: Any) -> Tensor:  # type: ignore[override]
+        """`norm`, `activation` and `residual`, as in `ops.linear`, are fused into the GEMM."""
+        return ops.linear(x, self.weight, self.bias, **fused)
 
 
 class RMSNorm(nn.Module):
@@ -101,16 +102,29 @@ def feature_layers(base: ModelSpec, given: list[int] | None, from_top: int) -> l
     return given
 
 
-def remember(
-    keys: Tensor, values: Tensor, positions: Tensor, cache: KVCache | None
-) -> tuple[Context, State]:
-    """Add keys and values [B, T, KV heads, D] of verified positions to what can be attended to.
-
-    Returns the context, and for each position the (end, first) of the entries that it sees.
-    """
+def store_kv(
+    keys: Tensor, values: Tensor, positions: Tensor, cache: KVCache | None, layer: int = 0
+) -> Context:
+    """Add keys and values [B, T, KV heads, D] of verified positions, and return all the text's."""
     if cache is None:
-        end, first, _ = KVSpan.causal(positions)
-        context = keys.transpose(1, 2), values.transpose(1, 2)
-        return context, (end, (end - REACH).maximum(first))  # type: ignore[arg-type]
-    ops.write_kv(keys, values, positions, cache.data[0])
-    return (cache.data[0, 0], cache.data[0, 1]), ops.window_span(positions, REACH)
+        return keys.transpose(1, 2), values.transpose(1, 2)
+    ops.write_kv(keys, values, positions, cache.data[layer])
+    return cache.data[layer, 0], cache.data[layer, 1]
+
+
+def causal_span(positions: Tensor, cache: KVCache | None, window: int = WINDOW) -> State:
+    """Two parts of a state: each position attends to the last `window` of its text, with itself."""
+    if cache is not None:
+        return ops.window_span(positions, window)
+    end, first, _ = KVSpan.causal(positions)
+    return end, (end - window).maximum(first)  # type: ignore[arg-type]
+
+
+def attention(
+    q: Tensor, context: Context, span: Sequence[Tensor], own: Tensor | None = None
+) -> Tensor:
+    """Queries [B, N, heads, D] over the text, within their `causal_span`: [B, N, heads, D].
+
+    `own` [B, N, M, 2, KV heads, D] gives each query M more keys and values, such as its ancestors'.
+    """
+    return ops.tree_attention(q, *context, KVSpan(*span), own)

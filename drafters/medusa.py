@@ -9,7 +9,8 @@ No head sees the drafted tokens, so every node of a depth has the same children.
 
 from torch import Tensor, nn
 
-from drafthead.drafters.base import Drafter, Sample, State
+from drafthead.drafters.base import Drafter, Sample
+from drafthead.drafters.search import State
 from drafthead.errors import require_count
 from drafthead.kernels import ops
 from drafthead.models.base import BaseModel, ModelSpec

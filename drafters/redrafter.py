@@ -12,7 +12,8 @@ With h the base model's final hidden state before the root, and e the latest tok
 import torch
 from torch import Tensor, nn
 
-from drafthead.drafters.base import Drafter, Sample, State
+from drafthead.drafters.base import Drafter, Sample
+from drafthead.drafters.search import State
 from drafthead.errors import require_count, require_flag
 from drafthead.kernels import ops
 from drafthead.models.base import BaseModel, ModelSpec

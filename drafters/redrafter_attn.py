@@ -11,26 +11,28 @@ With f[t] a linear map of several base layers at position t, and e the latest to
                     s ← norm(x)
                     logits ← output·linear(s)
 
-Nodes do not attend to each other, and all of them ask from position t. So a node's state is one
+Nodes do not attend to each other, and all of them query from position t. So a node's state is one
 vector, however deep it lies, and drafting writes to no cache.
 """
 
 import torch
 from torch import Tensor, nn
 
-from drafthead.drafters.base import Drafter, Sample, State
+from drafthead.drafters.base import Drafter, Sample
 from drafthead.drafters.layers import (
     Context,
     Linear,
     RMSNorm,
     Standardize,
     SwiGLU,
+    attention,
+    causal_span,
     feature_layers,
-    remember,
+    store_kv,
 )
+from drafthead.drafters.search import State
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.kernels import ops
-from drafthead.kernels.structs import KVSpan
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.cache import KVCache
 
@@ -97,7 +99,7 @@ class ReDrafterAttn(Drafter):
         )
         keys, values = entries.unflatten(-1, (2, self.heads, HEAD_SIZE)).unbind(2)
         keys = ops.apply_rope(keys, positions, ROPE_THETA, norm=self.key_norm.inline)
-        context, span = remember(keys, values, positions, cache)
+        context, span = store_kv(keys, values, positions, cache), causal_span(positions, cache)
         return (f, self.anchor(f), positions, *span), context
 
     def step(
@@ -108,8 +110,8 @@ class ReDrafterAttn(Drafter):
         x = self.first_mlp(self.recur(x, residual=anchor), self.first_norm)
         q = self.query(x, norm=self.attention_norm.inline).unflatten(-1, (self.heads, HEAD_SIZE))
         q = ops.apply_rope(q, positions, ROPE_THETA, norm=self.query_norm.inline)
-        seen = ops.tree_attention(q, *context, KVSpan(end, first))
-        x = self.last_mlp(self.attention_out(seen.flatten(2), residual=x), self.last_norm)
+        attended = attention(q, context, (end, first))
+        x = self.last_mlp(self.attention_out(attended.flatten(2), residual=x), self.last_norm)
         s, merged = self.state_norm(x), self.frozen_bias is not None
         return (s, anchor, positions, end, first), s if merged else self.to_hidden(s)
 
@@ -127,7 +129,7 @@ class ReDrafterAttn(Drafter):
         self.first_norm.fold_into(self.first_mlp.gate_up)
         self.attention_norm.fold_into(self.query)
         self.last_norm.fold_into(self.last_mlp.gate_up)
-        if self.options["width"] <= self.base.hidden_size:  # one product then reads less than two
+        if self.options["width"] <= self.base.hidden_size:  # one GEMM then reads less than two
             rows = self.lm_head.float()
             rows = rows - rows.mean(0)  # no probability changes, and less is lost to rounding
             self.frozen_bias = rows @ self.to_hidden.bias.float()

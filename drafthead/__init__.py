@@ -4,11 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from drafthead import nn as nn
     from drafthead.commands.calls import evaluate, train
     from drafthead.data.readers.conversations import read_conversations
+    from drafthead.decoding.expansion import expand
+    from drafthead.decoding.trees import TreeBuilder
     from drafthead.drafters.base import Drafter
     from drafthead.errors import InputError
     from drafthead.kernels.linear import linear
+    from drafthead.kernels.ops import select_tree
     from drafthead.kernels.quantization import quantize
     from drafthead.loading import Decoder, load_head
     from drafthead.testing.conformance import check_drafter
@@ -18,12 +22,15 @@ __all__ = [
     "Decoder",
     "Drafter",
     "InputError",
+    "TreeBuilder",
     "check_drafter",
     "evaluate",
+    "expand",
     "linear",
     "load_head",
     "quantize",
     "read_conversations",
+    "select_tree",
     "train",
 ]
 
@@ -31,17 +38,22 @@ _HOMES = {
     "Decoder": "drafthead.loading",
     "Drafter": "drafthead.drafters.base",
     "InputError": "drafthead.errors",
+    "TreeBuilder": "drafthead.decoding.trees",
     "check_drafter": "drafthead.testing.conformance",
     "evaluate": "drafthead.commands.calls",
+    "expand": "drafthead.decoding.expansion",
     "linear": "drafthead.kernels.linear",
     "load_head": "drafthead.loading",
     "quantize": "drafthead.kernels.quantization",
     "read_conversations": "drafthead.data.readers.conversations",
+    "select_tree": "drafthead.kernels.ops",
     "train": "drafthead.commands.calls",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module("drafthead.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'drafthead' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

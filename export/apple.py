@@ -13,7 +13,8 @@ from torch import Tensor
 
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.redrafter import ReDrafter
-from drafthead.drafters.storage.loading import CONFIG, assemble, base_spec, reading_config
+from drafthead.drafters.storage.loading import assemble, base_spec, reading_config
+from drafthead.drafters.storage.saving import CONFIG
 from drafthead.export.writing import cast, check_holds, dtype_name
 from drafthead.files import write_json
 from drafthead.models.loading.weights import WEIGHTS, read_weights, write_file

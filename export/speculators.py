@@ -12,13 +12,13 @@ from torch import Tensor
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.eagle3 import Eagle3
 from drafthead.drafters.storage.loading import (
-    CONFIG,
     assemble,
     base_spec,
     check_tensors,
     outline,
     reading_config,
 )
+from drafthead.drafters.storage.saving import CONFIG
 from drafthead.errors import InputError, first_line, require_count, require_flag, require_number
 from drafthead.export.writing import cast, check_holds, dtype_name
 from drafthead.files import read_json_object, write_json

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from drafthead.drafters.base import Drafter
-from drafthead.drafters.storage.loading import kind_of
+from drafthead.drafters.storage.saving import kind_of
 from drafthead.errors import InputError
 
 Named = Iterable[tuple[str, Tensor]]

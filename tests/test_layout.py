@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 import drafthead
-from drafthead.drafters.storage.loading import save_head
+from drafthead.drafters.storage.saving import save_head
 from drafthead.kernels import ops
 from tests.helpers import ROOT, run_python
 

@@ -1,4 +1,4 @@
-"""Fitting a head's confidence to what the base model picks on held-out text."""
+"""Fitting a head's calibration to what the base model picks on held-out text."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import rows_in_order
 from drafthead.drafters.base import Drafter
-from drafthead.drafters.calibration import Confidence
+from drafthead.kernels.structs import Calibration
 from drafthead.models.base import BaseModel
 from drafthead.training.losses import output_rows, unroll
 
@@ -15,7 +15,7 @@ LEAST, MOST = 0.05, 8.0
 
 
 @torch.no_grad()
-def calibrate(model: BaseModel, head: Drafter, text: Corpus, depth: int) -> list[Confidence]:
+def calibrate(model: BaseModel, head: Drafter, text: Corpus, depth: int) -> list[Calibration]:
     """One for each depth. The head has the model's dtype."""
     kind, random = model.device.type, torch.Generator(model.device).manual_seed(0)
     _, row = next(rows_in_order(text, model.device))
@@ -32,7 +32,7 @@ def calibrate(model: BaseModel, head: Drafter, text: Corpus, depth: int) -> list
         noise = -torch.empty_like(theirs).exponential_(generator=random).clamp(min=1e-30).log()
         greedy, sampled = rows[theirs.argmax(-1)], rows[(theirs + noise).argmax(-1)]
         shared = noise if head.token_ids is None else noise[:, head.token_ids]
-        fitted.append(Confidence(*fit([logits], greedy), *fit([logits, shared], sampled)))
+        fitted.append(Calibration(*fit([logits], greedy), *fit([logits, shared], sampled)))
     return fitted
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from drafthead.data.packing import Packed
-from drafthead.drafters.base import Drafter, reorder
+from drafthead.drafters.base import Drafter, call_begin
+from drafthead.drafters.search import Roots, reorder
 from drafthead.errors import InputError, require_count, require_number
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Teacher
@@ -36,13 +37,16 @@ def unroll(
     model: BaseModel, head: Drafter, row: Packed, features: Tensor, depth: int
 ) -> Iterator[Tensor]:
     """For each depth d, the vectors [A, E] that predict the token d + 1 places after the root."""
-    following = model.embed(row.tokens.roll(-1, 1)).to(features.dtype)
-    state, context = head.begin(features, following, row.positions, None)
-    state = reorder(state, row.starts)
-    for d in range(depth):
-        embeddings = model.embed(row.tokens.gather(1, row.after(1 + d))).to(features.dtype)
-        state, vectors = head.step(state, embeddings, d, context)
-        yield vectors[0]
+
+    def embed(tokens: Tensor) -> Tensor:
+        return model.embed(tokens).to(features.dtype)
+
+    next_tokens = row.tokens.roll(-1, 1)
+    state, context = call_begin(head, embed, features, row.tokens, next_tokens, row.positions)
+    offsets = torch.arange(1, depth + 1, device=features.device)[:, None]
+    tokens = row.tokens[0, row.after(offsets)].T[None]
+    roots = Roots(tokens[..., 0], reorder(state, row.starts), context)
+    return (vectors[0] for vectors in head.unroll_for_training(embed, roots, tokens))
 
 
 def output_rows(head: Drafter, device: torch.device, images: int = 0) -> Tensor:
@@ -60,7 +64,7 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.head, self.settings = model, head, settings
         self.depth = head.max_depth or settings.depth  # weights for each depth must all be trained
-        # Weights stay fp32. Products are bf16, which needs no loss scaling, beside a half model.
+        # Weights stay fp32. GEMMs are bf16, which needs no loss scaling, beside a half model.
         self.mixed = model.dtype != torch.float32 and has_bf16(model.device)
         self.project = model.output.restricted_to(head.token_ids)
         self.rows = output_rows(head, model.device, model.image_count)

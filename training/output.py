@@ -11,7 +11,7 @@ import torch
 import yaml
 
 from drafthead.drafters.base import Drafter
-from drafthead.drafters.storage.loading import CONFIG, save_head
+from drafthead.drafters.storage.saving import CONFIG, save_head
 from drafthead.errors import InputError
 from drafthead.eval.loggers import Logger
 from drafthead.files import read_json_object, remove_partial, set_aside, write_text

@@ -16,7 +16,7 @@ from drafthead.data.corpus import Corpus
 from drafthead.data.packing import row_shape, rows_in_order
 from drafthead.decoding.trees import TreeBuilder
 from drafthead.drafters.base import Drafter, Sample
-from drafthead.drafters.storage.loading import kind_of
+from drafthead.drafters.storage.saving import kind_of
 from drafthead.errors import InputError
 from drafthead.eval.metrics import acceptance_by_depth, tokens_per_step
 from drafthead.eval.replay.replayer import replay

@@ -1,10 +1,8 @@
-"""A head on disk: a folder with config.json and model.safetensors."""
+"""Loading a stored head, and checking that its config and tensors agree."""
 
-import inspect
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -13,16 +11,14 @@ import torch
 from torch import Tensor
 
 from drafthead import drafters
-from drafthead.classes import import_class, path_of
+from drafthead.classes import import_class
 from drafthead.drafters.base import Drafter
-from drafthead.drafters.calibration import Confidence
+from drafthead.drafters.storage.saving import BUILT_IN, CONFIG, FORMAT_VERSION, check_finite
 from drafthead.errors import InputError, first_line, require_count, require_number, require_version
-from drafthead.files import replacing, write_json
+from drafthead.kernels.structs import Calibration
 from drafthead.models.base import ModelSpec
-from drafthead.models.loading.weights import WEIGHTS, check_shapes, read_weights, write_file
+from drafthead.models.loading.weights import check_shapes, read_weights
 
-FORMAT_VERSION = 1
-CONFIG = "config.json"
 # Of a head's base model, far above any real one. Not every head has a tensor that bears them out.
 MOST = {"hidden_size": 1 << 17, "vocab_size": 1 << 22, "num_layers": 1 << 12}
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -30,24 +26,10 @@ INTEGERS = (torch.int32, torch.int64)
 
 
 def built_in_kinds() -> dict[str, type[Drafter]]:
-    """Each module of this folder that defines a drafter, by its name."""
-    kinds = {}
+    """Each module of drafters/ that defines a drafter, by its name."""
     for found in pkgutil.iter_modules(drafters.__path__):
-        module = import_module(f"{drafters.__name__}.{found.name}")
-        for value in vars(module).values():
-            if _is_drafter(value) and value.__module__ == module.__name__:
-                kinds[found.name] = value
-    return kinds
-
-
-def _is_drafter(value: object) -> bool:
-    return isinstance(value, type) and issubclass(value, Drafter) and not inspect.isabstract(value)
-
-
-def kind_of(head: Drafter) -> str:
-    """A built-in drafter's short name, or any other's import path."""
-    names = {cls: kind for kind, cls in built_in_kinds().items()}
-    return names.get(type(head), path_of(type(head)))
+        import_module(f"{drafters.__name__}.{found.name}")
+    return dict(sorted(BUILT_IN.items()))
 
 
 def _class_of(kind: str, source: Path, allow_code: bool) -> type[Drafter]:
@@ -68,48 +50,24 @@ def import_drafter(path: str) -> type[Drafter]:
     return import_class(path, Drafter, "drafter")
 
 
-def save_head(
-    head: Drafter,
-    folder: Path,
-    dtype: torch.dtype = torch.float32,
-    training: Mapping[str, Any] | None = None,
-    keep_earlier: bool = False,
-) -> None:
-    """Replace `folder` with the head. `training` is a record for people and model cards."""
-    if head.is_frozen:
-        raise InputError(
-            "A decoder's copy of a head cannot be saved; save the one that it was given."
-        )
-    tensors = {
-        # Copies, since safetensors refuses the tensors of tied layers.
-        name: tensor.to("cpu", dtype if tensor.is_floating_point() else None, copy=True)
-        for name, tensor in head.state_dict().items()
-    }
-    _check_finite(tensors, f"The head to be saved as {folder}")
-    config = {
-        "format_version": FORMAT_VERSION,
-        "kind": kind_of(head),
-        "options": head.options,
-        "calibration": [asdict(confidence) for confidence in head.calibration],
-        "base": asdict(head.base),
-        "training": training,
-    }
-    with replacing(folder, keep_earlier) as scratch:
-        write_json(scratch / CONFIG, config)
-        write_file(scratch / WEIGHTS, tensors)
-
-
 def read_head(folder: Path, config: Mapping[str, Any], allow_code: bool = False) -> Drafter:
     require_version(folder / CONFIG, config["format_version"], FORMAT_VERSION)
     with reading_config(folder):
         kind, options = config["kind"], config["options"]
         base = base_spec(**config["base"])
-        calibration = [Confidence(**confidence) for confidence in config["calibration"]]
+        calibration = [_calibration(**stored) for stored in config["calibration"]]
     cls = _class_of(str(kind), folder, allow_code)
     head = assemble(lambda: cls(base, **options), read_weights(folder), folder)
     head.calibration = calibration or head.calibration
     head._history = history if isinstance(history := config.get("training"), dict) else None
     return head
+
+
+def _calibration(greedy: float, sampled: float, noise: float) -> Calibration:
+    calibration = Calibration(greedy, sampled, noise)
+    for name, value in calibration._asdict().items():
+        require_number(f"The calibration's {name!r}", value)
+    return calibration
 
 
 @contextmanager
@@ -150,7 +108,7 @@ def check_tensors(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor], so
         own = wanted[name].dtype
         if tensor.dtype not in (own, *(FLOATS if own.is_floating_point else INTEGERS)):
             raise InputError(f"The tensor {name} in {source} is {tensor.dtype}, not {own}.")
-        _check_finite({name: tensor.to(own)}, str(source))
+        check_finite({name: tensor.to(own)}, str(source))
 
 
 def assemble(
@@ -170,9 +128,3 @@ def assemble(
         if not in_range or len(ids.unique()) < len(ids):
             raise InputError(f"The draft vocabulary of {source} has repeated or unknown tokens.")
     return head.eval()
-
-
-def _check_finite(tensors: Mapping[str, Tensor], what: str) -> None:
-    for name, tensor in tensors.items():
-        if not tensor.isfinite().all():
-            raise InputError(f"{what} has NaN or infinite values in the tensor {name}.")

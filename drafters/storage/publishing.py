@@ -12,9 +12,8 @@ from typing import Any
 import torch
 import yaml
 
-from drafthead.drafters.base import Drafter
-from drafthead.drafters.storage import tuned_trees as tuned
-from drafthead.drafters.storage.loading import CONFIG, built_in_kinds, kind_of, save_head
+from drafthead.drafters.storage import tuned_trees
+from drafthead.drafters.storage.saving import BUILT_IN, CONFIG, Storable, kind_of, save_head
 from drafthead.errors import InputError, first_line
 from drafthead.files import (
     make_folder,
@@ -30,7 +29,7 @@ from drafthead.models.loading.weights import WEIGHTS
 SHARED_SETTINGS = ("seed", "drafter", "loss", "optimizer", "train")  # the others hold local paths
 
 
-def save_into(head: Drafter, folder: str | os.PathLike[str], dtype: str | torch.dtype) -> None:
+def save_into(head: Storable, folder: str | os.PathLike[str], dtype: str | torch.dtype) -> None:
     """Replace the files of an earlier head, and touch no other."""
     folder = Path(folder).expanduser()
     config = folder / CONFIG
@@ -42,35 +41,35 @@ def save_into(head: Drafter, folder: str | os.PathLike[str], dtype: str | torch.
     with writing(folder), tempfile.TemporaryDirectory(".partial", ".head.", folder) as scratch:
         _save(head, whole := Path(scratch, "head"), dtype, head._history)
         if not _has_same_trees(folder, head):  # they were tuned for the head that is replaced
-            set_aside(folder / tuned.NAME)
+            set_aside(folder / tuned_trees.NAME)
         for path in list(whole.iterdir()):
             path.replace(folder / path.name)
 
 
 def _save(
-    head: Drafter, folder: Path, dtype: str | torch.dtype, history: Mapping[str, Any] | None
+    head: Storable, folder: Path, dtype: str | torch.dtype, history: Mapping[str, Any] | None
 ) -> None:
     save_head(head, folder, named_dtype(dtype), history)
     if head.tuned:
-        tuned.write_tuned(folder, head.tuned)
+        tuned_trees.write_tuned(folder, head.tuned)
 
 
-def _has_same_trees(folder: Path, head: Drafter) -> bool:
+def _has_same_trees(folder: Path, head: Storable) -> bool:
     try:
-        return tuned.read_tuned(folder) == list(head.tuned)
+        return tuned_trees.read_tuned(folder) == list(head.tuned)
     except InputError:
         return False
 
 
 def push(
-    head: Drafter,
+    head: Storable,
     repo_id: str,
     base_model: str | None,
     dtype: str | torch.dtype,
     private: bool | None,
     token: str | None,
 ) -> str:
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, errors
 
     base_model = base_model or head.base.name
     if not (isinstance(base_model, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", base_model)):
@@ -92,16 +91,16 @@ def push(
                 repo_id=made.repo_id,
                 folder_path=folder,
                 commit_message="Upload a draft head",
-                delete_patterns=tuned.NAME,  # an earlier head's, if this one brings none
+                delete_patterns=tuned_trees.NAME,  # an earlier head's, if this one brings none
             )
-        except Exception as error:  # the Hub client raises many kinds, and they differ by version
+        except (OSError, ValueError, errors.HTTPError) as error:  # type: ignore[attr-defined]
             raise InputError(f"Cannot push the head to {repo_id}: {first_line(error)}.") from error
     return str(made)
 
 
-def model_card(head: Drafter, repo_id: str, base_model: str) -> str:
+def model_card(head: Storable, repo_id: str, base_model: str) -> str:
     kind, history = kind_of(head), head._history or {}
-    outside = kind not in built_in_kinds()
+    outside = kind not in BUILT_IN
     tags = ["speculative-decoding", "draft-head"]
     about = {"library_name": "drafthead", "base_model": base_model, "tags": tags}
     facts: dict[str, Any] = {

@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from drafthead.classes import path_of
 from drafthead.data.corpus import Corpus
 from drafthead.decoding.decoder import TreeDecoder
-from drafthead.decoding.expansion import Embed, Roots, expand
+from drafthead.decoding.expansion import expand
 from drafthead.decoding.runner import Batch, Request, Runner
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.trees import BestFirst
-from drafthead.drafters.base import Drafter, reorder
+from drafthead.drafters.base import Drafter, call_begin, call_step
+from drafthead.drafters.search import Embed, Roots, reorder
 from drafthead.drafters.storage.loading import import_drafter
 from drafthead.errors import InputError
 from drafthead.eval.replay.replayer import replay
@@ -27,6 +27,7 @@ from drafthead.kernels.structs import Candidates, Tree
 from drafthead.loading import load_head
 from drafthead.models.hardware import pick_device
 from drafthead.testing.harness import Harness, random_prompts, tiny_base
+from drafthead.training.losses import output_rows
 
 ROUNDING = 2e-4  # of a log-probability in fp32, between two orders of summing
 HOST_READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
@@ -69,20 +70,28 @@ def shapes(harness: Harness) -> Iterator[str]:
     tokens = torch.tensor(random_prompts(5), device=model.device)
     positions = torch.arange(5, device=model.device)[None]
     _, features = model.forward(tokens, positions, layers=head.layers)
-    embeddings, context = model.embed(tokens), None
-    for depth in range(-1, harness.depth):
-        if depth < 0:
-            name, out = "begin", head.begin(features, embeddings, positions, None)
-        else:
-            name, out = "step", head.step(reorder(out[0], positions), embeddings, depth, context)
-        if not (isinstance(out, tuple) and len(out) == 2 and isinstance(out[0], tuple)):
-            yield f"must return a pair from {name}, whose first is a tuple of tensors"
-        if not all(isinstance(part, Tensor) and part.shape[:2] == (1, 5) for part in out[0]):
-            yield f"returns a state from {name} with a part that is not a tensor [B, N, ...]"
-        if depth < 0:
-            context = out[1]
-        elif (got := head.output(depth).shape) != (want := (head.vocab_size, out[1].shape[-1])):
+    begun = call_begin(head, model.embed, features, tokens, tokens, positions)
+    yield from _state_faults("begin", begun)
+    state, context = begun
+    roots = Roots(tokens, reorder(state, positions), context)
+    for depth in range(harness.depth if head.step is not None else 0):
+        stepped = call_step(head, model.embed, reorder(state, positions), tokens, depth, context)
+        yield from _state_faults("step", stepped)
+        state = stepped[0]
+    paths = tokens[..., None].repeat(1, 1, harness.depth)
+    unrolled = list(head.unroll_for_training(model.embed, roots, paths))
+    if [x.shape[:-1] for x in unrolled] != [(1, 5)] * harness.depth:
+        yield "must give one tensor of vectors [B, N, E] for each depth"
+    for depth, vectors in enumerate(unrolled):
+        if (got := head.output(depth).shape) != (want := (head.vocab_size, vectors.shape[-1])):
             yield f"has an output matrix of the shape {tuple(got)}, where its vectors need {want}"
+
+
+def _state_faults(method: str, out: Any) -> Iterator[str]:
+    if not (isinstance(out, tuple) and len(out) == 2 and isinstance(out[0], tuple)):
+        yield f"must return a pair from {method}, whose first is a tuple of tensors"
+    if not all(isinstance(part, Tensor) and part.shape[:2] == (1, 5) for part in out[0]):
+        yield f"returns a state from {method} with a part that is not a tensor [B, N, ...]"
 
 
 class _HostReads(TorchFunctionMode):
@@ -136,7 +145,7 @@ def causal(harness: Harness) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
-class _Keeping(BestFirst):
+class _RecordingPools(BestFirst):
     pools: list[Candidates] = field(default_factory=list)
 
     def build(self, head: Any, embed: Embed, roots: Roots) -> Tree:
@@ -155,34 +164,27 @@ def _started(runner: Runner, prompt: Sequence[int], answer: Sequence[int]) -> Ba
 @torch.no_grad()
 def consistent(harness: Harness) -> Iterator[str]:
     """Its logits are the same in training and in decoding."""
-    model, tree = harness.model, _Keeping(**harness.tree)  # type: ignore[arg-type]
-    head, logits = harness.head.for_decoding(model), list[Tensor]()
-    runner, step = Runner(model, head, tree, ()), head.step
-
-    def watched(state: Any, embeddings: Tensor, depth: int, context: Any) -> Any:
-        state, vectors = step(state, embeddings, depth, context)
-        logits.extend(F.linear(vectors[0], head.output(depth), head.frozen_bias))
-        return state, vectors
-
-    head.step = watched  # type: ignore[method-assign]
+    model, tree = harness.model, _RecordingPools(**harness.tree)  # type: ignore[arg-type]
+    head = harness.head.for_decoding(model)
+    runner, rows = Runner(model, head, tree, ()), output_rows(head, model.device).tolist()
     for index in range(3):
         batch = _started(runner, *harness.text.example(index))
         while not batch.text.done:
             *before, root = batch.text.tokens[0, : int(batch.text.lengths) + 1].tolist()
-            logits.clear()
             runner.step(batch, Sampling())
-            tokens, parents = (x[0].tolist() for x in tree.pools.pop()[:2])
+            tokens, parents, scores = (x[0].tolist() for x in tree.pools.pop())
             paths = [[root]]
             for token, parent in zip(tokens[1:], parents[1:], strict=True):
                 paths.append([*paths[parent], token])
-            # The pool lists each expanded node's children together, in the order of `logits`.
+            # The pool lists each expanded node's children together.
             expanded = [paths[parent] for parent in parents[1 :: tree.width]]
             padded = [(before, (path + [root] * tree.depth)[: tree.depth + 1]) for path in expanded]
-            trained = harness.logits(Corpus.of(padded))[:, :: tree.depth]
-            for i, (path, decoded) in enumerate(zip(expanded, logits, strict=True)):
-                gap = decoded.log_softmax(-1) - trained[depth := len(path) - 1, i].log_softmax(-1)
-                if not (most := gap.abs().max()) <= ROUNDING:
-                    yield f"differs by {most:.2g} between training and decoding, at depth {depth}"
+            trained = harness.logits(Corpus.of(padded))[:, :: tree.depth].log_softmax(-1).cpu()
+            for node, parent in enumerate(parents[1:], 1):
+                depth = len(paths[parent]) - 1
+                want = trained[depth, (node - 1) // tree.width, rows[tokens[node]]]
+                if not (gap := abs(scores[node] - scores[parent] - want)) <= ROUNDING:
+                    yield f"differs by {gap:.2g} between training and decoding, at depth {depth}"
 
 
 def stored(harness: Harness) -> Iterator[str]:

@@ -12,7 +12,8 @@ from drafthead.data.corpus import Corpus
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.runner import Request
 from drafthead.decoding.sampling import Sampling, penalize, truncate
-from drafthead.drafters.base import Drafter
+from drafthead.drafters.base import Drafter, call_begin
+from drafthead.drafters.search import Roots
 from drafthead.eval.live.benchmark import Trial
 from drafthead.eval.perf.timer import milliseconds
 from drafthead.eval.replay.replayer import PACE, Replayer
@@ -136,9 +137,10 @@ def overlaps(
     tokens = torch.tensor([prompt + answer], device=model.device)
     positions = torch.arange(tokens.shape[1], device=model.device)[None]
     hidden, features = model.forward(tokens, positions, layers=head.layers)
-    following = model.embed(tokens.roll(-1, 1))
-    state, context = head.begin(features, following, positions, None)
-    _, vectors = head.step(state, following, 0, context)
+    next_tokens = tokens.roll(-1, 1)
+    state, context = call_begin(head, model.embed, features, tokens, next_tokens, positions)
+    starts = Roots(next_tokens, state, context)
+    vectors = next(iter(head.unroll_for_training(model.embed, starts, next_tokens[..., None])))
 
     def chances(logits: torch.Tensor) -> torch.Tensor:
         return (truncate(logits, sampling) / sampling.temperature).softmax(-1)[0]

@@ -11,9 +11,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from drafthead.decoding.expansion import Embed, Roots, best_children, new_pool
+from drafthead.decoding.expansion import top_tokens
 from drafthead.decoding.trees import BestFirst, TreeBuilder
-from drafthead.drafters.base import Drafter, State, reorder
+from drafthead.drafters.base import Drafter, call_step
+from drafthead.drafters.search import Embed, Roots, State, new_pool, reorder
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Tree
 
@@ -21,8 +22,10 @@ NARROW = 4  # up to this width, scoring the text's path costs about what it save
 ROUNDING = 0.01  # between a score in one pass and in another
 
 
-def gains(tree: TreeBuilder) -> bool:
-    """Lookup may raise a node's score after its children were passed over."""
+def applies(tree: TreeBuilder, head: Drafter | None) -> bool:
+    """Not with lookup, which may raise a node's score after its children were passed over."""
+    if head is None or type(head).propose_candidates is not Drafter.propose_candidates:
+        return False
     return type(tree) is BestFirst and tree.lookup is None and tree.width > NARROW
 
 
@@ -80,7 +83,7 @@ def _children(
 ) -> tuple[State, Tensor, Tensor]:
     """The nodes' new states, and the log-probabilities and tokens [M, k] of their best children."""
     state = reorder(roots.state, places[None])
-    state, vectors = head.step(state, embed(tokens[None]), depth, roots.context)
+    state, vectors = call_step(head, embed, state, tokens[None], depth, roots.context)
     noise = roots.noise and roots.noise._replace(positions=roots.noise.positions[:, owners])
-    log_probs, children = best_children(head, vectors, k, noise, depth, 1)
+    log_probs, children = top_tokens(head, vectors, k, noise, depth)
     return state, log_probs[0], children[0]

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import Packed, pack
-from drafthead.decoding.expansion import Roots
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.trees import TreeBuilder
-from drafthead.drafters.base import Drafter, State, reorder
+from drafthead.drafters.base import Drafter, call_begin
+from drafthead.drafters.search import Roots, State, reorder
 from drafthead.eval.replay import pruning
 from drafthead.kernels import ops
 from drafthead.kernels.modes import FROZEN_WEIGHTS
@@ -78,7 +78,7 @@ class Replayer:
         wanted = range(len(self.corpus)) if among is None else among
         runs: dict[int, list[int]] = {index: [] for index in wanted}
         ahead = None if self.pace.every_token else 1
-        prune = not self.pace.every_token and pruning.gains(tree)
+        prune = not self.pace.every_token and pruning.applies(tree, head)
         width = pruning.NARROW if prune else tree.width  # about what is left of it
         for number, row in enumerate(self._rows):
             left = {i: span for i, span in row.spans.items() if i in runs and span}
@@ -143,22 +143,22 @@ class Replayer:
         if self._begun is None or self._begun[0] != (number, head):
             row, self._begun = self._rows[number].text, None
             features = self._features(number, head.layers)
-            following = self.model.embed(row.tokens.roll(-1, 1))
-            self._begun = (number, head), head.begin(features, following, row.positions, None)
+            text = row.tokens, row.tokens.roll(-1, 1), row.positions
+            self._begun = (number, head), call_begin(head, self.model.embed, features, *text)
         return self._begun[1]
 
     def _drafter(
         self, number: int, head: Drafter | None, tree: TreeBuilder, prune: bool = False
     ) -> Draft:
         row, model, reach = self._rows[number].text, self.model, tree.reach(head)
-        chained = bool(FROZEN_WEIGHTS) or model.device.type == "cpu"  # a CPU then packs the weights
-        with FROZEN_WEIGHTS.on(chained):
+        frozen = bool(FROZEN_WEIGHTS) or model.device.type == "cpu"  # a CPU then packs the weights
+        with FROZEN_WEIGHTS.on(frozen):
             (state, context), noise = self._begin(number, head), self._noises[number]
         # [A, P + 1]: each start's root, and the true tokens after it
         after = row.starts.T + torch.arange(1, reach + 3, device=model.device)
         truth = row.tokens[0, after.clamp(max=row.tokens.shape[1] - 1)]
 
-        @FROZEN_WEIGHTS.on(chained)
+        @FROZEN_WEIGHTS.on(frozen)
         def draft(chosen: Tensor) -> tuple[Tree, Tensor, Tensor]:
             slots, text = row.starts[:, chosen], truth[chosen]
             history = History(row.tokens, slots - row.positions.gather(1, slots), slots + 1)

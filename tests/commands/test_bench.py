@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from drafthead.drafters.storage.loading import save_head
+from drafthead.drafters.storage.saving import save_head
 from drafthead.eval.perf.decoders import lengthened
 from drafthead.eval.perf.steps import _weights
 from drafthead.loading import Decoder

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from drafthead import load_head
-from drafthead.drafters.storage.loading import save_head
+from drafthead.drafters.storage.saving import save_head
 from tests.commands.forking import finish, start_two
 from tests.commands.running import EVAL, assert_one_sentence, command, evaluate, succeed
 from tests.eval.test_verification import accept_near_misses

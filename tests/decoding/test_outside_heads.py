@@ -5,7 +5,6 @@ from torch import nn
 from drafthead import Decoder, Drafter
 from drafthead.decoding.runner import Request
 from drafthead.decoding.sampling import Sampling
-from drafthead.drafters import base
 from tests.helpers import random_prompts
 
 
@@ -63,5 +62,5 @@ def test_any_cache_has_the_length_of_the_text_before_the_new_positions(runner):
 
 def test_a_head_is_rounded_only_as_deep_as_it_has_matrices(runner):
     head = runner.head
-    head._rounded = base._in_int8(head)
+    head._int8_outputs = {}
     assert [head.drafting_output(depth).kind for depth in range(2)] == ["int8"] * 2

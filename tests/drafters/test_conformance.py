@@ -8,9 +8,10 @@ from torch import nn
 from drafthead import Drafter, InputError, check_drafter, load_head
 from drafthead.data.packing import pack
 from drafthead.decoding.decoder import TreeDecoder
-from drafthead.drafters.calibration import Confidence
-from drafthead.drafters.storage.loading import built_in_kinds, save_head
+from drafthead.drafters.storage.loading import built_in_kinds
+from drafthead.drafters.storage.saving import save_head
 from drafthead.kernels import ops
+from drafthead.kernels.structs import Calibration
 from drafthead.testing.conformance import CHECKS
 from drafthead.testing.harness import Harness
 from drafthead.training.losses import LossSettings, Objective
@@ -45,7 +46,7 @@ def test_the_checks_meet_drafts_that_are_often_accepted_and_often_not(tiny, harn
 
 
 def test_a_saved_head_keeps_its_class_and_calibration(harness, tmp_path, monkeypatch):
-    monkeypatch.setattr(head := harness.head, "calibration", [Confidence(1.5, 0.75, 0.5)])
+    monkeypatch.setattr(head := harness.head, "calibration", [Calibration(1.5, 0.75, 0.5)])
     save_head(head, tmp_path / "head")
     loaded = load_head(tmp_path / "head")
     assert (type(loaded), loaded.calibration) == (type(head), head.calibration)

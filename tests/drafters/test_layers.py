@@ -2,18 +2,16 @@ import pytest
 import torch
 
 from drafthead import InputError
-from drafthead.drafters import base, layers
+from drafthead.drafters import layers
 from drafthead.models.cache import KVCache
 from tests.helpers import random_head
 
 
-def test_a_head_attends_as_far_back_in_training_as_in_decoding(monkeypatch):
-    monkeypatch.setattr(layers, "REACH", 3)
+def test_a_head_attends_as_far_back_in_training_as_in_decoding():
     keys, positions = torch.randn(1, 7, 1, 4), torch.tensor([[0, 1, 2, 3, 4, 0, 1]])
-    _, (end, first) = layers.remember(keys, keys, positions, None)
+    end, first = layers.causal_span(positions, None, window=3)
     assert (end - first).tolist() == [[1, 2, 3, 3, 3, 1, 2]]
-    cache = KVCache.empty(1, 1, 4, 1, 8, keys)
-    _, span = layers.remember(keys[:, :5], keys[:, :5], positions[:, :5], cache)
+    span = layers.causal_span(positions[:, :5], KVCache.empty(1, 1, 4, 1, 8, keys), window=3)
     assert [x.tolist() for x in span] == [end[:, :5].tolist(), first[:, :5].tolist()]
 
 
@@ -42,10 +40,10 @@ def test_each_output_matrix_is_rounded_once_unless_the_head_works_it_out(tiny, m
         random_head(tiny, kind).for_decoding(tiny.model) for kind in ("redrafter_attn", "medusa")
     )
     assert shared.drafting_output(0) is shared.output(0)  # fp32 is left as it is
-    assert len({id(matrix) for matrix in base._in_int8(shared).values()}) == 1
-    medusa._rounded = base._in_int8(medusa)
+    shared._int8_outputs, medusa._int8_outputs = {}, {}
+    assert shared.drafting_output(0) is shared.drafting_output(3)
     for depth in range(medusa.max_depth):
         error = medusa.drafting_output(depth).dequantize() - medusa.output(depth)
         assert error.norm() < 0.01 * medusa.output(depth).norm()
     monkeypatch.setattr(shared, "output", lambda depth: depth * shared.lm_head)
-    assert not base._in_int8(shared)
+    assert torch.equal(shared.drafting_output(2), 2 * shared.lm_head)

@@ -11,7 +11,7 @@ from huggingface_hub.utils import filter_repo_objects
 
 from drafthead import Decoder, InputError, load_head
 from drafthead.drafters.medusa import Medusa
-from drafthead.drafters.storage.loading import save_head
+from drafthead.drafters.storage.saving import save_head
 from tests.helpers import ROOT
 
 HISTORY = {"tokens_per_step": 2.34567, "config": {"seed": 4, "data": {"path": "/home/secret.csv"}}}

@@ -7,8 +7,8 @@ import torch
 
 from drafthead import Decoder, InputError, load_head
 from drafthead.drafters.redrafter import ReDrafter
-from drafthead.drafters.storage import loading as storage
-from drafthead.drafters.storage.loading import FORMAT_VERSION, save_head
+from drafthead.drafters.storage import saving
+from drafthead.drafters.storage.saving import FORMAT_VERSION, kind_of, save_head
 from tests.helpers import editing_config, editing_tensors, random_head, save_tiny_model
 
 OUTSIDE_CODE = """
@@ -105,7 +105,7 @@ def test_outside_code_is_imported_only_when_allowed(head, folder, tmp_path, monk
 
     loaded = load_head(folder, allow_code=True)
     assert type(loaded) is sys.modules.pop("my_own_drafter").Mine
-    assert storage.kind_of(loaded) == "my_own_drafter.Mine"
+    assert kind_of(loaded) == "my_own_drafter.Mine"
     assert_same(loaded, head)
 
 
@@ -133,7 +133,7 @@ def test_a_model_of_other_sizes_is_always_refused(folder, tmp_path, size):
 
 def test_a_full_disk_leaves_the_earlier_head_and_no_litter(tiny, head, folder, monkeypatch):
     full = OSError(errno.ENOSPC, "No space left on device")
-    monkeypatch.setattr(storage, "write_file", Mock(side_effect=full))
+    monkeypatch.setattr(saving, "write_file", Mock(side_effect=full))
     with pytest.raises(InputError, match="No space left"):
         save_head(random_head(tiny), folder)
     assert_same(load_head(folder), head)

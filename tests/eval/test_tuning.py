@@ -6,7 +6,7 @@ import torch
 
 from drafthead import Decoder, InputError, load_head
 from drafthead.data.corpus import Corpus
-from drafthead.drafters.storage.loading import save_head
+from drafthead.drafters.storage.saving import save_head
 from drafthead.drafters.storage.tuned_trees import NAME, Setting, Tuned, read_tuned, store_tuned
 from drafthead.eval.tuning import PLAIN, Candidate, Tuner, TuneSettings, search
 from tests.helpers import DEVICE, greedy_examples, random_prompts, without_stops

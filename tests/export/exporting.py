@@ -5,7 +5,7 @@ import json
 import torch
 from safetensors.torch import save_file
 
-from drafthead.drafters.storage.loading import save_head
+from drafthead.drafters.storage.saving import save_head
 from tests.commands.running import assert_one_sentence, command, succeed
 
 SIZES = {

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from drafthead.data.corpus import Corpus
-from drafthead.drafters.calibration import Confidence
 from drafthead.training.calibrate import calibrate, fit
 from tests.helpers import greedy_examples, random_prompts, without_stops
 
@@ -29,8 +28,3 @@ def test_calibration_undoes_logits_that_are_too_flat(tiny, trained_head):
     for right, wrong in zip(*fitted, strict=True):
         want = (3 * right.greedy, 3 * right.sampled, right.noise)
         assert (wrong.greedy, wrong.sampled, wrong.noise) == pytest.approx(want, rel=0.05)
-
-
-def test_confidence_runs_from_the_greedy_fit_to_the_sampled_one():
-    weights = [Confidence(2.0, 1.0, 0.5).weights(t) for t in (0, 0.5, 1, 2)]
-    assert weights == [(2, 0), (1.5, 0.25), (1, 0.5), (0.5, 0.5)]
