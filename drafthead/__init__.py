@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from drafthead import nn as nn
-    from drafthead.commands.calls import evaluate, train
+    from drafthead.commands.python_api import evaluate, train
     from drafthead.data.readers.conversations import read_conversations
     from drafthead.decoding.expansion import expand
     from drafthead.decoding.trees import TreeBuilder
@@ -40,14 +40,14 @@ _HOMES = {
     "InputError": "drafthead.errors",
     "TreeBuilder": "drafthead.decoding.trees",
     "check_drafter": "drafthead.testing.conformance",
-    "evaluate": "drafthead.commands.calls",
+    "evaluate": "drafthead.commands.python_api",
     "expand": "drafthead.decoding.expansion",
     "linear": "drafthead.kernels.linear",
     "load_head": "drafthead.loading",
     "quantize": "drafthead.kernels.quantization",
     "read_conversations": "drafthead.data.readers.conversations",
     "select_tree": "drafthead.kernels.ops",
-    "train": "drafthead.commands.calls",
+    "train": "drafthead.commands.python_api",
 }
 
 

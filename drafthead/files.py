@@ -23,6 +23,26 @@ def make_folder(path: Path) -> None:
         raise InputError(f"Cannot make the folder {path}: {error.strerror}.") from error
 
 
+@contextmanager
+def locked(folder: Path, name: str, wait: bool = False) -> Iterator[None]:
+    """Create the folder and hold its lock `name`. The OS releases it if the process is killed."""
+    from filelock import FileLock, Timeout
+
+    make_folder(folder)
+    lock = FileLock(folder / f".{name}.lock")
+    with writing(folder):
+        try:
+            lock.acquire(blocking=wait)
+        except Timeout:
+            raise InputError(
+                f"Another run is writing to {folder}; wait for it, or set another output_dir."
+            ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def _move_aside(path: Path) -> Path:
     names = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in itertools.count(1))
     return path.rename(next(name for name in names if not name.exists()))
@@ -35,7 +55,7 @@ def set_aside(path: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ from drafthead.errors import InputError
 Config = TypeVar("Config")
 Value = TypeVar("Value")
 
-# By what is being done. The later ones are commands, by their configs' names.
+# By what is being done. The later keys are commands.
 ADVICE = {
     "loading": "loading the model and head; set the model's quant to int8 or int4, its dtype to "
     "bfloat16, or its device_map to auto",
@@ -22,7 +22,7 @@ ADVICE = {
     "bench.transformers_prompts=0, which saves a second copy of the model",
     "replaying": "replaying; lower bench.limit or max_new_tokens",
     "generate": "generating; lower max_new_tokens or tree.nodes, or shorten the prompt",
-    "speed": "timing; lower batch_size, batch_sizes, rows, context, contexts, train_tokens or "
+    "bench": "timing; lower batch_size, batch_sizes, rows, context, contexts, train_tokens or "
     "tree.nodes, or take a smaller shape",
     "tune": "tuning; lower tune.batch_sizes, tune.nodes or data.limit",
     "verify": "verifying; lower bench.batch_size, tree.nodes, max_new_tokens or "

@@ -29,7 +29,7 @@ Kept = TypeVar("Kept")
 
 
 @dataclass(frozen=True)
-class Task:
+class Workload:
     """All that decides the answers, besides the base model."""
 
     prompts: Sequence[Conversation]
@@ -40,7 +40,7 @@ class Task:
 
 
 @dataclass
-class Session:
+class Evaluator:
     """Holds one base model and head at a time, the transcripts that fit, and all that is small."""
 
     processes: Processes = ALONE
@@ -72,65 +72,77 @@ class Session:
         _, base = self._latest["base"]
         return self.latest("frozen head", head, lambda: head.for_decoding(base.model))
 
-    def _key(self, task: Task) -> object:
-        seed = None if task.sampling.greedy else task.seed
-        return self._key_of("base"), task.prompts, task.sampling, task.max_new_tokens, seed
+    def _key(self, workload: Workload) -> object:
+        seed = None if workload.sampling.greedy else workload.seed
+        return (
+            self._key_of("base"),
+            workload.prompts,
+            workload.sampling,
+            workload.max_new_tokens,
+            seed,
+        )
 
     @naming_memory("evaluating")
-    def live(self, decoder: TreeDecoder, task: Task) -> dict[str, Any] | None:
+    def live(self, decoder: TreeDecoder, workload: Workload) -> dict[str, Any] | None:
         """The results, which only the main process gets."""
-        bench, key = task.bench, (self._key(task), task.bench)
+        bench, key = workload.bench, (self._key(workload), workload.bench)
         known = next((b for k, b in self._baselines if k == key and bench.share_baseline), None)
         baseline = known or {}
-        answering = (task.sampling, task.max_new_tokens, task.seed)
-        own = run_benchmark(decoder, task.prompts, bench, *answering, baseline, self.processes)
+        answering = (workload.sampling, workload.max_new_tokens, workload.seed)
+        own = run_benchmark(decoder, workload.prompts, bench, *answering, baseline, self.processes)
         if known is None:
             self._baselines.append((key, baseline))
-        if (results := self._results(own, decoder, task)) is None:
+        if (results := self._results(own, decoder, workload)) is None:
             return None
         last_turn = [trial for trial in own if trial.question.turn == own[-1].question.turn]
         count = len(split_into_calls([trial.question for trial in last_turn], bench.batch_size)[-1])
         share = diagnostics.drafting_share(
-            decoder, own[-count:], task.sampling, task.max_new_tokens, bench.batch_size
+            decoder, own[-count:], workload.sampling, workload.max_new_tokens, bench.batch_size
         )
         return results | {"baseline_shared": known is not None, "drafting_share": share}
 
     @naming_memory("replaying")
-    def replayed(self, decoder: TreeDecoder, task: Task, cache: Path) -> dict[str, Any] | None:
-        key, kept = (self._key(task), task.seed), self._transcripts
+    def replay(
+        self, decoder: TreeDecoder, workload: Workload, cache: Path
+    ) -> dict[str, Any] | None:
+        key, kept = (self._key(workload), workload.seed), self._transcripts
         if (transcript := next((t for k, t in kept if k == key), None)) is None:
             while sum(t.replayer.nbytes for _, t in kept if t.replayer) > KEPT_BYTES // 2:
                 del kept[0]
-            question_set = QuestionSet(decoder, task.prompts, task.seed, self.processes)
-            answering = (task.sampling, task.max_new_tokens, cache, self._key_of("base"))
+            question_set = QuestionSet(decoder, workload.prompts, workload.seed, self.processes)
+            answering = (workload.sampling, workload.max_new_tokens, cache, self._key_of("base"))
             kept.append((key, transcript := Transcript(question_set, *answering)))
-        own = transcript.score(decoder, task.bench.batch_size)
-        return self._results(own, decoder, task, transcript.replayer)
+        own = transcript.score(decoder, workload.bench.batch_size)
+        return self._results(own, decoder, workload, transcript.replayer)
 
     def _results(
-        self, own: list[Trial], decoder: TreeDecoder, task: Task, replayer: Replayer | None = None
+        self,
+        own: list[Trial],
+        decoder: TreeDecoder,
+        workload: Workload,
+        replayer: Replayer | None = None,
     ) -> dict[str, Any] | None:
         trials = gather_trials(own, self.processes)
         if not self.processes.is_main:
             return None
         replayer = replayer if self.processes.count == 1 else None  # it has only our own answers
-        return collect(trials, decoder, task.bench.batch_size) | {
-            "rejection_sampling_acceptance": self._rejection_rate(trials, decoder, task),
+        return collect(trials, decoder, workload.bench.batch_size) | {
+            "rejection_sampling_acceptance": self._rejection_rate(trials, decoder, workload),
             "samples": diagnostics.samples(trials, decoder.base.chat),
-            "drawn_tree": diagnostics.drawn_tree(trials, decoder, task.sampling, replayer),
-            "seed": task.seed,
+            "drawn_tree": diagnostics.drawn_tree(trials, decoder, workload.sampling, replayer),
+            "seed": workload.seed,
             "processes": self.processes.count,
         }
 
     def _rejection_rate(
-        self, trials: Sequence[Trial], decoder: TreeDecoder, task: Task
+        self, trials: Sequence[Trial], decoder: TreeDecoder, workload: Workload
     ) -> float | None:
         """It does not depend on the tree, so it is found once for each head and text."""
-        if task.sampling.greedy or decoder.head is None:
+        if workload.sampling.greedy or decoder.head is None:
             return None
         head = self._key_of("head") or object()  # one that was not loaded here is always new
-        key = head, self._key(task), [trial.speculative.token_ids for trial in trials]
+        key = head, self._key(workload), [trial.speculative.token_ids for trial in trials]
         if all(known != key for known, _ in self._rates):
-            rate = diagnostics.rejection_sampling_acceptance(trials, decoder, task.sampling)
+            rate = diagnostics.rejection_sampling_acceptance(trials, decoder, workload.sampling)
             self._rates.append((key, rate))
         return next(rate for known, rate in self._rates if known == key)

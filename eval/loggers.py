@@ -56,13 +56,13 @@ class Logger:
         """The figures at `record["step"]`: numbers, or lists of them by depth."""
         append_line(self.path, json.dumps(record))
 
-    def share_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Send on a table of results. Their files are in the folder already."""
 
-    def share_figures(self, figures: Mapping[str, Any]) -> None:
+    def log_summary(self, figures: Mapping[str, Any]) -> None:
         """Send on the final figures of a run that has no steps."""
 
-    def share_head(self, folder: Path) -> None:
+    def log_head(self, folder: Path) -> None:
         """Send on a saved head."""
 
 
@@ -108,7 +108,7 @@ class WandbLogger(Logger):
             flat |= {f"{name}/{depth}": value for depth, value in enumerate(record[name], 1)}
         self.run.log(flat)
 
-    def share_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         import wandb
 
         columns: list[Any] = list(dict.fromkeys(key for row in rows for key in row))
@@ -116,10 +116,10 @@ class WandbLogger(Logger):
         with _wandb_errors():
             self.run.log({name: wandb.Table(columns, data, allow_mixed_types=True)})
 
-    def share_figures(self, figures: Mapping[str, Any]) -> None:
+    def log_summary(self, figures: Mapping[str, Any]) -> None:
         self.run.summary.update(dict(figures))
 
-    def share_head(self, folder: Path) -> None:
+    def log_head(self, folder: Path) -> None:
         with _wandb_errors():
             self.run.log_artifact(str(folder), name=f"head-{self.run.id}", type="model")
 

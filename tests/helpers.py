@@ -195,7 +195,7 @@ def write_jsonl(path, records):
 
 def composed(name, *overrides):
     """The resolved configs/NAME.yaml, as a command on a CPU sees it."""
-    import_module("drafthead.commands.common")  # which registers the resolvers
+    import_module("drafthead.commands.common.config")  # which registers the resolvers
     with initialize_config_module("drafthead.configs", version_base="1.3"):
         config = compose(name, ["device=cpu", *overrides])
     return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)

@@ -17,7 +17,6 @@ import subprocess
 import sys
 import textwrap
 import types
-from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -25,7 +24,8 @@ import huggingface_hub
 import pytest
 
 import drafthead.commands
-from drafthead.commands import common
+from drafthead.commands.common.config import resolved
+from drafthead.commands.common.folders import LATEST_HEAD
 from drafthead.models.loading.pretrained import load_pretrained
 from tests.commands.running import CHATS, command, without_pdfs
 from tests.helpers import ROOT, TEMPLATE, random_head, save_tiny_model, write_jsonl
@@ -114,11 +114,10 @@ class Reader:
         for kind in ("CACHE", "CONFIG", "DATA", "ARTIFACT"):
             patch.setenv(f"WANDB_{kind}_DIR", str(folder / ".wandb"))
         without_pdfs(patch)
-        cheap = partial(_cheap, common.resolved)
-        found = pkgutil.iter_modules(drafthead.commands.__path__, "drafthead.commands.")
+        found = pkgutil.walk_packages(drafthead.commands.__path__, "drafthead.commands.")
         for module in [import_module(each.name) for each in found]:
             if hasattr(module, "resolved"):
-                patch.setattr(module, "resolved", cheap)
+                patch.setattr(module, "resolved", _cheap)
         self.session = types.ModuleType("reader")  # so that its classes can be imported
         self.session.drafthead = drafthead
         patch.setitem(sys.modules, "reader", self.session)
@@ -126,7 +125,7 @@ class Reader:
         write_jsonl(folder / "question.jsonl", [{"turns": ["why?", "so?"], "category": "qa"}] * 2)
         for head in (SHIPPED, "outputs/mine/head"):
             shutil.copytree(stand_ins / "redrafter", folder / head)
-        common.LATEST.write_text("outputs/mine/head")
+        LATEST_HEAD.write_text("outputs/mine/head")
 
     def file(self, name, content):
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -169,7 +168,7 @@ class Reader:
         assert outcome.status == 0, f"{line}\n{outcome.err}"
 
 
-def _cheap(resolved, composed):
+def _cheap(composed):
     composed.device = "cpu"
     config = resolved(composed)
     for path, most in MOST.items():

@@ -61,7 +61,12 @@ def test_every_folder_with_code_is_packaged_under_drafthead():
         for folder in ALLOWED
         for path in (ROOT / folder).rglob("*.py")
     }
-    assert set(listed) == found | {"drafthead", "drafthead.commands", "drafthead.testing"}
+    assert set(listed) == found | {
+        "drafthead",
+        "drafthead.commands",
+        "drafthead.commands.common",
+        "drafthead.testing",
+    }
     assert all((ROOT / "drafthead" / folder).resolve() == ROOT / folder for folder in ALLOWED)
 
 

@@ -34,7 +34,7 @@ def folder(trained_head, tmp_path):
     [
         (LEARN, LOAD, "quant"),
         (LEARN, STEP, "data.batch_size"),
-        (LEARN, "training.learner.Learner.learn", "train.batch_tokens"),
+        (LEARN, "training.trainer.Trainer.train_step", "train.batch_tokens"),
         (["eval", *EVAL, "head=head"], "drafters.base.Drafter.for_decoding", "quant"),
         (["eval", *EVAL, "head=head"], STEP, "bench.batch_size"),
         (["eval", *EVAL, "head=head", "mode=replay"], STEP, "bench.limit"),

@@ -1,4 +1,4 @@
-"""The examples of each step, and the rows of them that one process takes."""
+"""Choosing each step's examples, and splitting them into micro-batches."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,17 +8,17 @@ import numpy as np
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import assign_rows
 
-MARGIN = 1 / 16  # of a row, since whole examples never divide quite evenly
+MARGIN = 1 / 16  # of a micro-batch, since whole examples never divide quite evenly
 
 
 def shuffled_batches(
-    corpus: Corpus, shape: tuple[int, int], seed: int, done: int = 0
+    corpus: Corpus, shape: tuple[int, int], seed: int, skip: int = 0
 ) -> Iterator[list[int]]:
-    """The examples of every step after the first `done`, as many as one row of `shape` holds."""
+    """Endless epochs of batches that pack into `shape`, after the first `skip` batches."""
     random = np.random.default_rng(seed)
     orders = (random.permutation(len(corpus)).tolist() for _ in itertools.count())
     batches = (batch for order in orders for batch in assign_rows(corpus, order, shape))
-    return itertools.islice(batches, done, None)
+    return itertools.islice(batches, skip, None)
 
 
 def with_margin(shape: tuple[int, int]) -> tuple[int, int]:
@@ -26,19 +26,19 @@ def with_margin(shape: tuple[int, int]) -> tuple[int, int]:
     return tokens, starts
 
 
-def deal(
-    corpus: Corpus, examples: Sequence[int], rows: int, shape: tuple[int, int]
+def split_into_micro_batches(
+    corpus: Corpus, examples: Sequence[int], count: int, shape: tuple[int, int]
 ) -> list[list[int]]:
-    """Share the examples evenly among `rows` rows of `shape`, or more if they do not fit."""
+    """Balance the examples over `count` micro-batches of `shape`, or more if they do not fit."""
     start, answer, end = corpus.spans[list(examples)].T
-    sizes = np.stack([end - start, end - answer - 1], axis=1)  # tokens and starts
-    dealt: list[list[int]] = [[] for _ in range(rows)]
-    used = np.zeros((rows, 2), np.int64)
+    sizes = np.stack([end - start, end - answer - 1], axis=1)  # tokens, and draft starts
+    parts: list[list[int]] = [[] for _ in range(count)]
+    used = np.zeros((count, 2), np.int64)
     for index in np.argsort(-(sizes / shape).max(1), kind="stable"):  # the largest first
-        fullness = ((used + sizes[index]) / shape).max(1)
-        if fullness[row := int(fullness.argmin())] > 1:
-            row, used = len(dealt), np.pad(used, ((0, 1), (0, 0)))
-            dealt.append([])
-        dealt[row].append(examples[index])
-        used[row] += sizes[index]
-    return [row for row in dealt if row]
+        load = ((used + sizes[index]) / shape).max(1)
+        if load[part := int(load.argmin())] > 1:
+            part, used = len(parts), np.pad(used, ((0, 1), (0, 0)))
+            parts.append([])
+        parts[part].append(examples[index])
+        used[part] += sizes[index]
+    return [part for part in parts if part]

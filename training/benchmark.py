@@ -1,4 +1,4 @@
-"""A training step's speed and memory: as it runs, and uncaptured on the twins."""
+"""A training step's speed and memory: captured on the Triton kernels, and eager on the twins."""
 
 import copy
 import gc
@@ -30,13 +30,13 @@ def time_training(
     length: int,
     repeats: int,
 ) -> Iterator[Row]:
-    """A row of about `tokens` random tokens, in examples of `length`."""
+    """Time one packed batch of about `tokens` random tokens, in examples of `length`."""
     texts = np.random.default_rng(0).integers(
         model.spec.vocab_size, size=(max(tokens // length, 1), length)
     )
     cut = max(round(length * (1 - ANSWER_SHARE)), 1)
     corpus = Corpus.of((text[:cut], text[cut:]) for text in texts)
-    row, device = pack(corpus, range(len(corpus)), row_shape(corpus, texts.size)), model.device
+    batch, device = pack(corpus, range(len(corpus)), row_shape(corpus, texts.size)), model.device
     on_gpu = device.type == "cuda"
 
     def measure(captured: bool) -> Row:
@@ -45,16 +45,16 @@ def time_training(
         step, rates = TrainStep(Objective(model, own, loss), optimizer, captured), []
         for _ in range(repeats + 2):
             started = clock(device)
-            step(row, 0.5)
+            step(batch, 0.5)
             rates.append(texts.size / (clock(device) - started))
         peak = torch.cuda.max_memory_allocated(device) / 2**30 if on_gpu else None
         return {"tokens/s": Spread.of(rates[2:]), "peak GiB": peak}
 
-    sides: list[tuple[str, ops.Backend]] = [
+    variants: list[tuple[str, ops.Backend]] = [
         ("kernels, captured", "triton"),
         ("twins, eager", "twins"),
     ]
-    for name, backend in sides if ops.uses_triton(device) else sides[1:]:
+    for name, backend in variants if ops.uses_triton(device) else variants[1:]:
         if on_gpu:
             gc.collect()
             torch.cuda.empty_cache()

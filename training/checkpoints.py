@@ -1,4 +1,4 @@
-"""A checkpoint on disk: one safetensors file with all that a run needs to go on."""
+"""A checkpoint on disk: one safetensors file with all that a run needs to resume."""
 
 import json
 import logging
@@ -25,30 +25,30 @@ SCRATCH = ".writing"  # a folder, since safetensors names its own unfinished fil
 
 
 @dataclass
-class Position:
-    """How far a run has come. The steps also give its place in the data and in the schedule."""
+class TrainState:
+    """How far a run has come. `step` also gives its place in the data and in the LR schedule."""
 
     run: str  # an id, which its head and its logger carry too
     step: int = 0
     tokens: int = 0
     seconds: float = 0.0
-    losses: list[float] = field(default_factory=list)  # the latest seen: all, then each depth
+    losses: list[float] = field(default_factory=list)  # the latest read: total, then by depth
 
-    def figures(self) -> dict[str, Any]:
-        figures = {"step": self.step, "tokens": self.tokens, "seconds": round(self.seconds, 1)}
-        return figures | {"loss": self.losses[0], "loss_by_depth": self.losses[1:]}
+    def metrics(self) -> dict[str, Any]:
+        metrics = {"step": self.step, "tokens": self.tokens, "seconds": round(self.seconds, 1)}
+        return metrics | {"loss": self.losses[0], "loss_by_depth": self.losses[1:]}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    position: Position
+    state: TrainState
     settings: Mapping[str, Any]  # those that decide the weights
     head: Mapping[str, Tensor]
     optimizer: Mapping[str, Tensor]
-    random: Mapping[str, Tensor]  # generator states, named as in `0/cpu` for process 0
+    random: Mapping[str, Tensor]  # RNG states, named as in `0/cpu` for rank 0
 
     def save(self, path: Path) -> None:
-        record = json.dumps({"position": asdict(self.position), "settings": self.settings})
+        record = json.dumps({"position": asdict(self.state), "settings": self.settings})
         tensors = {"record": torch.tensor(list(record.encode()), dtype=torch.uint8)}
         for group in GROUPS:
             for name, tensor in getattr(self, group).items():
@@ -56,7 +56,7 @@ class Checkpoint:
                 tensors[f"{group}/{name}"] = tensor.detach().to("cpu", copy=True)
         if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
             raise InputError(
-                f"{broken[0]} has NaN or infinite values at step {self.position.step}, so no "
+                f"{broken[0]} has NaN or infinite values at step {self.state.step}, so no "
                 "checkpoint was written; lower optimizer.lr."
             )
         write_versioned(path, tensors, FORMAT_VERSION)
@@ -71,7 +71,7 @@ class Checkpoint:
             for name, tensor in tensors.items():
                 group, _, rest = name.partition("/")
                 groups[group][rest] = tensor.clone()  # the file is mapped, and will be deleted
-            return cls(Position(**record["position"]), record["settings"], **groups)
+            return cls(TrainState(**record["position"]), record["settings"], **groups)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is not a checkpoint.") from error
 
@@ -81,7 +81,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.latest: Path | None = None  # known to be whole
+        self.latest: Path | None = None  # known to be intact
 
     def _paths(self) -> list[Path]:
         """The newest first."""
@@ -93,7 +93,7 @@ class Checkpoints:
         return [found[step] for step in sorted(found, reverse=True)]
 
     def load(self) -> Checkpoint | None:
-        """The newest whole one, or None where the run never wrote any."""
+        """The newest intact one, or None where the run never wrote any."""
         paths = self._paths()
         for path in paths:
             try:
@@ -112,7 +112,8 @@ class Checkpoints:
             self.folder.rmdir()
 
     def save(self, checkpoint: Checkpoint, last: bool = False) -> None:
-        path = self.folder / f"step-{checkpoint.position.step}.safetensors"
+        """Write it atomically. The previous one stays too, unless this is the run's `last`."""
+        path = self.folder / f"step-{checkpoint.state.step}.safetensors"
         scratch = self.folder / SCRATCH
         try:
             with writing(path):

@@ -1,6 +1,6 @@
 """Muon (Jordan et al., 2024), with a learning rate that a captured step can change.
 
-torch.optim.Muon reads its rate on the host, which a CUDA graph would freeze.
+torch.optim.Muon reads its learning rate on the host, which a CUDA graph would freeze.
 """
 
 import math
@@ -31,11 +31,11 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             lr, momentum = group["lr"], group["momentum"]
-            kept = 1 - lr * group["weight_decay"]
+            decay = 1 - lr * group["weight_decay"]
             for weight in (w for w in group["params"] if w.grad is not None):
                 if not (state := self.state[weight]):
                     state["average"] = torch.zeros_like(weight)
                 state["average"].lerp_(weight.grad, 1 - momentum)
                 update = orthogonalize(weight.grad.lerp(state["average"], momentum))  # Nesterov
-                # This gives the update about the size of AdamW's, so that one rate serves both.
-                weight.mul_(kept).addcmul_(update, lr, value=-0.2 * math.sqrt(max(weight.shape)))
+                # This gives the update about the size of AdamW's, so that one LR serves both.
+                weight.mul_(decay).addcmul_(update, lr, value=-0.2 * math.sqrt(max(weight.shape)))

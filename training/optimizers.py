@@ -34,22 +34,22 @@ class OptimizerSettings:
         if self.adamw_lr is not None:
             require_number("optimizer.adamw_lr", self.adamw_lr)
 
-    def rates(self, progress: float) -> tuple[float, float]:
+    def learning_rates(self, progress: float) -> tuple[float, float]:
         """Muon's and AdamW's: a linear warm-up times a linear decay, for `progress` from 0 to 1."""
-        warmth = min(progress / self.warm_up, 1) if self.warm_up else 1
-        share = warmth * max(1 - progress, 0)
+        warm_up = min(progress / self.warm_up, 1) if self.warm_up else 1
+        factor = warm_up * max(1 - progress, 0)
         adamw_lr = self.adamw_lr if self.kind == "muon" and self.adamw_lr else self.lr
-        return self.lr * share, adamw_lr * share
+        return self.lr * factor, adamw_lr * factor
 
 
 def make_optimizers(
-    head: Drafter, depth: int, settings: OptimizerSettings, rates: Sequence[torch.Tensor]
+    head: Drafter, depth: int, settings: OptimizerSettings, lrs: Sequence[torch.Tensor]
 ) -> list[Optimizer]:
-    """The `rates` are tensors that the caller fills, so that a captured step follows the schedule.
+    """The `lrs` are tensors that the caller updates, so a captured step follows the schedule.
 
     Muon takes the inner matrices, and leaves the output matrices and all vectors to AdamW.
     """
-    muon_lr, lr = rates
+    muon_lr, lr = lrs
     weights = [p for p in head.parameters() if p.requires_grad]
     outputs = {head.output(d) for d in range(depth)}
     inner = [p for p in weights if settings.kind == "muon" and p.ndim == 2 and p not in outputs]

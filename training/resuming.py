@@ -1,4 +1,4 @@
-"""Going on from a checkpoint: the settings that must be the same, and the random state."""
+"""Resuming from a checkpoint: the settings that must match, and the RNG state."""
 
 import hashlib
 import json
@@ -32,34 +32,34 @@ def dotted(**groups: Mapping[str, Any]) -> dict[str, Any]:
     return {f"{name}.{key}": group[key] for name, group in groups.items() for key in group}
 
 
-def check_same(then: Mapping[str, Any], now: Mapping[str, Any], folder: Path) -> None:
+def check_same(stored: Mapping[str, Any], current: Mapping[str, Any], folder: Path) -> None:
     """Refuse settings under which this would be another run."""
-    now = json.loads(json.dumps(now))  # as a checkpoint holds them
-    changed = [key for key in now if key in then and then[key] != now[key]]
+    current = json.loads(json.dumps(current))  # as a checkpoint holds them
+    changed = [key for key in current if key in stored and stored[key] != current[key]]
     for key in changed:
         if key not in MAY_CHANGE:
-            cause = HASHED.get(key) or f"{key}={_shown(then[key])}, not {_shown(now[key])}"
+            cause = HASHED.get(key) or f"{key}={_shown(stored[key])}, not {_shown(current[key])}"
             raise InputError(
                 f"The run in {folder} was started with {cause}; resume it with the settings in "
                 "its config.yaml, or start a new run from its head with init_head=."
             )
     for key in changed:
-        log.warning("%s was %s, and is now %s.", key, _shown(then[key]), _shown(now[key]))
+        log.warning("%s was %s, and is now %s.", key, _shown(stored[key]), _shown(current[key]))
 
 
 def _shown(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def random_states(device: torch.device, processes: Processes) -> dict[str, Tensor]:
-    """Those of every process. No built-in drafter draws on them, but dropout would."""
+def rng_states(device: torch.device, processes: Processes) -> dict[str, Tensor]:
+    """Those of every rank. No built-in drafter uses them, but dropout would."""
     own = {f"{processes.rank}/cpu": torch.get_rng_state()}
     if device.type == "cuda":
         own[f"{processes.rank}/cuda"] = torch.cuda.get_rng_state(device)
     return {name: state for states in processes.gather(own) for name, state in states.items()}
 
 
-def restore_random(states: Mapping[str, Tensor], device: torch.device, rank: int) -> None:
+def restore_rng(states: Mapping[str, Tensor], device: torch.device, rank: int) -> None:
     if (state := states.get(f"{rank}/cpu")) is not None:
         torch.set_rng_state(state)
     if device.type == "cuda" and (state := states.get(f"{rank}/cuda")) is not None:

@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C and SIGTERM until the run has been saved."""
+"""Deferring Ctrl-C and SIGTERM until the run has been saved."""
 
 import signal
 import threading
@@ -9,18 +9,18 @@ from dataclasses import dataclass
 
 @dataclass
 class Stop:
-    signal: int = 0  # the one that has come, if any
+    signal: int = 0  # the signal received, or 0
 
 
 @contextmanager
 def deferred_stop() -> Iterator[Stop]:
-    """A signal is only noted within, and ends the program on leaving.
+    """Inside the block a signal is only recorded. It ends the program when the block exits.
 
     A second Ctrl-C does not wait. A second SIGTERM does: a scheduler and a launcher each send one.
     """
     stop = Stop()
 
-    def note(number: int, _: object) -> None:
+    def record(number: int, _: object) -> None:
         if stop.signal == number == signal.SIGINT:
             raise KeyboardInterrupt
         stop.signal = number
@@ -29,7 +29,7 @@ def deferred_stop() -> Iterator[Stop]:
     if threading.current_thread() is threading.main_thread():  # no other may handle signals
         for number in (signal.SIGINT, signal.SIGTERM):
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                earlier[number] = signal.signal(number, note)
+                earlier[number] = signal.signal(number, record)
     try:
         yield stop
     finally:

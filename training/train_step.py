@@ -12,26 +12,26 @@ from drafthead.training.losses import Objective
 from drafthead.training.optimizers import OptimizerSettings, make_optimizers
 
 
-class Step:
-    """The optimizers and their state. When `captured`, every row must have the same shape."""
+class _OptimizerStep:
+    """The optimizers and the graph. When `captured`, every batch must have the same shape."""
 
     def __init__(self, objective: Objective, settings: OptimizerSettings, captured: bool) -> None:
         self.objective, self.settings, self.captured = objective, settings, captured
         self.device = objective.model.device
-        self.rates = [torch.zeros((), device=self.device) for _ in range(2)]
-        self.losses = torch.zeros(1 + objective.depth, device=self.device)  # all, then each depth
-        self.optimizers = make_optimizers(objective.head, objective.depth, settings, self.rates)
-        self._graph: tuple[Packed, Callable[[], None]] | None = None
+        self.lrs = [torch.zeros((), device=self.device) for _ in range(2)]  # Muon's and AdamW's
+        self.losses = torch.zeros(1 + objective.depth, device=self.device)  # total, then by depth
+        self.optimizers = make_optimizers(objective.head, objective.depth, settings, self.lrs)
+        self._graph: tuple[Packed, Callable[[], None]] | None = None  # static inputs, and replay
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        """Named after their weights, as in `blocks.0.bias/exp_avg`."""
+        """Keyed by parameter name, as in `blocks.0.bias/exp_avg`."""
         return {f"{name}/{key}": state[key] for name, state in self._states() for key in state}
 
-    def restore(self, optimizer_state: Mapping[str, Tensor]) -> None:
-        """Before the first step. `load_state_dict` would cut the optimizers off from `rates`."""
-        assert self._graph is None, "a captured step would go on using the state that it has"
+    def load_optimizer_state(self, stored: Mapping[str, Tensor]) -> None:
+        """Call before the first step. `load_state_dict` would replace the shared `lrs` tensors."""
+        assert self._graph is None, "a captured step would go on using its old state"
         states = dict(self._states())
-        for name, tensor in optimizer_state.items():
+        for name, tensor in stored.items():
             weight, _, key = name.rpartition("/")
             states[weight][key] = tensor.to(self.device, copy=True)
 
@@ -41,48 +41,49 @@ class Step:
             for group in optimizer.param_groups:
                 yield from ((names[weight], optimizer.state[weight]) for weight in group["params"])
 
-    def _schedule(self, progress: float) -> None:
-        for rate, value in zip(self.rates, self.settings.rates(progress), strict=True):
-            rate.fill_(value)
+    def _set_learning_rates(self, progress: float) -> None:
+        for lr, value in zip(self.lrs, self.settings.learning_rates(progress), strict=True):
+            lr.fill_(value)
 
-    def _run(self, work: Callable[[Packed], None], row: Packed) -> None:
+    def _run_or_replay(self, work: Callable[[Packed], None], batch: Packed) -> None:
         if not self.captured:
-            work(row.to(self.device))
+            work(batch.to(self.device))
         elif self._graph is None:
-            static = row.to(self.device)
+            static = batch.to(self.device)
             self._graph = static, capture(lambda: work(static), self.device)
         else:
             static, replay = self._graph
-            for target, source in zip(static, row, strict=True):
+            for target, source in zip(static, batch, strict=True):
                 target.copy_(source if source.is_cuda else source.pin_memory(), non_blocking=True)
             replay()
 
-    def _descend(self) -> None:
+    def _clip_and_step(self) -> None:
         torch.nn.utils.clip_grad_norm_(self.objective.parameters(), self.settings.clip)
         for optimizer in self.optimizers:
             optimizer.step()
 
 
-class TrainStep(Step):
-    """A step on one row. All of it is one graph."""
+class TrainStep(_OptimizerStep):
+    """Forward, backward and the update on one packed batch, all in one graph."""
 
-    def __call__(self, row: Packed, progress: float) -> None:
-        self._schedule(progress)
-        self._run(self._update, row)
+    def __call__(self, batch: Packed, progress: float) -> None:
+        self._set_learning_rates(progress)
+        self._run_or_replay(self._step, batch)
 
-    def _update(self, row: Packed) -> None:
+    def _step(self, batch: Packed) -> None:
         self.objective.zero_grad(set_to_none=True)
-        loss, by_depth = self.objective(row)
+        loss, by_depth = self.objective(batch)
         loss.backward()
-        self._descend()
+        self._clip_and_step()
         self.losses.copy_(torch.cat([loss.detach()[None], by_depth]))
 
 
-class SummedStep(Step):
-    """The step that one long row would give, from its parts: any number in each process.
+class AccumulatingStep(_OptimizerStep):
+    """Gradient accumulation over any number of micro-batches on each rank.
 
-    Every part's losses are divided by the whole step's token counts, so their gradients simply add
-    up. A part's forward and backward pass is the graph; the sum and the update are queued after it.
+    Each micro-batch's loss is divided by the whole step's token counts, so the gradients add up to
+    those of one large batch. The graph holds one forward and backward pass; the all-reduce and the
+    update run outside it.
     """
 
     def __init__(
@@ -94,33 +95,33 @@ class SummedStep(Step):
     ) -> None:
         super().__init__(objective, settings, captured)
         self.processes = processes
-        self.totals = torch.zeros(objective.depth, dtype=torch.int64, device=self.device)
-        # The gradients and losses are views of one tensor, which stays put and is sent at once.
+        self.token_counts = torch.zeros(objective.depth, dtype=torch.int64, device=self.device)
+        # Gradients and losses are views of one flat buffer: a static address, and one all-reduce.
         weights = [weight for weight in objective.parameters() if weight.requires_grad]
         sizes = [*(weight.numel() for weight in weights), len(self.losses)]
-        self.sums = torch.zeros(sum(sizes), device=self.device)
-        *gradients, self.losses = self.sums.split(sizes)
+        self.bucket = torch.zeros(sum(sizes), device=self.device)
+        *gradients, self.losses = self.bucket.split(sizes)
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.grad = gradient.view_as(weight)
 
-    def __call__(self, rows: Sequence[Packed], progress: float) -> None:
-        self._schedule(progress)
-        rows = [Packed(*map(self._send, row)) for row in rows]
-        self.totals.zero_()
-        for row in rows:
-            self.totals += self.objective.count(row)
-        self.processes.add_up(self.totals)
-        self.sums.zero_()
-        for row in rows:
-            self._run(self._add, row)
-        self.processes.add_up(self.sums)
-        self._descend()
+    def __call__(self, micro_batches: Sequence[Packed], progress: float) -> None:
+        self._set_learning_rates(progress)
+        micro_batches = [Packed(*map(self._to_device, batch)) for batch in micro_batches]
+        self.token_counts.zero_()
+        for batch in micro_batches:
+            self.token_counts += self.objective.count(batch)
+        self.processes.add_up(self.token_counts)
+        self.bucket.zero_()
+        for batch in micro_batches:
+            self._run_or_replay(self._accumulate, batch)
+        self.processes.add_up(self.bucket)
+        self._clip_and_step()
 
-    def _send(self, field: Tensor) -> Tensor:
-        pinned = field.pin_memory() if self.device.type == "cuda" else field
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        pinned = tensor.pin_memory() if self.device.type == "cuda" else tensor
         return pinned.to(self.device, non_blocking=True, copy=True)
 
-    def _add(self, row: Packed) -> None:
-        loss, by_depth = self.objective(row, self.totals)
+    def _accumulate(self, batch: Packed) -> None:
+        loss, by_depth = self.objective(batch, self.token_counts)
         loss.backward()
         self.losses.add_(torch.cat([loss.detach()[None], by_depth]))

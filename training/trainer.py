@@ -1,10 +1,10 @@
-"""The training loop: steps, held-out checks, and saving the best head."""
+"""The training loop. `Trainer.train` is the loop, and `Trainer.train_step` is one step of it."""
 
-import copy
 import logging
 import math
 import shlex
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -13,162 +13,239 @@ import torch
 from tqdm.auto import tqdm
 
 from drafthead.data.corpus import Corpus
-from drafthead.data.packing import row_shape, rows_in_order
+from drafthead.data.packing import pack, row_shape, rows_in_order
 from drafthead.decoding.trees import TreeBuilder
 from drafthead.drafters.base import Drafter, Sample
 from drafthead.drafters.storage.saving import kind_of
 from drafthead.errors import InputError
-from drafthead.eval.metrics import acceptance_by_depth, tokens_per_step
-from drafthead.eval.replay.replayer import replay
 from drafthead.memory import naming_memory
 from drafthead.models.base import BaseModel
 from drafthead.models.distributed import ALONE, Processes
 from drafthead.models.hardware import describe, named_dtype
+from drafthead.models.loading.weights import check_shapes
 from drafthead.training import resuming
-from drafthead.training.batches import shuffled_batches
-from drafthead.training.calibrate import calibrate
+from drafthead.training.batches import shuffled_batches, split_into_micro_batches, with_margin
 from drafthead.training.checkpoints import Checkpoint
-from drafthead.training.learner import Learner, TrainSettings
-from drafthead.training.losses import LossSettings
+from drafthead.training.losses import LossSettings, Objective
 from drafthead.training.optimizers import OptimizerSettings
-from drafthead.training.output import Output
+from drafthead.training.run_folder import RunFolder
+from drafthead.training.settings import TrainSettings
 from drafthead.training.signals import deferred_stop
+from drafthead.training.train_step import AccumulatingStep, TrainStep
+from drafthead.training.validation import split_held_out, validate
 
 log = logging.getLogger(__name__)
 
-LOG_EVERY = 10  # steps between looks at the loss, each of which waits for the device
+LOG_EVERY = 10  # steps; reading the loss synchronizes with the GPU
+BAR_FORMAT = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
 
 
-@naming_memory("training")
-def train(
-    model: BaseModel,
-    head: Drafter,
-    corpus: Corpus,
-    tree: TreeBuilder,
-    settings: TrainSettings,
-    loss: LossSettings,
-    optimizer: OptimizerSettings,
-    seed: int,
-    output: Output,
-    *,
-    fine_tune: bool = False,
-    processes: Processes = ALONE,
-) -> dict[str, Any]:
-    """Train `head`, save the best in `output`, and return that one's figures.
+class Trainer:
+    """Trains `head` against the frozen `model`, from the folder's checkpoint if it resumes one.
 
-    With `fine_tune`, the head keeps the weights and the draft vocabulary that it comes with.
+    With `fine_tune`, the head starts from its own weights and draft vocabulary.
     """
-    step_tokens = settings.batch_tokens * settings.accumulate * processes.count
-    decisive = {"model": model.spec.fingerprint, "drafter": kind_of(head), "seed": seed}
-    decisive |= {"model.quant": model.quant}
-    decisive |= {"data": resuming.fingerprint(corpus), resuming.STEP_TOKENS: step_tokens}
-    decisive |= resuming.dotted(
-        drafter=head.options,
-        loss=asdict(loss),
-        optimizer=asdict(optimizer),
-        tree=tree.describe(),
-        train={key: getattr(settings, key) for key in ("max_steps", "max_seconds", "held_out")},
-    )
-    at, checkpoint = processes.on_main(lambda: output.start(decisive))
-    corpus, held_out = _split(corpus, settings.held_out)
-    if checkpoint is None and not fine_tune:
-        start_head(model, head, corpus)
-    learner = Learner(model, head, corpus, settings, loss, optimizer, processes, checkpoint)
-    del checkpoint
-    batches = shuffled_batches(corpus, row_shape(corpus, step_tokens), seed, done=at.step)
 
-    def record(check: bool, logged: bool = True) -> dict[str, Any]:
-        figures = at.figures()
-        if check:
-            figures |= _check(model, head, tree, held_out, learner.step.objective.depth)
-            about = {"tree": tree.describe(), "hardware": describe(model.device), "run": at.run}
-            output.offer(head, named_dtype(settings.save_dtype), figures | about)
-        if logged:
-            output.logger.log(figures)
-        return output.best
+    @naming_memory("training")
+    def __init__(
+        self,
+        model: BaseModel,
+        head: Drafter,
+        corpus: Corpus,
+        tree: TreeBuilder,
+        settings: TrainSettings,
+        loss: LossSettings,
+        optimizer: OptimizerSettings,
+        seed: int,
+        folder: RunFolder,
+        *,
+        fine_tune: bool = False,
+        processes: Processes = ALONE,
+    ) -> None:
+        self.model, self.head, self.tree, self.settings = model, head, tree, settings
+        self.folder, self.processes = folder, processes
+        self.micro_batches = settings.accumulate * processes.count  # in a step, over all ranks
+        step_tokens = settings.batch_tokens * self.micro_batches
 
-    def save() -> None:
-        state = head.state_dict(), learner.step.optimizer_state()
-        made = Checkpoint(at, decisive, *state, resuming.random_states(model.device, processes))
-        processes.on_main(lambda: output.checkpoints.save(made, last=progress == 1))
+        # What decides the weights. A checkpoint stores it, and a resumed run must match it.
+        self.run_settings = {
+            "model": model.spec.fingerprint,
+            "drafter": kind_of(head),
+            "seed": seed,
+            "model.quant": model.quant,
+            "data": resuming.fingerprint(corpus),
+            resuming.STEP_TOKENS: step_tokens,
+        } | resuming.dotted(
+            drafter=head.options,
+            loss=asdict(loss),
+            optimizer=asdict(optimizer),
+            tree=tree.describe(),
+            train={key: getattr(settings, key) for key in ("max_steps", "max_seconds", "held_out")},
+        )
+        if head.max_depth:  # which overrides it, whatever an older checkpoint recorded
+            del self.run_settings["loss.depth"]
+        self.state, checkpoint = processes.on_main(lambda: folder.start(self.run_settings))
+        self.best = processes.on_main(lambda: folder.best)
 
-    best = processes.on_main(lambda: output.best)
-    progress, saved_at, started = settings.progress(at.step, at.seconds), at.seconds, None
-    form, quiet = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}", not processes.is_main
-    bar = tqdm(desc="Training", total=1.0, initial=progress, bar_format=form, disable=quiet)
-    with deferred_stop() as stop, bar:
-        stopping = 0  # the signal that all have heard of
-        while progress < 1 and not stopping:
-            midway = max(progress, (at.step + 0.5) / settings.max_steps)
-            at.step, at.tokens = at.step + 1, at.tokens + learner.learn(next(batches), midway)
-            if started is None:  # compiling and capturing do not count against the time limit
-                started = time.perf_counter() - at.seconds
-            # All processes go by one clock, and stop if any of them was told to.
-            news = processes.gather((time.perf_counter() - started, stop.signal))
-            at.seconds, stopping = news[0][0], max(signal for _, signal in news)
-            before, progress = progress, settings.progress(at.step, at.seconds)
-            check = int(progress * settings.checks) > int(before * settings.checks)
-            logs, every = check or at.step % LOG_EVERY == 0, settings.checkpoint_seconds
-            due = every is not None and at.seconds - saved_at >= every
-            saves = due or check or stopping  # the last step has a check
-            if not (logs or saves):
-                continue
+        self.corpus, self.held_out = split_held_out(corpus, settings.held_out)
+        step_shape = row_shape(self.corpus, step_tokens)
+        self.batches = shuffled_batches(self.corpus, step_shape, seed, skip=self.state.step)
+        self._load_weights(checkpoint, fine_tune)
 
-            at.losses = learner.step.losses.tolist()
-            if not math.isfinite(value := at.losses[0]):
-                kept = f"; {output.head} is the best head before that" if best else ""
-                wider = ", or set a wider model.dtype than float16" * (model.dtype == torch.float16)
-                raise InputError(
-                    f"The loss is {value} at step {at.step}, so lower optimizer.lr{wider}{kept}."
+        objective = Objective(model, head.train(), loss)
+        captured = settings.capture and model.device.type == "cuda" and model.can_capture_prefill
+        self.shape = row_shape(self.corpus, settings.batch_tokens)  # of a micro-batch
+        self.step: TrainStep | AccumulatingStep
+        if self.micro_batches == 1:
+            self.step = TrainStep(objective, optimizer, captured)
+        else:
+            self.step = AccumulatingStep(objective, optimizer, captured, processes)
+            self.shape = with_margin(self.shape)
+
+        if not processes.is_main:  # or dropout would drop the same units on every rank
+            torch.manual_seed(torch.initial_seed() + processes.rank)
+        if checkpoint is not None:
+            self.step.load_optimizer_state(checkpoint.optimizer)
+            resuming.restore_rng(checkpoint.random, model.device, processes.rank)
+        self._started: float | None = None
+        self._saved_at = self.state.seconds
+
+    def _load_weights(self, checkpoint: Checkpoint | None, fine_tune: bool) -> None:
+        head = self.head
+        if checkpoint is not None:
+            shapes = {name: tensor.shape for name, tensor in head.state_dict().items()}
+            check_shapes(checkpoint.head, shapes, "The checkpoint")
+            head.load_state_dict(checkpoint.head)
+        elif not fine_tune:
+            initialize_head(self.model, head, self.corpus)
+        if checkpoint is None and self.processes.count > 1:  # devices may round differently
+            weights = head.state_dict().items()
+            head.load_state_dict(self.processes.on_main(lambda: {n: t.cpu() for n, t in weights}))
+        head.to(self.model.device).attach(self.model)
+
+    @property
+    def progress(self) -> float:
+        return self.settings.progress(self.state.step, self.state.seconds)
+
+    @naming_memory("training")
+    def train(self) -> dict[str, Any]:
+        """Train to the step or time limit, and return the best head's metrics."""
+        checks, stop_signal = self.settings.checks, 0
+        with deferred_stop() as stop, self._progress_bar() as bar:
+            while self.progress < 1 and not stop_signal:
+                before = self.progress
+                self.train_step(next(self.batches))
+                stop_signal = self._sync_ranks(stop.signal)
+
+                validates = int(self.progress * checks) > int(before * checks)  # the last step does
+                logs = validates or self.state.step % LOG_EVERY == 0
+                saves = validates or stop_signal or self._checkpoint_is_due()
+                if logs or saves:
+                    self._read_losses()
+                    if logs:
+                        self.best = self.processes.on_main(partial(self._log, validates))
+                    if saves:  # after the validation, which a resumed run would otherwise miss
+                        self.save_checkpoint()
+                    self._show_progress(bar)
+
+            if stop_signal:
+                stop.signal = stop_signal  # so that every rank exits with it
+                bar.close()
+                log.warning(
+                    "Saved after step %d. To go on, repeat the command with resume=true "
+                    "output_dir=%s",
+                    self.state.step,
+                    shlex.quote(str(self.folder.path)),
                 )
-            if logs:
-                best = processes.on_main(partial(record, check))
-            if saves:  # after the check, which a resumed run would otherwise miss
-                save()
-                saved_at = at.seconds
-            held = f", {best['tokens_per_step']:.2f} tokens per step held out" if best else ""
-            bar.set_postfix_str(f"step {at.step}, loss {value:.3f}{held}", refresh=False)
-            bar.update(progress - bar.n)
-        if stopping:
-            stop.signal = stopping
-            bar.close()
-            log.warning(
-                "Saved after step %d. To go on, repeat the command with resume=true output_dir=%s",
-                at.step,
-                shlex.quote(str(output.folder)),
-            )
-    # A run that was already at its limit has had no check, and may have lost its head.
-    return best or processes.on_main(partial(record, check=True, logged=False))
+        if not self.best:  # a finished run was resumed, and its head is gone
+            self.processes.on_main(self._validate_and_save_best)
+        return self.processes.on_main(lambda: self.folder.best)
+
+    def train_step(self, examples: Sequence[int]) -> None:
+        """Forward, backward and one optimizer step, on this rank's share of the examples."""
+        corpus, state = self.corpus, self.state
+        midpoint = max(self.progress, (state.step + 0.5) / self.settings.max_steps)  # for the LR
+        padded = self.shape if self.step.captured else None  # a CUDA graph has static shapes
+        if isinstance(self.step, TrainStep):
+            self.step(pack(corpus, examples, padded), midpoint)
+        else:
+            parts = split_into_micro_batches(corpus, examples, self.micro_batches, self.shape)
+            own = parts[self.processes.rank :: self.processes.count]
+            self.step([pack(corpus, part, padded) for part in own], midpoint)
+        _, answer_start, end = corpus.spans[list(examples)].T
+        state.tokens += int((end - answer_start - 1).sum())
+        state.step += 1
+
+    def _sync_ranks(self, signal: int) -> int:
+        """Take the main rank's clock, and return the signal that any rank has received."""
+        if self._started is None:  # the first step compiles and captures, so it is not timed
+            self._started = time.perf_counter() - self.state.seconds
+        ranks = self.processes.gather((time.perf_counter() - self._started, signal))
+        self.state.seconds = ranks[0][0]
+        return max(received for _, received in ranks)
+
+    def _checkpoint_is_due(self) -> bool:
+        interval = self.settings.checkpoint_seconds
+        return interval is not None and self.state.seconds - self._saved_at >= interval
+
+    def _read_losses(self) -> None:
+        """Copy the last step's losses to the host, and stop the run if it has diverged."""
+        self.state.losses = self.step.losses.tolist()
+        if not math.isfinite(loss := self.state.losses[0]):
+            advice = "lower optimizer.lr"
+            if self.model.dtype == torch.float16:
+                advice += ", or set a wider model.dtype than float16"
+            if self.best:
+                advice += f"; {self.folder.head} is the best head before that"
+            raise InputError(f"The loss is {loss} at step {self.state.step}, so {advice}.")
+
+    def _log(self, validates: bool) -> dict[str, Any]:
+        """On the main rank. Returns the best head's metrics."""
+        metrics = self._validate_and_save_best() if validates else self.state.metrics()
+        self.folder.logger.log(metrics)
+        return self.folder.best
+
+    def _validate_and_save_best(self) -> dict[str, Any]:
+        model, depth = self.model, self.step.objective.depth
+        metrics = self.state.metrics() | validate(model, self.head, self.tree, self.held_out, depth)
+        about = {"tree": self.tree.describe(), "hardware": describe(model.device)}
+        record = metrics | about | {"run": self.state.run}
+        self.folder.save_if_best(self.head, named_dtype(self.settings.save_dtype), record)
+        return metrics
+
+    def save_checkpoint(self) -> None:
+        checkpoint = Checkpoint(
+            self.state,
+            self.run_settings,
+            self.head.state_dict(),
+            self.step.optimizer_state(),
+            resuming.rng_states(self.model.device, self.processes),
+        )
+        self.processes.on_main(lambda: self.folder.checkpoints.save(checkpoint, self.progress == 1))
+        self._saved_at = self.state.seconds
+
+    def _progress_bar(self) -> Any:
+        hidden = not self.processes.is_main
+        return tqdm(
+            desc="Training", total=1.0, initial=self.progress, bar_format=BAR_FORMAT, disable=hidden
+        )
+
+    def _show_progress(self, bar: Any) -> None:
+        status = f"step {self.state.step}, loss {self.state.losses[0]:.3f}"
+        if self.best:
+            status += f", {self.best['tokens_per_step']:.2f} tokens per step held out"
+        bar.set_postfix_str(status, refresh=False)
+        bar.update(self.progress - bar.n)
 
 
 @torch.no_grad()
-def start_head(model: BaseModel, head: Drafter, corpus: Corpus) -> None:
-    """Move a new head to the model's device, and give it its vocabulary and starting weights."""
+def initialize_head(model: BaseModel, head: Drafter, corpus: Corpus) -> None:
+    """Move a new head to the model's device, and set its draft vocabulary and initial weights."""
     head.to(model.device)
     if head.token_ids is not None:
         head.token_ids.copy_(corpus.frequent_tokens(head.vocab_size, model.spec.vocab_size))
     head.attach(model)
-    _, row = next(rows_in_order(corpus, model.device))
-    _, features = model.forward(row.tokens, row.positions, layers=head.layers)
-    embeddings = model.embed(row.tokens[0, row.after(1)[0]])
-    head.initialize(model, Sample(features[0, row.starts[0]].float(), embeddings.float()))
-
-
-def _split(corpus: Corpus, held_out: int) -> tuple[Corpus, Corpus]:
-    if len(corpus) == 1:
-        log.warning("There is one answer, so the checks use the text that is trained on.")
-        return corpus, corpus
-    return corpus.split(min(held_out, max(len(corpus) // 10, 1)))
-
-
-def _check(
-    model: BaseModel, head: Drafter, tree: TreeBuilder, text: Corpus, depth: int
-) -> dict[str, Any]:
-    """Calibrate the head on held-out text, and measure it there."""
-    as_decoded = copy.deepcopy(head).to(model.dtype).eval()
-    head.calibration = as_decoded.calibration = calibrate(model, as_decoded, text, depth)
-    runs = [run for example in replay(model, as_decoded, tree, text) for run in example]
-    return {
-        "tokens_per_step": tokens_per_step(runs),
-        "acceptance_by_depth": acceptance_by_depth(runs, tree.depth),
-    }
+    _, batch = next(rows_in_order(corpus, model.device))
+    _, features = model.forward(batch.tokens, batch.positions, layers=head.layers)
+    embeddings = model.embed(batch.tokens[0, batch.after(1)[0]])
+    head.initialize(model, Sample(features[0, batch.starts[0]].float(), embeddings.float()))

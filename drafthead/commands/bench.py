@@ -5,19 +5,19 @@ from functools import cached_property
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from drafthead.commands.common import (
+from drafthead.commands.common.config import (
     COMMON_KEYS,
     Config,
     Figures,
     check_keys,
     model_options,
-    output_dir,
-    run,
     settings_of,
 )
-from drafthead.commands.parts import chosen_head
+from drafthead.commands.common.folders import output_folder
+from drafthead.commands.common.launch import run
+from drafthead.commands.common.loading import chosen_head
 from drafthead.errors import InputError, require_count, require_flag
-from drafthead.files import set_aside, write_json
+from drafthead.files import write_json
 
 if TYPE_CHECKING:
     from drafthead.drafters.base import Drafter
@@ -36,7 +36,7 @@ OTHERS = ("parts", "lookup", "head", "peers", "assistant", *FLAGS)
 
 
 def main() -> None:
-    run("speed", job)
+    run("bench", job, config_name="speed")
 
 
 def job(config: Config) -> Figures:
@@ -48,7 +48,6 @@ def job(config: Config) -> Figures:
 
     disable_progress_bar()
     bench = Bench(checked(config))
-    path = output_dir(config, "bench") / "bench.json"
     results: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "hardware": describe(bench.device),
@@ -59,14 +58,16 @@ def job(config: Config) -> Figures:
     print(
         "{hardware}, {dtype}. A range is that of the repeats around their median.".format(**results)
     )
-    for part in config["parts"]:
-        torch.manual_seed(config["seed"])
-        rows = list(getattr(bench, part)())
-        print_rows(part, rows)
-        if not results.keys() & set(PARTS):
-            set_aside(path)
-        results[part] = as_json(rows)
-        write_json(path, results)  # after each part, so that a later failure loses nothing
+    with output_folder(config, "bench") as folder:
+        path = folder / "bench.json"
+        for part in config["parts"]:
+            torch.manual_seed(config["seed"])
+            rows = list(getattr(bench, part)())
+            print_rows(part, rows)
+            is_first = not results.keys() & set(PARTS)
+            results[part] = as_json(rows)
+            # After each part, so that a later failure loses nothing.
+            write_json(path, results, keep_earlier=is_first)
     print(f"The results are in {path}")
     return {}
 
@@ -163,12 +164,14 @@ class Bench:
         return time_steps(self.model, self.random_head, *settings)
 
     def training(self) -> Iterable["Row"]:
+        from drafthead.commands.train import record_what_runs
         from drafthead.training.benchmark import time_training
         from drafthead.training.losses import LossSettings
         from drafthead.training.optimizers import OptimizerSettings
 
         loss = settings_of(LossSettings, self.config, "loss")
         optimizer = settings_of(OptimizerSettings, self.config, "optimizer")
+        record_what_runs(self.config, self.random_head)
         sizes = self._get("train_tokens", "train_length", "repeats")
         return time_training(self.model, self.random_head, loss, optimizer, *sizes)
 

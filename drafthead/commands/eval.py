@@ -2,31 +2,28 @@
 
 import logging
 import uuid
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from drafthead.commands.common import (
-    COMMON_KEYS,
-    Config,
-    Figures,
-    check_keys,
-    in_sweep,
-    output_dir,
-    run,
-    settings_of,
-)
-from drafthead.commands.parts import load_decoder
+from drafthead.commands.common.config import COMMON_KEYS, Config, Figures, check_keys, settings_of
+from drafthead.commands.common.folders import in_sweep, output_folder
+from drafthead.commands.common.launch import run
+from drafthead.commands.common.loading import load_decoder
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.eval.loggers import LoggerSettings, check_installed, make_logger
 from drafthead.eval.report.runs import Run
+from drafthead.eval.report.terminal import print_results, printable
+from drafthead.eval.results_format import NAME
 from drafthead.files import write_json
 
 if TYPE_CHECKING:
     from drafthead.data.readers.conversations import Conversation
     from drafthead.decoding.sampling import Sampling
-    from drafthead.eval.evaluator import Session
+    from drafthead.eval.evaluator import Evaluator
     from drafthead.eval.prompts import BenchSettings
+    from drafthead.loading import Decoder
 
 HEADLINE = ("tokens_per_step", "tokens_per_second", "speedup", "equal_to_plain", "prompts")
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "repetition_penalty")
@@ -45,17 +42,17 @@ KEYS = (*DECODING_KEYS, "mode", "cache_dir", "report", "logger")
 
 
 def main() -> None:
-    sessions: list[Session] = []  # one, made by the first job: --help need not wait for torch
+    evaluators: list[Evaluator] = []  # one, made by the first job: --help need not wait for torch
 
     def launched_job(config: Config) -> Figures:
-        from drafthead.eval.evaluator import Session
+        from drafthead.eval.evaluator import Evaluator
         from drafthead.models.distributed import launched
 
         with launched(config["device"]) as processes:
             if not processes.is_main:
                 logging.getLogger("drafthead").setLevel(logging.ERROR)
-            sessions[:] = sessions or [Session(processes)]
-            return job(config, session=sessions[0])
+            evaluators[:] = evaluators or [Evaluator(processes)]
+            return job(config, evaluator=evaluators[0])
 
     run("eval", launched_job)
 
@@ -88,28 +85,41 @@ def check_decoding(config: Config) -> tuple["BenchSettings", list["Conversation"
     return bench, load_prompts(bench), sampling
 
 
-def job(config: Config, folder: Path | None = None, session: "Session | None" = None) -> Figures:
-    """Evaluate, into `folder` or the config's. Jobs with one `session` share what they can."""
-    from drafthead.eval.evaluator import Session, Task
-    from drafthead.eval.report.terminal import print_results
-    from drafthead.eval.results_format import NAME
+def job(config: Config, evaluator: "Evaluator | None" = None) -> Figures:
+    """Jobs with one `evaluator` share what they can."""
+    from drafthead.eval.evaluator import Evaluator, Workload
 
-    session = session or Session()
+    evaluator = evaluator or Evaluator()
     bench, prompts, sampling = check(config)
-    decoder = load_decoder(config, session)
+    decoder = load_decoder(config, evaluator)
+    sampling = with_model_defaults(sampling, config, decoder)
+    workload = Workload(prompts, bench, sampling, config["max_new_tokens"], config["seed"])
+    with ExitStack() as stack:
+        folder = evaluator.processes.on_main(
+            lambda: stack.enter_context(output_folder(config, "eval"))
+        )
+        if config["mode"] == "live":
+            results = evaluator.live(decoder, workload)
+        else:
+            cache = Path(str(config["cache_dir"])).expanduser()
+            results = evaluator.replay(decoder, workload, cache)
+        if results is None:  # the main process has them
+            return {}
+        results["config"] = config
+        print(printable(f"{results['prompts']} prompts of {bench.path or 'the built-in set'}"))
+        print_results(results)
+        _write(results, config, folder)
+    return {name: results[name] for name in HEADLINE}
+
+
+def with_model_defaults(sampling: "Sampling", config: Config, decoder: "Decoder") -> "Sampling":
+    """Take an unset repetition penalty from the model, and record it in the config."""
     if config["repetition_penalty"] is None:
-        sampling = replace(sampling, repetition_penalty=decoder.base.repetition_penalty)
-    folder = folder or session.processes.on_main(lambda: output_dir(config, "eval"))
-    task = Task(prompts, bench, sampling, config["max_new_tokens"], config["seed"])
-    if config["mode"] == "live":
-        results = session.live(decoder, task)
-    else:
-        results = session.replayed(decoder, task, Path(str(config["cache_dir"])).expanduser())
-    if results is None:  # the main process has them
-        return {}
-    results["config"] = config
-    print(f"{results['prompts']} prompts of {bench.path or 'the built-in set'}")
-    print_results(results)
+        config["repetition_penalty"] = decoder.base.repetition_penalty
+    return replace(sampling, repetition_penalty=config["repetition_penalty"])
+
+
+def _write(results: Config, config: Config, folder: Path) -> None:
     write_json(folder / NAME, results, keep_earlier=True)
     print(f"The results are in {folder / NAME}")
     if config["report"] and not in_sweep():  # a sweep has one report for all its points
@@ -117,7 +127,6 @@ def job(config: Config, folder: Path | None = None, session: "Session | None" = 
 
         write_report([Run(results)], folder)
     _log(results, config, folder)
-    return {name: results[name] for name in HEADLINE}
 
 
 def _log(results: Config, config: Config, folder: Path) -> None:
@@ -126,6 +135,6 @@ def _log(results: Config, config: Config, folder: Path) -> None:
 
     with make_logger(settings_of(LoggerSettings, config, "logger"), folder) as logger:
         logger.start(uuid.uuid4().hex[:12], "eval", config)
-        logger.share_figures(numbers(results))
+        logger.log_summary(numbers(results))
         groups = results["groups"].items()
-        logger.share_table("tasks", [{"task": name, **numbers(row)} for name, row in groups])
+        logger.log_table("tasks", [{"task": name, **numbers(row)} for name, row in groups])

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from drafthead.commands.common import OUTPUTS, Config, Figures, check_keys, run
+from drafthead.commands.common.config import Config, Figures, check_keys
+from drafthead.commands.common.folders import OUTPUTS
+from drafthead.commands.common.launch import run
 from drafthead.errors import InputError, require_flag
-from drafthead.files import read_json_object, replacing
+from drafthead.files import read_json_object, replacing, sync
 
 if TYPE_CHECKING:
     from drafthead.drafters.base import Drafter
@@ -41,6 +43,8 @@ def job(config: Config) -> Figures:
     with replacing(folder.resolve()) as scratch:
         scratch.mkdir()
         write(scratch)
+        sync(scratch)
+        _check_free(folder, config)  # again: another run may have written there meanwhile
     print(f"The {name} export is in {folder}")
     return {}
 

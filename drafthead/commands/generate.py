@@ -6,8 +6,9 @@ import re
 import sys
 from functools import partial
 
-from drafthead.commands.common import COMMON_KEYS, Config, Figures, check_keys, model_options, run
-from drafthead.commands.parts import chosen_head
+from drafthead.commands.common.config import COMMON_KEYS, Config, Figures, check_keys, model_options
+from drafthead.commands.common.launch import run
+from drafthead.commands.common.loading import chosen_head
 from drafthead.errors import InputError, require_flag
 
 SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")

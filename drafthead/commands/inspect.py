@@ -4,7 +4,8 @@ import logging
 import sys
 from typing import TYPE_CHECKING
 
-from drafthead.commands.common import Config, Figures, check_keys, model_options, run, settings_of
+from drafthead.commands.common.config import Config, Figures, check_keys, model_options, settings_of
+from drafthead.commands.common.launch import run
 from drafthead.errors import require_count
 
 if TYPE_CHECKING:

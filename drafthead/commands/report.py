@@ -1,12 +1,12 @@
 """`drafthead report`."""
 
 import argparse
-import sys
 from pathlib import Path
 from typing import Any
 
-from drafthead.commands.common import new_folder
-from drafthead.commands.sweeps import evaluations
+from drafthead.commands.common.folders import output_folder
+from drafthead.commands.common.launch import one_sentence
+from drafthead.commands.common.sweeps import evaluations
 from drafthead.errors import InputError, first_line
 from drafthead.eval.report.runs import Run
 from drafthead.eval.report.sweep import read_points, swept
@@ -25,10 +25,8 @@ def main() -> None:
     folders = [word.partition("=")[2] for word in given if word.startswith("output_dir=")]
     # A script may give device= to every command, as export takes it too.
     sources = [word for word in given if not word.startswith(("output_dir=", "device="))]
-    try:
-        _write(sources, Path(folders[-1]).expanduser() if folders else new_folder("report"))
-    except InputError as error:
-        sys.exit(f"Error: {error}")
+    with one_sentence():
+        _write(sources, folders[-1] if folders else None)
 
 
 def _runs(source: str, named: bool) -> list[tuple[dict[str, Any], dict[str, str]]]:
@@ -51,17 +49,18 @@ def _runs(source: str, named: bool) -> list[tuple[dict[str, Any], dict[str, str]
     return [(results, own | settings) for results, settings in found]
 
 
-def _write(sources: list[str], folder: Path) -> None:
+def _write(sources: list[str], output_dir: str | None) -> None:
     from drafthead.eval.report.page import write_report
 
     if not sources:
         raise InputError("Name at least one results.json, or its folder.")
     runs = [Run(*found) for source in sources for found in _runs(source, len(sources) > 1)]
     try:
-        write_report(runs, folder)
+        with output_folder({"output_dir": output_dir}, "report") as folder:
+            write_report(runs, folder)
     except InputError:
         raise
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError) as error:  # a hand-edited file
         raise InputError(
             f"The results in {', '.join(sources)} are not as eval writes them "
             f"({type(error).__name__}: {first_line(error)})."

@@ -4,36 +4,33 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydra import compose
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
 
 from drafthead.classes import TARGET, construct, path_of
 from drafthead.commands import eval as eval_command
-from drafthead.commands.common import (
+from drafthead.commands.common.config import (
     COMMON_KEYS,
-    LATEST,
     Config,
     Figures,
     check_keys,
     model_options,
-    output_dir,
     resolved,
-    run,
     settings_of,
 )
+from drafthead.commands.common.folders import LATEST_HEAD, output_folder
+from drafthead.commands.common.launch import run
+from drafthead.commands.common.override_errors import HYDRA_ERRORS
 from drafthead.errors import InputError, first_line, require_count, require_flag
 from drafthead.files import write_text
 
 if TYPE_CHECKING:
     from drafthead.drafters.base import Drafter
-    from drafthead.eval.loggers import Logger
     from drafthead.models.base import ModelSpec
     from drafthead.models.distributed import Processes
-    from drafthead.training.output import Output
+    from drafthead.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -49,29 +46,30 @@ def main() -> None:
 def job(config: Config) -> Figures:
     from drafthead.eval.loggers import LoggerSettings, check_installed, make_logger
     from drafthead.models.distributed import launched
+    from drafthead.training.run_folder import RunFolder
 
     check_keys(config, KEYS)
     for flag in FLAGS:
         require_flag(flag, config[flag])
-    if config["resume"] and config["output_dir"] is None:
-        raise InputError("resume=true needs output_dir=, the folder of the run to go on with.")
     evals = _eval_configs(config)
     check_installed(logger_settings := settings_of(LoggerSettings, config, "logger"))
     with ExitStack() as stack:
 
-        def open_logger(folder: Path) -> "Logger":
-            return stack.enter_context(make_logger(logger_settings, folder))
+        def open_folder(processes: "Processes") -> "RunFolder":
+            path = processes.on_main(lambda: stack.enter_context(output_folder(config, "train")))
+            logger = stack.enter_context(make_logger(logger_settings, path))
+            return RunFolder(path, config, logger, config["resume"])
 
         with launched(config["device"]) as processes:
             if not processes.is_main:
                 logging.getLogger("drafthead").setLevel(logging.ERROR)
-            output = _train(config, processes, open_logger)
-        return _finish(output, evals) if processes.is_main else {}
+            folder = _train(config, processes, open_folder)
+        return _finish(folder, evals) if processes.is_main else {}
 
 
 def _train(
-    config: Config, processes: "Processes", open_logger: Callable[[Path], "Logger"]
-) -> "Output":
+    config: Config, processes: "Processes", open_folder: Callable[["Processes"], "RunFolder"]
+) -> "RunFolder":
     import torch  # here, like the rest, so that --help need not wait for it
 
     from drafthead.data.prepare import prepare_corpus
@@ -80,11 +78,10 @@ def _train(
     from drafthead.loading import load_head
     from drafthead.models.hardware import pick_device
     from drafthead.models.loading.pretrained import load_pretrained
-    from drafthead.training.learner import TrainSettings
     from drafthead.training.losses import LossSettings
     from drafthead.training.optimizers import OptimizerSettings
-    from drafthead.training.output import Output
-    from drafthead.training.trainer import train
+    from drafthead.training.settings import TrainSettings
+    from drafthead.training.trainer import Trainer
 
     data = settings_of(DataSettings, config, "data")
     settings = settings_of(TrainSettings, config, "train")
@@ -94,21 +91,21 @@ def _train(
     device = pick_device(config["device"])
     make_tree(config["tree"], device)
     data.check_source()
-    name, earlier = config["model"]["name"], None
+    name, pretrained = config["model"]["name"], None
     if config["init_head"] is not None:
-        earlier = load_head(str(config["init_head"]), allow_code=config["allow_code"])
-        config["drafter"] = _drafter_config(earlier, config["drafter"])
-        name = name or earlier.base.name
+        pretrained = load_head(str(config["init_head"]), allow_code=config["allow_code"])
+        config["drafter"] = _drafter_config(pretrained, config["drafter"])
+        name = config["model"]["name"] = name or pretrained.base.name
     base = load_pretrained(
         name and str(name), config["model"]["dtype"], device, **model_options(config)
     )
     torch.manual_seed(seed)
     head = make_head(config["drafter"], base.model.spec)
-    if earlier is not None:
-        _take_weights(head, earlier, config)
+    if pretrained is not None:
+        _take_weights(head, pretrained, config)
     tree = make_tree(config["tree"], device, head)
-    folder = processes.on_main(lambda: output_dir(config, "train"))
-    output = Output(folder, config, open_logger(folder), config["resume"])
+    record_what_runs(config, head)
+    folder = open_folder(processes)
 
     started = time.perf_counter()
     corpus = prepare_corpus(base, data, processes)
@@ -121,32 +118,33 @@ def _train(
         sum(p.numel() for p in head.parameters()) / 1e6,
     )
     if not data.is_generated:
-        log.info("The checks draft your answers, not the model's; eval.py gives decoding's figure.")
-    parts = (base.model, head, corpus, tree, settings, loss, optimizer, seed, output)
-    best = train(*parts, fine_tune=earlier is not None, processes=processes)
+        log.info("Validation drafts your answers, not the model's; eval.py measures decoding.")
+    parts = (base.model, head, corpus, tree, settings, loss, optimizer, seed, folder)
+    best = Trainer(*parts, fine_tune=pretrained is not None, processes=processes).train()
     if processes.is_main:
         print(
             f"Trained in {time.perf_counter() - prepared:.0f} s. The best head, with "
-            f"{best['tokens_per_step']:.2f} tokens per step on held-out text, is in {output.head}"
+            f"{best['tokens_per_step']:.2f} tokens per step on held-out text, is in {folder.head}"
         )
-    return output
+    return folder
 
 
-def _finish(output: "Output", evals: Mapping[str, Config]) -> Figures:
+def _finish(folder: "RunFolder", evals: Mapping[str, Config]) -> Figures:
     try:
-        write_text(LATEST, str(output.head.resolve()))
+        write_text(LATEST_HEAD, str(folder.head.resolve()))
     except InputError as error:  # the head is safe, so this is no failure
         log.warning("%s Pass head= to eval.", error)
-    output.logger.share_head(output.head)
-    best, rows = output.best, []
+    folder.logger.log_head(folder.head)
+    best, rows = folder.best, []
     figures = {"held_out_tokens_per_step": best["tokens_per_step"], "loss": best["loss"]}
     for name, evaluation in evals.items():
         print(f"\nEvaluation: {name}")
-        measured = eval_command.job(evaluation | {"head": str(output.head)}, output.folder / name)
+        paths = {"head": str(folder.head), "output_dir": str(folder.path / name)}
+        measured = eval_command.job(evaluation | paths)
         figures |= {f"{name}_{key}": measured[key] for key in ("tokens_per_step", "speedup")}
         rows.append({"evaluation": name, **measured})
     if rows:
-        output.logger.share_table("evals", rows)
+        folder.logger.log_table("evals", rows)
     return figures
 
 
@@ -162,7 +160,7 @@ def _eval_configs(config: Config) -> dict[str, Config]:
             )
         try:
             raw = compose("eval", [f"device='{config['device']}'", *(overrides or "").split()])
-        except HydraException as error:
+        except HYDRA_ERRORS as error:
             raise InputError(f"evals.{name} is not valid: {first_line(error)}.") from error
         composed[name] = evaluation = resolved(raw)
         evaluation["allow_code"] = True  # the code that was just trained
@@ -181,6 +179,16 @@ def make_head(config: Mapping[str, Any], base: "ModelSpec") -> "Drafter":
     return construct(import_drafter(str(options.pop(TARGET, None))), "drafter", options, base)
 
 
+def record_what_runs(config: Config, head: "Drafter") -> None:
+    """Replace the settings that training would ignore, so that the recorded config is true."""
+    if head.max_depth and config["loss"]["depth"] != head.max_depth:
+        log.info("loss.depth is %d, since this drafter trains all its depths.", head.max_depth)
+        config["loss"]["depth"] = head.max_depth
+    if config["optimizer"]["kind"] == "adamw" and config["optimizer"].get("adamw_lr") is not None:
+        log.info("optimizer.adamw_lr is for Muon; AdamW alone uses optimizer.lr.")
+        config["optimizer"]["adamw_lr"] = None
+
+
 def _drafter_config(head: "Drafter", configured: Mapping[str, Any]) -> Config:
     """The settings that built the head. The command line must not ask for others."""
     own = {TARGET: path_of(type(head)), **head.options}
@@ -191,15 +199,15 @@ def _drafter_config(head: "Drafter", configured: Mapping[str, Any]) -> Config:
     return own
 
 
-def _take_weights(head: "Drafter", earlier: "Drafter", config: Config) -> None:
+def _take_weights(head: "Drafter", pretrained: "Drafter", config: Config) -> None:
     from drafthead.models.base import check_fits
     from drafthead.models.loading.weights import check_shapes
 
     try:
-        check_fits(earlier.base, head.base, config["allow_other_base"])
+        check_fits(pretrained.base, head.base, config["allow_other_base"])
     except InputError as error:
-        own = " (model=of_head takes the head's own)" * (earlier.base.name is not None)
+        own = " (model=of_head takes the head's own)" * (pretrained.base.name is not None)
         raise InputError(f"{str(error).removesuffix('.')}{own}.") from error
     shapes = {name: tensor.shape for name, tensor in head.state_dict().items()}
-    check_shapes(earlier.state_dict(), shapes, config["init_head"])
-    head.load_state_dict(earlier.state_dict())
+    check_shapes(pretrained.state_dict(), shapes, config["init_head"])
+    head.load_state_dict(pretrained.state_dict())

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from drafthead.commands.common import Config, Figures, check_keys, run, settings_of
-from drafthead.commands.parts import load_parts
+from drafthead.commands.common.config import Config, Figures, check_keys, settings_of
+from drafthead.commands.common.launch import run
+from drafthead.commands.common.loading import load_head_and_model
 from drafthead.errors import InputError, require_flag
+from drafthead.files import locked
 
 if TYPE_CHECKING:
     from drafthead.eval.tuning import Candidate
@@ -24,7 +26,7 @@ def job(config: Config) -> Figures:
     from drafthead.data.prepare import prepare_corpus
     from drafthead.data.settings import DataSettings
     from drafthead.drafters.storage.tuned_trees import NAME, Setting, Tuned, store_tuned
-    from drafthead.eval.evaluator import Session
+    from drafthead.eval.evaluator import Evaluator
     from drafthead.eval.tuning import Tuner, TuneSettings
     from drafthead.models.base import check_fits
 
@@ -38,7 +40,7 @@ def job(config: Config) -> Figures:
             "Tuning needs the model's greedy answers, so leave data.sampled and data.regenerate."
         )
     data.check_source()
-    head, base = load_parts(config, Session())
+    head, base = load_head_and_model(config, Evaluator())
     if head is None:
         raise InputError("Tuned trees are stored with a head, so set head= to its folder.")
     folder, model = _folder(config["head"]), base.model
@@ -54,7 +56,8 @@ def job(config: Config) -> Figures:
         _print(candidates, best)
         measured = {"tokens_per_step": best.tokens_per_step, "step_seconds": best.step_seconds}
         measured["expected_speedup"] = best.rate / plain.rate
-        store_tuned(folder, Tuned(setting, *best.sizes, tuner.text_length, measured))
+        with locked(folder, "tune", wait=True):  # another machine may be adding its own tree
+            store_tuned(folder, Tuned(setting, *best.sizes, tuner.text_length, measured))
         figures[f"nodes_at_{batch_size}"] = best.sizes[0]
         figures[f"expected_speedup_at_{batch_size}"] = measured["expected_speedup"]
     print(f"tree=auto now takes its trees for this hardware from {folder / NAME}")

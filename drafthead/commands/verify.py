@@ -3,10 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from drafthead.commands.common import Config, Figures, check_keys, output_dir, run, settings_of
-from drafthead.commands.eval import DECODING_KEYS, check_decoding
-from drafthead.commands.parts import load_decoder
+from drafthead.commands.common.config import Config, Figures, check_keys, settings_of
+from drafthead.commands.common.folders import output_folder
+from drafthead.commands.common.launch import run
+from drafthead.commands.common.loading import load_decoder
+from drafthead.commands.eval import DECODING_KEYS, check_decoding, with_model_defaults
 from drafthead.errors import InputError
+from drafthead.eval.report.terminal import printable
 from drafthead.files import write_json
 
 KEYS = (*DECODING_KEYS, "verify")
@@ -18,8 +21,8 @@ def main() -> None:
 
 
 def job(config: Config) -> Figures:
-    from drafthead.eval.evaluator import Session
-    from drafthead.eval.live.exactness import Verifier, VerifySettings
+    from drafthead.eval.evaluator import Evaluator
+    from drafthead.eval.live.exactness import ExactnessChecker, VerifySettings
     from drafthead.eval.prompts import QuestionSet
     from drafthead.eval.results import provenance
 
@@ -28,27 +31,27 @@ def job(config: Config) -> Figures:
     bench, prompts, sampling = check_decoding(config)
     if sampling.greedy:
         raise InputError("temperature is for the tests that sample, so it must be above 0.")
-    decoder = load_decoder(config, Session())
-    if config["repetition_penalty"] is None:
-        sampling = replace(sampling, repetition_penalty=decoder.base.repetition_penalty)
+    decoder = load_decoder(config, Evaluator())
+    sampling = with_model_defaults(sampling, config, decoder)
     questions = QuestionSet(decoder, prompts, config["seed"]).first_turn
     decoder.size_tree([q.ids for q in questions], bench.batch_size)
     if not decoder.tree.reach(decoder.head):  # as an automatic tree is for these prompts
         raise InputError("Nothing is drafted, so there is nothing to verify: set head= and tree=.")
-    path = output_dir(config, "verify") / "verify.json"
-    verifier, tokens = Verifier(decoder, questions, bench.batch_size), config["max_new_tokens"]
-    tests = {}
-    for name, how in (("greedy", replace(sampling, temperature=0.0)), ("seeded", sampling)):
-        tests[name] = verifier.equality(how, tokens)
-        _print_equality(name, tests[name])
-    tests["fit"] = fit = verifier.fit(sampling, settings, config["seed"])
-    print(
-        f"{_verdict(fit)} fit: {fit['tokens']:,} sampled tokens against the base model's "
-        f"probabilities, p = {fit['p_value']:.3g}; {fit['impossible_tokens']} were impossible."
-    )
-    failed = [name for name, test in tests.items() if not test["passed"]]
-    record = {"format_version": FORMAT_VERSION, "passed": not failed, **tests}
-    write_json(path, record | provenance(decoder) | {"config": config}, keep_earlier=True)
+    checker = ExactnessChecker(decoder, questions, bench.batch_size)
+    with output_folder(config, "verify") as folder:
+        tests = {}
+        for name, how in (("greedy", replace(sampling, temperature=0.0)), ("seeded", sampling)):
+            tests[name] = checker.equality(how, config["max_new_tokens"])
+            _print_equality(name, tests[name])
+        tests["fit"] = fit = checker.fit(sampling, settings, config["seed"])
+        print(
+            f"{_verdict(fit)} fit: {fit['tokens']:,} sampled tokens against the base model's "
+            f"probabilities, p = {fit['p_value']:.3g}; {fit['impossible_tokens']} were impossible."
+        )
+        failed = [name for name, test in tests.items() if not test["passed"]]
+        record = {"format_version": FORMAT_VERSION, "passed": not failed, **tests}
+        path = folder / "verify.json"
+        write_json(path, record | provenance(decoder) | {"config": config}, keep_earlier=True)
     if failed:
         raise InputError(f"The output is not the base model's ({', '.join(failed)}); see {path}.")
     print(f"All three tests passed. The details are in {path}")
@@ -70,4 +73,4 @@ def _print_equality(name: str, test: dict[str, Any]) -> None:
         margin = found["logit_margin"]
         how = "one ends early" if margin is None else f"logit margin {margin:.3g}"
         tie = ", a near tie" * found["near_tie"]
-        print(f"        {found['place']}: token {found['position']}, {how}{tie}")
+        print(f"        {printable(found['place'])}: token {found['position']}, {how}{tie}")

@@ -37,7 +37,7 @@ class VerifySettings:
         require_number("verify.significance", self.significance, most=0.5)
 
 
-class Verifier:
+class ExactnessChecker:
     def __init__(self, decoder: TreeDecoder, questions: Sequence[Question], batch: int) -> None:
         self.decoder, self.questions, self.batch = decoder, questions, batch
         self.model = decoder.base.model
@@ -81,7 +81,7 @@ class Verifier:
         assert found is not None
         near_tie, at = found.logit_margin <= self.rounding, found.position
         if not (near_tie or sampling.greedy):  # or a tie over what top-k and top-p leave in
-            logits, chances = exact_chances(self.model, question.ids, plain[: at + 1], sampling)
+            logits, chances = reference_probs(self.model, question.ids, plain[: at + 1], sampling)
             if not chances[-1].all():
                 edge = logits[-1][chances[-1] > 0].min()
                 near_tie = bool(
@@ -102,7 +102,7 @@ class Verifier:
         results = self._answers(self.decoder, asked, sampling, settings.sample_tokens)
         random, points, impossible = torch.Generator().manual_seed(seed), [], 0
         for question, result in zip(asked, results, strict=True):
-            logits, chances = exact_chances(self.model, question.ids, result.token_ids, sampling)
+            logits, chances = reference_probs(self.model, question.ids, result.token_ids, sampling)
             sampled = torch.tensor(result.token_ids, device=logits.device)[:, None]
             own = chances.gather(1, sampled)
             tied = ((chances == own) * chances).sum(1).cpu()
@@ -133,7 +133,7 @@ def uniformity(points: Tensor) -> tuple[float, int, float]:
 
 
 @torch.no_grad()
-def exact_chances(
+def reference_probs(
     model: BaseModel, prompt: list[int], answer: list[int], sampling: Sampling
 ) -> tuple[Tensor, Tensor]:
     """The penalized logits and the chances [T, V] from which each answer token should come.

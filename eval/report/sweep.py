@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from drafthead.errors import InputError, first_line
+from drafthead.eval.report.terminal import printable
 from drafthead.files import read_versioned, write_json, write_text
 
 FORMAT_VERSION, POINTS = 1, "sweep.json"
@@ -24,10 +25,14 @@ LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
 
 @dataclass(frozen=True)
 class Point:
-    number: int  # the name of its folder
+    number: int
     settings: Mapping[str, str]  # as the command line gave them
     figures: Mapping[str, float | None] = field(default_factory=dict)
     error: str | None = None
+    subdir: str | None = None  # the user's hydra.sweep.subdir
+
+    def folder(self, root: Path) -> Path:
+        return root / (self.subdir or str(self.number))
 
 
 def swept(points: Sequence[Point]) -> list[str]:
@@ -69,7 +74,7 @@ def tabulate(points: Sequence[Point]) -> Rows:
         cells = [str(point.number), *(point.settings.get(key, "") for key in keys)]
         cells += [_number(point.figures.get(name)) for name in figures]
         rows.append(cells + [point.error or ""] * failed)
-    return rows
+    return [[printable(cell) for cell in row] for row in rows]
 
 
 def _number(value: float | None) -> str:
@@ -103,7 +108,7 @@ def as_latex(rows: Rows) -> str:
     return "\n".join([opening, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
 
 
-def report(points: Sequence[Point], folder: Path) -> None:
+def write_tables(points: Sequence[Point], folder: Path) -> None:
     rows = tabulate(points)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     failed = [point for point in points if point.error]
@@ -117,7 +122,7 @@ def report(points: Sequence[Point], folder: Path) -> None:
         console.width = 1 << 12
     console.print(table)
     for point in failed:
-        print(f"Point {point.number} failed: {point.error}")
+        print(printable(f"Point {point.number} failed: {point.error}"))
     for suffix, render in (("csv", as_csv), ("md", as_markdown), ("tex", as_latex)):
         write_text(folder / f"table.{suffix}", render(rows), keep_earlier=True)
     record = {"format_version": FORMAT_VERSION, "points": list(map(asdict, points))}
@@ -132,7 +137,13 @@ def read_points(folder: Path) -> list[Point]:
     record = read_versioned(path, FORMAT_VERSION)
     try:
         return [
-            Point(int(p["number"]), dict(p["settings"]), dict(p["figures"]), p["error"])
+            Point(
+                int(p["number"]),
+                dict(p["settings"]),
+                dict(p["figures"]),
+                p["error"],
+                p.get("subdir"),
+            )
             for p in record["points"]
         ]
     except (LookupError, TypeError, ValueError) as error:

@@ -1,5 +1,6 @@
 """Results as a table and a verdict for the terminal."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,13 @@ from rich.text import Text
 NOISE = 0.03  # a speedup this near 1 is within the spread between runs
 LIVE_TITLES = ["tokens/s", "plain\ntokens/s", "speedup\nover plain", "over\ntransformers"]
 LIVE_TITLES += ["equal\nto plain"]
+# Control characters but for tab and newline, and those that reorder text.
+CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out what a terminal would obey, such as the escape codes in a user's file."""
+    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def _shown(value: float | None, form: str) -> str:
@@ -49,11 +57,13 @@ def print_results(results: Mapping[str, Any]) -> None:
     for title in ("tokens\nper step", *(LIVE_TITLES if live else ("steps", "prompts"))):
         table.add_column(title, justify="right")
     for group, row in results["groups"].items():
-        table.add_row(Text(group), *_cells(row, live))  # as Text, brackets are not markup
+        table.add_row(
+            Text(printable(group)), *_cells(row, live)
+        )  # as Text, brackets are not markup
     table.add_section()
     table.add_row("all", *_cells(results, live), style="bold")
     console = Console(highlight=False, markup=False, emoji=False)
-    console.print(heading(results), soft_wrap=True)
+    console.print(printable(heading(results)), soft_wrap=True)
     console.print(table)
     for line in _remarks(results):
         console.print(line, soft_wrap=True)

@@ -5,7 +5,7 @@ import torch
 from hydra.utils import get_class
 
 from drafthead.commands import bench
-from drafthead.commands.common import check_keys, settings_of
+from drafthead.commands.common.config import check_keys, settings_of
 from drafthead.data.settings import DataSettings
 from drafthead.decoding.trees import make_tree
 from drafthead.drafters.base import Drafter
@@ -15,7 +15,7 @@ from drafthead.eval.tuning import TuneSettings
 from drafthead.models import hardware
 from drafthead.training.losses import LossSettings
 from drafthead.training.optimizers import OptimizerSettings
-from drafthead.training.trainer import TrainSettings
+from drafthead.training.settings import TrainSettings
 from tests.helpers import ROOT, composed
 
 SETTINGS = {

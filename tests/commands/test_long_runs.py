@@ -59,7 +59,7 @@ def test_sigterm_saves_and_a_full_disk_then_spoils_nothing(arguments, unbroken, 
     wait_for(process, tmp_path, "run/head")
     process.terminate()
     assert finish(process) == 143
-    step = last_checkpoint(tmp_path / "run").position.step
+    step = last_checkpoint(tmp_path / "run").state.step
     assert f"Saved after step {step}." in (tmp_path / "log.txt").read_text()
 
     kept = [tmp_path / "run/checkpoints", tmp_path / "run/head"]

@@ -51,7 +51,7 @@ def test_a_signal_to_one_process_stops_both_and_they_resume(tiny_folder, tmp_pat
     wait_for(both[0], tmp_path, "run/metrics.jsonl")
     os.kill(both[1].pid, signal.SIGTERM)
     assert [finish(process) for process in both] == [143, 143]
-    assert last_checkpoint(tmp_path / "run").position.step < 40
+    assert last_checkpoint(tmp_path / "run").state.step < 40
 
     both = start_two(tmp_path, *arguments, "output_dir=run", "resume=true", "seed=1")
     assert [finish(process) for process in both] == [1, 1]

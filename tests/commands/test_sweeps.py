@@ -6,8 +6,8 @@ from dataclasses import asdict
 import pytest
 
 from drafthead import load_head, loading
-from drafthead.eval import evaluator as session
-from drafthead.eval.live import diagnostics as extras
+from drafthead.eval import evaluator
+from drafthead.eval.live import diagnostics
 from drafthead.eval.report.sweep import Point
 from tests.commands.running import EVAL, TRAIN, assert_one_sentence, command, succeed
 from tests.commands.test_loggers import as_dict, of_kind, offline, records  # noqa: F401
@@ -78,8 +78,8 @@ def test_wandb_gets_each_points_figures_and_the_sweeps_table(tiny_folder, tmp_pa
 
 def test_a_replayed_sweep_repeats_nothing_that_no_tree_changes(trained_head, tmp_path, monkeypatch):
     trained_head.save_pretrained(tmp_path / "head")
-    watched = [(loading, "load_head"), (type(trained_head), "freeze"), (session, "Transcript")]
-    watched.append((extras, "rejection_sampling_acceptance"))
+    watched = [(loading, "load_head"), (type(trained_head), "freeze"), (evaluator, "Transcript")]
+    watched.append((diagnostics, "rejection_sampling_acceptance"))
     calls = Counter()
 
     def counting(name, function):

@@ -2,7 +2,7 @@
 
 from drafthead.data.readers.conversations import Conversation
 from drafthead.decoding.sampling import Sampling
-from drafthead.eval.evaluator import Task
+from drafthead.eval.evaluator import Workload
 from drafthead.eval.prompts import BenchSettings
 from tests.helpers import composed
 
@@ -16,7 +16,7 @@ PROMPTS = [asking("one", "more", category="a"), asking("two", category="a"), ask
 
 def task(sampling=None, prompts=PROMPTS, seed=0, **bench):
     settings = composed("eval")["bench"] | {"transformers_prompts": 0} | bench
-    return Task(prompts, BenchSettings(**settings), sampling or Sampling(), 16, seed)
+    return Workload(prompts, BenchSettings(**settings), sampling or Sampling(), 16, seed)
 
 
 def column(results, key):

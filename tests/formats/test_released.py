@@ -23,12 +23,12 @@ from tests.training.runs import last_checkpoint, run
 
 # The module that has each format's version, and its row in docs/formats.md.
 FORMATS = {
-    "head": ("drafters.storage", "Head"),
-    "tuned_trees": ("drafters.tuned", "Tuned trees"),
+    "head": ("drafters.storage.loading", "Head"),
+    "tuned_trees": ("drafters.storage.tuned_trees", "Tuned trees"),
     "checkpoint": ("training.checkpoints", "Checkpoint"),
     "token_cache": ("data.corpus", "Token cache"),
-    "journal": ("data.journal", "Journal"),
-    "results": ("eval.definitions", "Results"),
+    "journal": ("data.distill.journal", "Journal"),
+    "results": ("eval.results_format", "Results"),
 }
 NEVER_READ = {"bench": ("commands.bench", "Timings"), "verify": ("commands.verify", "Verdict")}
 
@@ -95,7 +95,7 @@ def test_tuned_trees_are_read_whole(name, tmp_path):
 def test_a_checkpoint_is_read_whole_and_resumes(name, tmp_path):
     shutil.copytree(FOLDER / name, tmp_path / "checkpoints")
     before = last_checkpoint(tmp_path)
-    assert {"position": asdict(before.position), "settings": before.settings} == RECORDED[name]
+    assert {"position": asdict(before.state), "settings": before.settings} == RECORDED[name]
     read = {f"{group}/{key}": t for group in GROUPS for key, t in getattr(before, group).items()}
     stored = {k: t for k, t in load_file(FOLDER / name / "step-3.safetensors").items() if "/" in k}
     torch.testing.assert_close(read, stored, atol=0, rtol=0)
@@ -103,7 +103,7 @@ def test_a_checkpoint_is_read_whole_and_resumes(name, tmp_path):
     head = random_head(base(DEVICE), "medusa", heads=1, draft_vocab_size=8)
     run(base(DEVICE), tmp_path, head, True, optimizer="muon", lr=1e-4)
     after = last_checkpoint(tmp_path)
-    assert (after.position.run, after.position.step) == (before.position.run, 6)
+    assert (after.state.run, after.state.step) == (before.state.run, 6)
     assert after.optimizer.keys() == before.optimizer.keys()
     assert after.optimizer["lm_heads.0.weight/step"] == 6
     torch.testing.assert_close(after.head, before.head, atol=1e-3, rtol=0)

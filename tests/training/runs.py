@@ -8,12 +8,12 @@ import torch
 
 from drafthead.data.corpus import Corpus
 from drafthead.decoding.trees import make_tree
-from drafthead.training import trainer as loop
 from drafthead.training.checkpoints import Checkpoints
-from drafthead.training.learner import Learner
 from drafthead.training.losses import LossSettings
 from drafthead.training.optimizers import OptimizerSettings
-from drafthead.training.output import Output
+from drafthead.training.run_folder import RunFolder
+from drafthead.training.settings import TrainSettings
+from drafthead.training.trainer import Trainer
 from tests.helpers import DEVICE, needs_gpu, random_head
 
 # Answers of 2 to 24 tokens. Six steps of 64 tokens go into the second epoch.
@@ -46,24 +46,24 @@ def run(base, folder, head="redrafter", resume=False, corpus=CORPUS, **changes):
     )
     usual = {"max_steps": 6, "max_seconds": None, "batch_tokens": 64, "held_out": 1, "checks": 1}
     usual |= {"capture": False, "save_dtype": "float32", "checkpoint_seconds": 0}
-    settings = loop.TrainSettings(**usual | changes)
+    settings = TrainSettings(**usual | changes)
     tree = make_tree({"nodes": 12, "width": 3, "depth": min(head.max_depth or 3, 3)}, DEVICE)
-    output = Output(folder, resume=resume)
-    return loop.train(base.model, head, corpus, tree, settings, loss, optimizer, seed, output)
+    output = RunFolder(folder, resume=resume)
+    return Trainer(base.model, head, corpus, tree, settings, loss, optimizer, seed, output).train()
 
 
 @contextmanager
 def before_step(number, action):
     """Within, `action` is called ahead of a run's `number`th step since it started or resumed."""
-    learn, steps = Learner.learn, iter(range(1, 10**9))
+    train_step, steps = Trainer.train_step, iter(range(1, 10**9))
 
     def watched(*args):
         if next(steps) == number:
             action()
-        return learn(*args)
+        return train_step(*args)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Learner, "learn", watched)
+        patch.setattr(Trainer, "train_step", watched)
         yield
 
 

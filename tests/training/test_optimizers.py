@@ -38,10 +38,10 @@ def test_muon_leaves_the_output_and_the_vectors_to_adamw(tiny):
 
 def test_the_rate_warms_up_and_falls_to_zero():
     settings = OptimizerSettings("muon", 1.0, 0, 0.1, 1, adamw_lr=0.5)
-    assert [settings.rates(p)[0] for p in (0.05, 0.1, 0.5, 1)] == pytest.approx(
+    assert [settings.learning_rates(p)[0] for p in (0.05, 0.1, 0.5, 1)] == pytest.approx(
         [0.475, 0.9, 0.5, 0]
     )
-    assert settings.rates(0.5)[1] == 0.25
+    assert settings.learning_rates(0.5)[1] == 0.25
 
 
 @needs_gpu

@@ -6,7 +6,7 @@ import pytest
 
 from drafthead import Decoder
 from drafthead.decoding.sampling import Sampling
-from drafthead.eval.evaluator import Session
+from drafthead.eval.evaluator import Evaluator
 from drafthead.eval.live import benchmark
 from drafthead.eval.replay import transcript
 from drafthead.kernels import ops
@@ -27,8 +27,8 @@ def test_replay_has_the_live_steps_over_two_turns_and_no_times(
     tiny, trained_head, tmp_path, sampling, tree, batch_size
 ):
     both = task(sampling, batch_size=batch_size)
-    live = Session().live(Decoder(tiny, trained_head, tree), both)
-    replayed = Session().replayed(Decoder(tiny, trained_head, tree), both, tmp_path)
+    live = Evaluator().live(Decoder(tiny, trained_head, tree), both)
+    replayed = Evaluator().replay(Decoder(tiny, trained_head, tree), both, tmp_path)
     assert column(live, "turn") == [1, 1, 1, 2]
     assert live["tokens_per_step"] > 1
     for key in ("prompt", "seed", "token_ids", "runs"):
@@ -46,11 +46,11 @@ def test_replay_has_the_live_steps_over_two_turns_and_no_times(
 
 def test_plain_decoding_is_timed_once_for_each_setting_that_changes_it(tiny, decoder, monkeypatch):
     monkeypatch.setattr(benchmark, "time_decoder", timed := Mock(wraps=benchmark.time_decoder))
-    session, seconds = Session(), []
+    evaluator, seconds = Evaluator(), []
 
     def times_plain(decoder, task, tokens=3):
         timed.reset_mock()
-        results = session.live(decoder, replace(task, max_new_tokens=tokens))
+        results = evaluator.live(decoder, replace(task, max_new_tokens=tokens))
         seconds.append(column(results, "plain_decode_seconds"))
         assert results["equal_to_plain"] == 4
         ran = any(not call.args[0].scheduler.runner.depth for call in timed.call_args_list)
@@ -74,7 +74,7 @@ def test_replays_answers_are_written_once_unless_they_would_differ(decoder, tmp_
 
     def writes(task):
         plain.reset_mock()
-        return column(Session().replayed(decoder, task, tmp_path), "token_ids"), plain.called
+        return column(Evaluator().replay(decoder, task, tmp_path), "token_ids"), plain.called
 
     first, _ = writes(task())
     assert writes(task(seed=5)) == (first, False)
@@ -86,7 +86,7 @@ def test_replays_answers_are_written_once_unless_they_would_differ(decoder, tmp_
 
 
 def test_the_drawn_tree_and_the_samples_are_the_steps_that_were_taken(tiny, decoder):
-    results = Session().live(decoder, task())
+    results = Evaluator().live(decoder, task())
     for sample in results["samples"]:
         answer = results["answers"][sample["answer"]]
         assert "".join(sample["pieces"]) == answer["text"]
@@ -102,8 +102,8 @@ def test_the_drawn_tree_and_the_samples_are_the_steps_that_were_taken(tiny, deco
 
 
 def test_replay_asks_for_no_kernel_that_is_compiled_for_each_tree(decoder, tmp_path, monkeypatch):
-    session, asked = Session(), set()
-    session.replayed(decoder, task(), tmp_path)  # plain decoding answers, with all its kernels
+    evaluator, asked = Evaluator(), set()
+    evaluator.replay(decoder, task(), tmp_path)  # plain decoding answers, with all its kernels
     monkeypatch.setattr(ops, "uses_triton", lambda device: True)
 
     class Kernels:
@@ -113,6 +113,6 @@ def test_replay_asks_for_no_kernel_that_is_compiled_for_each_tree(decoder, tmp_p
 
     monkeypatch.setattr(ops, "_import_kernels", lambda: None)
     monkeypatch.setattr(ops, "fused", Kernels(), raising=False)
-    session.replayed(decoder, task(), tmp_path)
+    evaluator.replay(decoder, task(), tmp_path)
     assert "top_tokens" in asked
     assert not asked & {"grow_tree", "select_tree", "accept_path"}

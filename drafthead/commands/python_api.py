@@ -1,26 +1,23 @@
 """`drafthead.train` and `drafthead.evaluate`: the two commands, called from Python."""
 
-import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
-from omegaconf.errors import OmegaConfBaseException
 
 from drafthead.classes import TARGET, path_of
-from drafthead.commands import common
 from drafthead.commands import eval as eval_command
 from drafthead.commands import train as train_command
-from drafthead.errors import InputError, first_line
-from drafthead.files import read_json_object
+from drafthead.commands.common.config import Config, quote_path, resolved
+from drafthead.commands.common.override_errors import HYDRA_ERRORS, explain
+from drafthead.errors import InputError
+from drafthead.eval.results_format import read_results
 
 Folder = str | os.PathLike[str]
 
@@ -39,24 +36,20 @@ def train(*overrides: str, config_dir: Folder | None = None, **settings: Any) ->
 def evaluate(*overrides: str, config_dir: Folder | None = None, **settings: Any) -> dict[str, Any]:
     """Do what `drafthead eval` does, and return the content of results.json. See `train`."""
     with _configured("eval", overrides, settings, config_dir) as config:
-        folder = Path(str(config["output_dir"])).expanduser()
         eval_command.job(config)
-    return read_json_object(folder / "results.json")
+    return read_results(Path(str(config["output_dir"])).expanduser())
 
 
 @contextmanager
 def _configured(
     name: str, overrides: Sequence[str], settings: Mapping[str, Any], config_dir: Folder | None
-) -> Iterator[common.Config]:
+) -> Iterator[Config]:
     """The command's config, with Hydra as the command has it. A caller's own Hydra comes back."""
     earlier = GlobalHydra.instance().hydra, HydraConfig.instance().cfg
     GlobalHydra.instance().clear()
     try:
         with initialize_config_module("drafthead.configs", version_base="1.3"):
-            config = common.resolved(_compose(name, overrides, settings, config_dir))
-            if config["output_dir"] is None and not config.get("resume"):
-                config["output_dir"] = str(_new_folder(name))
-            yield config
+            yield resolved(_compose(name, overrides, settings, config_dir))
     finally:
         GlobalHydra.instance().hydra, HydraConfig.instance().cfg = earlier
 
@@ -69,7 +62,7 @@ def _compose(
     groups = GlobalHydra.instance().config_loader().list_groups("")
     chosen = {k: v for k, v in settings.items() if k in groups and isinstance(v, str)}
     arguments = [*(f"{group}={choice}" for group, choice in chosen.items())]
-    arguments += map(common.quoted, overrides)
+    arguments += map(quote_path, overrides)
     if config_dir is not None:
         if not (folder := Path(config_dir).expanduser().resolve()).is_dir():
             raise InputError(f"The config_dir {config_dir} is not a folder.")
@@ -77,17 +70,18 @@ def _compose(
         arguments.append(f"hydra.searchpath=['file://{escaped}']")
     try:
         config = compose(name, arguments, return_hydra_config=True)
-        HydraConfig.instance().set_config(config)
         with read_write(config), open_dict(config):
-            del config["hydra"]
             for key in settings.keys() - chosen.keys():
                 value = settings[key]
                 value = _plain({TARGET: value} if isinstance(value, type) else value, key)
                 whole = isinstance(value, dict) and TARGET in value  # no built-in's options stay
                 OmegaConf.update(config, key, value, merge=not whole, force_add=True)
-    except (HydraException, OmegaConfBaseException) as error:
-        raise InputError(f"The settings are not valid: {first_line(error)}.") from error
-    return config
+    except InputError:
+        raise
+    except HYDRA_ERRORS as error:
+        raise InputError(explain(error, name, arguments)) from error
+    HydraConfig.instance().set_config(config)
+    return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
 
 
 def _plain(value: Any, key: str) -> Any:
@@ -107,10 +101,3 @@ def _plain(value: Any, key: str) -> Any:
             f"{key} must be a number, a text or a path, not an object of {type(value).__name__}."
         )
     return value
-
-
-def _new_folder(command: str) -> Path:
-    """One process makes many calls, and some within a second."""
-    stem = f"{command}-{datetime.now():%Y%m%d-%H%M%S}"
-    names = (common.OUTPUTS / (f"{stem}.{n}" if n else stem) for n in itertools.count())
-    return next(name for name in names if not name.exists())

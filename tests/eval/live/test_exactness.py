@@ -6,7 +6,12 @@ import torch
 from drafthead import Decoder
 from drafthead.decoding import runner as step
 from drafthead.decoding.sampling import Sampling
-from drafthead.eval.live.exactness import Verifier, VerifySettings, exact_chances, uniformity
+from drafthead.eval.live.exactness import (
+    ExactnessChecker,
+    VerifySettings,
+    reference_probs,
+    uniformity,
+)
 from drafthead.eval.prompts import QuestionSet
 from tests.eval.evaluating import PROMPTS
 from tests.helpers import DEVICE, reference_model
@@ -16,9 +21,9 @@ WARM, CUT = Sampling(1.0), Sampling(0.8, top_k=10, top_p=0.9, repetition_penalty
 
 
 @pytest.fixture
-def verifier(tiny, trained_head):
+def checker(tiny, trained_head):
     decoder = Decoder(tiny, trained_head, {"nodes": 16})
-    return Verifier(decoder, QuestionSet(decoder, PROMPTS, 0).first_turn, batch=48)
+    return ExactnessChecker(decoder, QuestionSet(decoder, PROMPTS, 0).first_turn, batch=48)
 
 
 def accept_near_misses(monkeypatch, slack=1.0):
@@ -38,40 +43,40 @@ def accept_near_misses(monkeypatch, slack=1.0):
 
 
 @pytest.mark.parametrize("sampling", [WARM, CUT], ids=["plain", "truncated"])
-def test_the_real_rule_passes(verifier, sampling):
-    equality, fit = verifier.equality(sampling, 16), verifier.fit(sampling, SETTINGS, 0)
+def test_the_real_rule_passes(checker, sampling):
+    equality, fit = checker.equality(sampling, 16), checker.fit(sampling, SETTINGS, 0)
     assert (equality["passed"], equality["equal"], fit["passed"]) == (True, 3, True)
     assert fit["tokens"] > 500
     assert fit["tokens_per_step"] > 1.2
 
 
-def test_a_rule_that_accepts_near_misses_fails_all_three_tests(verifier, monkeypatch):
+def test_a_rule_that_accepts_near_misses_fails_all_three_tests(checker, monkeypatch):
     accept_near_misses(monkeypatch)
-    greedy = verifier.equality(Sampling(), 24)
+    greedy = checker.equality(Sampling(), 24)
     assert not greedy["passed"]
     assert all(0.001 < found["logit_margin"] < 1 for found in greedy["differences"])
-    assert not verifier.equality(WARM, 24)["passed"]
-    assert verifier.fit(WARM, SETTINGS, 0)["p_value"] < 1e-9
+    assert not checker.equality(WARM, 24)["passed"]
+    assert checker.fit(WARM, SETTINGS, 0)["p_value"] < 1e-9
 
 
-def test_only_the_fit_sees_a_bias_that_plain_decoding_shares(verifier, monkeypatch):
+def test_only_the_fit_sees_a_bias_that_plain_decoding_shares(checker, monkeypatch):
     noise = step._noise
     monkeypatch.setattr(step, "_noise", lambda *given: noise(*given)._replace(temperature=0.75))
-    assert verifier.equality(WARM, 16)["passed"]
-    assert not verifier.fit(WARM, SETTINGS, 0)["passed"]
+    assert checker.equality(WARM, 16)["passed"]
+    assert not checker.fit(WARM, SETTINGS, 0)["passed"]
 
 
-def test_a_token_that_top_k_rules_out_fails_the_fit(verifier, monkeypatch):
+def test_a_token_that_top_k_rules_out_fails_the_fit(checker, monkeypatch):
     monkeypatch.setattr("drafthead.decoding.sampling.truncate", lambda logits, _: logits)
-    fit = verifier.fit(Sampling(1.0, top_k=20), replace(SETTINGS, significance=1e-300), 0)
+    fit = checker.fit(Sampling(1.0, top_k=20), replace(SETTINGS, significance=1e-300), 0)
     assert fit["impossible_tokens"] > 0
     assert not fit["passed"]
 
 
-def test_a_near_tie_is_reported_and_forgiven(verifier, monkeypatch):
+def test_a_near_tie_is_reported_and_forgiven(checker, monkeypatch):
     accept_near_misses(monkeypatch, slack=0.5)
-    verifier.rounding = 0.5
-    found = verifier.equality(Sampling(), 24)
+    checker.rounding = 0.5
+    found = checker.equality(Sampling(), 24)
     assert found["passed"]
     assert found["equal"] < found["prompts"]
 
@@ -80,7 +85,7 @@ def test_the_exact_chances_are_those_that_transformers_samples_from(tiny):
     prompt = torch.tensor([[5, 6, 7]], device=DEVICE)
     settings = {"do_sample": True, "output_scores": True, "return_dict_in_generate": True}
     out = reference_model(tiny).generate(prompt, max_new_tokens=5, **settings, **vars(CUT))
-    _, chances = exact_chances(tiny.model, [5, 6, 7], out.sequences[0, 3:].tolist(), CUT)
+    _, chances = reference_probs(tiny.model, [5, 6, 7], out.sequences[0, 3:].tolist(), CUT)
     torch.testing.assert_close(
         chances.float(), torch.cat(out.scores).softmax(-1), atol=1e-4, rtol=0
     )

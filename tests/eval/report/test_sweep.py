@@ -6,8 +6,8 @@ from drafthead.eval.report.sweep import (
     as_latex,
     as_markdown,
     records,
-    report,
     tabulate,
+    write_tables,
 )
 
 
@@ -37,7 +37,7 @@ def test_markup_stays_text_in_markdown_and_latex():
 
 def test_a_second_sweep_in_a_folder_keeps_the_first_ones_table(tmp_path, capsys):
     for head in ("[red]x", "y"):
-        report([Point(0, {"head": head}), Point(1, {"head": "z"})], tmp_path)
+        write_tables([Point(0, {"head": head}), Point(1, {"head": "z"})], tmp_path)
     assert "[red]x" in capsys.readouterr().out
     assert "[red]x" in (tmp_path / "table.1.csv").read_text("utf-8")
 
@@ -49,5 +49,5 @@ def test_a_figure_does_not_take_the_column_of_a_setting_with_its_name():
 
 
 def test_a_logged_table_folds_no_cell(tmp_path, capsys):
-    report([Point(0, {"head": "long/" * 30}), Point(1, {"head": "z"})], tmp_path)
+    write_tables([Point(0, {"head": "long/" * 30}), Point(1, {"head": "z"})], tmp_path)
     assert "long/" * 30 in capsys.readouterr().out

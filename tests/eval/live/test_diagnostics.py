@@ -3,7 +3,7 @@ import torch
 
 from drafthead.decoding.sampling import Sampling
 from drafthead.eval.live.diagnostics import overlaps
-from drafthead.eval.live.exactness import exact_chances
+from drafthead.eval.live.exactness import reference_probs
 from tests.helpers import DEVICE, random_head
 
 PROMPT, ANSWER = [5, 6, 7], [8, 5, 9, 10]
@@ -17,7 +17,7 @@ def test_the_rejection_rate_is_how_often_that_rule_accepts(tiny, sampling):
     frozen.frozen_bias = torch.randn(24, device=DEVICE)
     found = overlaps(tiny.model, frozen, PROMPT, ANSWER, sampling)
 
-    _, wanted = exact_chances(tiny.model, PROMPT, ANSWER, sampling)
+    _, wanted = reference_probs(tiny.model, PROMPT, ANSWER, sampling)
     for count in range(1, len(ANSWER)):  # each prefix alone, ending at its root
         text = torch.tensor([PROMPT + ANSWER[:count]], device=DEVICE)
         positions = torch.arange(text.shape[1] - 1, device=DEVICE)[None]

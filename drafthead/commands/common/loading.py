@@ -6,43 +6,48 @@ from typing import TYPE_CHECKING
 
 from omegaconf import OmegaConf
 
-from drafthead.commands.common import LATEST, Config
+from drafthead.commands.common.config import Config
+from drafthead.commands.common.folders import LATEST_HEAD
 from drafthead.errors import InputError
 
 if TYPE_CHECKING:
     from drafthead.drafters.base import Drafter
-    from drafthead.eval.evaluator import Session
+    from drafthead.eval.evaluator import Evaluator
     from drafthead.loading import Decoder
     from drafthead.models.loading.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 
 
-def load_decoder(config: Config, session: "Session") -> "Decoder":
+def load_decoder(config: Config, evaluator: "Evaluator") -> "Decoder":
     from transformers.utils.logging import disable_progress_bar
 
     from drafthead.loading import Decoder
     from drafthead.models.base import check_fits
 
     disable_progress_bar()
-    head, base = load_parts(config, session)
+    head, base = load_head_and_model(config, evaluator)
     flags = {key: config[key] for key in ("allow_other_base", "lookup", "invariant")}
     if head is None:
         return Decoder(base, None, config["tree"], **flags)
     check_fits(head.base, base.model.spec, config["allow_other_base"])
-    decoder = Decoder(base, session.frozen(head), config["tree"], **flags)
+    decoder = Decoder(base, evaluator.frozen(head), config["tree"], **flags)
     decoder.head_parameters = sum(p.numel() for p in head.parameters())  # before any were merged
     return decoder
 
 
-def load_parts(config: Config, session: "Session") -> tuple["Drafter | None", "Pretrained"]:
+def load_head_and_model(
+    config: Config, evaluator: "Evaluator"
+) -> tuple["Drafter | None", "Pretrained"]:
     """The config's head and base model."""
-    head, name = chosen_head(config, session)
+    head, name = chosen_head(config, evaluator)
     source = config["model"] | {"name": name, "device": config["device"]}
-    return head, session.base(**source)
+    return head, evaluator.base(**source)
 
 
-def chosen_head(config: Config, session: "Session | None" = None) -> tuple["Drafter | None", str]:
+def chosen_head(
+    config: Config, evaluator: "Evaluator | None" = None
+) -> tuple["Drafter | None", str]:
     """The config's head, and its base model's name. Its `head` is set to the one that was taken."""
     from drafthead.loading import load_head
 
@@ -51,18 +56,18 @@ def chosen_head(config: Config, session: "Session | None" = None) -> tuple["Draf
     def load() -> "Drafter | None":
         return load_head(source, allow_code=config["allow_code"]) if source else None
 
-    head = session.latest("head", (source, config["allow_code"]), load) if session else load()
+    head = evaluator.latest("head", (source, config["allow_code"]), load) if evaluator else load()
     return head, _model_name(config, head)
 
 
 def _head_source(given: object) -> str | None:
     if given is not None:
         return None if str(given).lower() == "none" else str(given)
-    if not LATEST.exists():
+    if not LATEST_HEAD.exists():
         raise InputError(
             "No head has been trained here yet: train one, or pass head=DIR or head=none."
         )
-    latest = LATEST.read_text(encoding="utf-8").strip()
+    latest = LATEST_HEAD.read_text(encoding="utf-8").strip()
     log.info("Using the latest head, %s.", latest)
     return latest
 

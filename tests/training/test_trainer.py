@@ -9,7 +9,7 @@ from drafthead import Decoder, InputError, load_head
 from drafthead.data.packing import pack
 from drafthead.drafters.storage.loading import built_in_kinds
 from drafthead.models.loading.pretrained import load_pretrained
-from drafthead.training import trainer as loop
+from drafthead.training import trainer
 from tests.helpers import DEVICE, editing_tensors, random_head, reference_model, save_tiny_model
 from tests.training.runs import CORPUS, before_step, last_weights, run
 
@@ -21,7 +21,7 @@ def test_the_best_head_is_kept_and_not_the_last(tiny, tmp_path, monkeypatch):
         weights.append(head.lm_head.weight.detach().cpu().clone())
         return {"tokens_per_step": next(scores)}
 
-    monkeypatch.setattr(loop, "_check", check)
+    monkeypatch.setattr(trainer, "validate", check)
     best = run(tiny, tmp_path, checks=3)
     assert (best["step"], best["tokens_per_step"]) == (4, 1.9)
     assert torch.equal(load_head(tmp_path / "head").lm_head.weight, weights[1])

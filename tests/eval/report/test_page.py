@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from drafthead import Decoder, InputError
-from drafthead.eval.evaluator import Session
+from drafthead.eval.evaluator import Evaluator
 from drafthead.eval.report.runs import Run, leaders, rivals
 from drafthead.eval.report.sweep import Point
 from drafthead.eval.results_format import read_results
@@ -44,7 +44,7 @@ class Page(HTMLParser):
 
 def test_markup_stays_text_in_the_page_and_its_figures(tiny, trained_head, tmp_path):
     prompts = [asking(f"ask {MARKUP}", category=f"{MARKUP}\0"), asking("two")]
-    results = Session().live(Decoder(tiny, trained_head, {"nodes": 16}), task(prompts=prompts))
+    results = Evaluator().live(Decoder(tiny, trained_head, {"nodes": 16}), task(prompts=prompts))
     results["samples"][0]["pieces"][1] = f"piece {MARKUP}"
     results["drawn_tree"]["tokens"][0] = "<b>$^$\n"
     runs = [Run(results, {"head": f"{name} {MARKUP}"}) for name in ("first", "second")]

@@ -16,8 +16,8 @@ from safetensors.torch import load, save_file
 from drafthead import InputError, load_head
 from drafthead.data.corpus import Corpus
 from drafthead.drafters.redrafter import ReDrafter
-from drafthead.training import trainer as loop
-from drafthead.training.checkpoints import FORMAT_VERSION, Checkpoint, Position
+from drafthead.training import trainer
+from drafthead.training.checkpoints import FORMAT_VERSION, Checkpoint, TrainState
 from tests.helpers import cut_short, random_head
 from tests.training.runs import (
     CAPTURED,
@@ -75,7 +75,7 @@ def test_three_steps_a_kill_and_three_more_equal_six(
     train("whole")
     with killed_after(3):
         train("parts")
-    assert last_checkpoint(tmp_path / "parts").position.step == 3
+    assert last_checkpoint(tmp_path / "parts").state.step == 3
     train("parts", resume=True)
     whole, parts = (last_checkpoint(tmp_path / name) for name in ("whole", "parts"))
     torch.testing.assert_close(parts.head, whole.head, **SAME)
@@ -117,7 +117,7 @@ def test_a_signal_saves_the_step_under_way_and_then_stops(
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, earlier)
-    assert last_checkpoint(tmp_path).position.step == 3
+    assert last_checkpoint(tmp_path).state.step == 3
     assert f"resume=true output_dir={tmp_path}" in caplog.text
     run(tiny, tmp_path, resume=True)
     torch.testing.assert_close(last_weights(tmp_path), unbroken, **SAME)
@@ -195,7 +195,7 @@ def test_a_finished_run_is_left_as_it_is_until_its_limit_is_raised(tiny, tmp_pat
 def test_a_time_limit_counts_the_time_before_the_kill(tiny, killed):
     path = killed / "checkpoints/step-3.safetensors"
     checkpoint = Checkpoint.load(path)
-    checkpoint.position.seconds = 1000
+    checkpoint.state.seconds = 1000
     checkpoint.save(path)
     best = run(tiny, killed, resume=True, max_steps=50, max_seconds=1000 + 1e-6)
     assert best["step"] <= 5
@@ -203,7 +203,7 @@ def test_a_time_limit_counts_the_time_before_the_kill(tiny, killed):
 
 def test_a_worse_check_after_resuming_does_not_replace_the_best_head(tiny, tmp_path, monkeypatch):
     scores = iter([1.9, 1.2, 1.5])
-    monkeypatch.setattr(loop, "_check", lambda *_: {"tokens_per_step": next(scores)})
+    monkeypatch.setattr(trainer, "validate", lambda *_: {"tokens_per_step": next(scores)})
     with killed_after(3):
         run(tiny, tmp_path, checks=3)
     before = contents(tmp_path / "head")
@@ -220,7 +220,7 @@ def test_a_nan_never_overwrites_a_good_checkpoint(tiny, tmp_path, where):
     }
     with before_step(4, poison[where]), pytest.raises(InputError, match=r"lower optimizer\.lr"):
         run(tiny, tmp_path, head)
-    assert last_checkpoint(tmp_path).position.step == 3
+    assert last_checkpoint(tmp_path).state.step == 3
     assert math.isfinite(run(tiny, tmp_path, resume=True, lr=0.001)["loss"])
 
 
@@ -246,9 +246,11 @@ def before_each_change(action):
 @pytest.fixture
 def rising(monkeypatch):
     """Checks of which each is better than the last, so that each replaces the head."""
-    figures_of = Position.figures
-    monkeypatch.setattr(loop, "_check", lambda *_: {})
-    monkeypatch.setattr(Position, "figures", lambda p: figures_of(p) | {"tokens_per_step": p.step})
+    metrics_of = TrainState.metrics
+    monkeypatch.setattr(trainer, "validate", lambda *_: {})
+    monkeypatch.setattr(
+        TrainState, "metrics", lambda p: metrics_of(p) | {"tokens_per_step": p.step}
+    )
 
 
 def assert_resumes_to(whole, folder, tiny):

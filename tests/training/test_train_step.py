@@ -5,10 +5,10 @@ import torch
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import pack, row_shape
 from drafthead.drafters.storage.loading import built_in_kinds
-from drafthead.training.batches import deal, shuffled_batches, with_margin
+from drafthead.training.batches import shuffled_batches, split_into_micro_batches, with_margin
 from drafthead.training.losses import LossSettings, Objective
 from drafthead.training.optimizers import OptimizerSettings
-from drafthead.training.train_step import SummedStep, TrainStep
+from drafthead.training.train_step import AccumulatingStep, TrainStep
 from tests.helpers import needs_gpu, random_head
 from tests.training.runs import CAPTURED, CLOSE, CORPUS, figures, last_weights, run
 
@@ -26,7 +26,7 @@ def objective(base, kind="redrafter", loss="kl"):
 @pytest.mark.parametrize("kind", built_in_kinds())
 def test_four_rows_of_one_answer_give_the_gradient_of_one_row_of_four(tiny, kind, loss, captured):
     whole = TrainStep(objective(tiny, kind, loss), SETTINGS, False)
-    parts = SummedStep(objective(tiny, kind, loss), SETTINGS, captured)
+    parts = AccumulatingStep(objective(tiny, kind, loss), SETTINGS, captured)
     for examples in ([0, 1, 2, 3], [6, 10, 7]):  # of 2, 9, 16 and 23 tokens; 21, 3 and 5
         whole(pack(CORPUS, examples), 1)  # the rate is 0 there, so the weights stay the same
         parts([pack(CORPUS, [i], (64, 64) if captured else None) for i in examples], 1)
@@ -52,11 +52,11 @@ def test_accumulating_four_rows_trains_as_one_four_times_as_long(
 
 
 @needs_gpu
-@pytest.mark.parametrize("cls", [TrainStep, SummedStep])
+@pytest.mark.parametrize("cls", [TrainStep, AccumulatingStep])
 def test_a_captured_step_never_waits_for_the_gpu(tiny, cls):
     step = cls(objective(tiny, loss="ce"), OptimizerSettings("muon", 0.01, 0, 0, 1), True)
     rows = [pack(CORPUS, [i], (64, 64)) for i in (1, 2)]
-    batch = rows if cls is SummedStep else rows[0]
+    batch = rows if cls is AccumulatingStep else rows[0]
     step(batch, 0.1)
     first = step.losses[0].item()
     torch.cuda.set_sync_debug_mode("error")
@@ -76,7 +76,7 @@ def test_dealing_a_step_loses_no_example_and_overfills_no_row(tokens, rows):
     batches = shuffled_batches(corpus, row_shape(corpus, tokens * rows), seed=0)
     for _ in range(10):
         examples = next(batches)
-        dealt = deal(corpus, examples, rows, shape)
+        dealt = split_into_micro_batches(corpus, examples, rows, shape)
         assert sorted(index for row in dealt for index in row) == sorted(examples)
         assert all(pack(corpus, row, shape).tokens.shape[1] == shape[0] for row in dealt)
         assert tokens < 12288 or len(dealt) <= rows  # at a GPU's size, none has an extra row
@@ -84,4 +84,4 @@ def test_dealing_a_step_loses_no_example_and_overfills_no_row(tokens, rows):
 
 def test_examples_that_do_not_divide_get_a_further_row():
     corpus = Corpus.of([([1] * 38, [1, 1])] * 3)
-    assert deal(corpus, [0, 1, 2], 2, (64, 64)) == [[0], [1], [2]]
+    assert split_into_micro_batches(corpus, [0, 1, 2], 2, (64, 64)) == [[0], [1], [2]]

@@ -1,0 +1,94 @@
+"""From Hydra's composed config to a checked dict, and from its groups to settings classes."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, fields
+from typing import Any, TypeVar
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from drafthead.commands.common.folders import hydra_folder
+from drafthead.errors import InputError, first_line
+
+Config = dict[str, Any]
+Figures = dict[str, float | None]  # a run's row in a sweep's table
+Settings = TypeVar("Settings")
+
+COMMON_KEYS = ("device", "seed", "output_dir", "model", "tree")
+MODEL_OPTIONS = ("quant", "tokenizer", "images", "device_map", "chat_template_kwargs")
+PATH_KEYS = (
+    "head",
+    "init_head",
+    "output_dir",
+    "model.name",
+    "model.tokenizer",
+    "model.images",
+    "data.path",
+    "data.cache_dir",
+    "cache_dir",
+    "bench.path",
+    "questions",
+    "hydra.run.dir",
+    "hydra.sweep.dir",
+)
+
+
+def _by_device(cpu: Any, gpu: Any, *, _root_: DictConfig) -> Any:
+    from drafthead.models.hardware import pick_device
+
+    return cpu if pick_device(_root_.device).type == "cpu" else gpu
+
+
+OmegaConf.register_new_resolver("by_device", _by_device, replace=True)
+
+
+def quote_path(override: str, sweeping: bool = False) -> str:
+    """Hydra's grammar trips over accents, brackets and commas, which file names often have."""
+    key, _, value = override.partition("=")
+    if key not in PATH_KEYS or value in ("", "null") or value[0] in "'\"" or "${" in value:
+        return override
+    paths = value.split(",") if sweeping else [value]
+    return f"{key}=" + ",".join("'" + p.rstrip("\\").replace("'", "\\'") + "'" for p in paths)
+
+
+def resolved(composed: DictConfig) -> Config:
+    """Resolve the interpolations. `output_dir` defaults to a folder that Hydra was given."""
+    from drafthead.models.hardware import pick_device
+
+    try:
+        check_keys(composed.model, ("name", "dtype", *MODEL_OPTIONS), "model")
+        for key in PATH_KEYS:  # an unset shell variable, as a rule
+            if OmegaConf.select(composed, key) == "":
+                raise InputError(f"{key}= is empty.")
+        pick_device(composed.device)  # here, or OmegaConf would bury its error in one of its own
+        config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        if config.get("output_dir") is None:
+            config["output_dir"] = hydra_folder()
+    except OmegaConfBaseException as error:
+        raise InputError(f"The config is not valid: {first_line(error)}.") from error
+    if config.get("resume") is True and config["output_dir"] is None:
+        raise InputError("resume=true needs output_dir=, the folder of the run to resume.")
+    return config
+
+
+def model_options(config: Config) -> dict[str, Any]:
+    return {key: config["model"].get(key) for key in MODEL_OPTIONS}
+
+
+def check_keys(given: object, known: Collection[str], group: str = "") -> None:
+    """Hydra lets `+key=` add any key, which would then be ignored."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"{group} is a group of settings, not {given!r}.")
+    if unknown := given.keys() - known:
+        raise InputError(f"{group}{'.' * bool(group)}{min(map(str, unknown))} is not a setting.")
+
+
+def settings_of(cls: type[Settings], config: Mapping[str, Any], group: str) -> Settings:
+    """The dataclass `cls`, from that group of the config."""
+    known = fields(cls)  # type: ignore[arg-type]
+    check_keys(config[group], [field.name for field in known], group)
+    for field in known:
+        is_required = field.default is MISSING and field.default_factory is MISSING
+        if is_required and field.name not in config[group]:
+            raise InputError(f"The setting {group}.{field.name} is missing.")
+    return cls(**config[group])
