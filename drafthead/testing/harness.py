@@ -20,7 +20,7 @@ from drafthead.models.loading.weights import WEIGHTS, write_file
 from drafthead.training.losses import LossSettings, Objective, unroll
 from drafthead.training.optimizers import OptimizerSettings
 from drafthead.training.train_step import TrainStep
-from drafthead.training.trainer import start_head
+from drafthead.training.trainer import initialize_head
 
 VOCABULARY, STEPS = 48, 25
 SIZES: dict[str, Any] = {
@@ -63,7 +63,7 @@ class Harness:
             json.dumps(self.head.options)
         except TypeError as error:
             raise InputError(f"The options of {cls.__name__} are not JSON: {error}.") from error
-        start_head(self.model, self.head, self.text)
+        initialize_head(self.model, self.head, self.text)
         self.head.eval()
         self.depth = min(self.head.max_depth or 3, 3)
         self.tree = {"nodes": 12, "width": min(self.head.vocab_size, 3), "depth": self.depth}

@@ -35,7 +35,7 @@ def explain_deleted_keys() -> Iterator[None]:
 
 def explain(error: Exception, config_name: str, arguments: Sequence[str]) -> str:
     """Why Hydra could not start with these arguments. This resets its global state."""
-    if isinstance(error, OSError):
+    if isinstance(error, OSError) and not isinstance(error, HydraException):
         return f"Cannot write {error.filename}: {error.strerror}."
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, choice = error.missing_cfg_file.rpartition("/")

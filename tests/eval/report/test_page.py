@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 from drafthead.eval.report import figures  # noqa: E402
 from drafthead.eval.report.page import write_report  # noqa: E402
 
-VERSION_1 = Path(__file__).parents[1] / "formats/results_v1.json"
+VERSION_1 = Path(__file__).parents[2] / "formats/results_v1.json"
 MARKUP = '<script>"&amp;</div>$\\x{$ 漢'
 
 
