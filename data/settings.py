@@ -34,6 +34,7 @@ class DataSettings:
     batch_size: int | None
     seed: int
     cache_dir: str
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("conversations", "prompt_tokens", "document_tokens"):
@@ -59,7 +60,7 @@ class DataSettings:
 
     def read(self, counts: Counter[str] | None = None) -> Iterator[Conversation]:
         """The user's conversations. A source that is not there fails at this call."""
-        options = (self.split, self.subset, self.columns, self.skip_broken)
+        options = (self.split, self.subset, self.columns, self.skip_broken, self.encoding)
         found = read_counting(str(self.path), *options, Counter() if counts is None else counts)
         return itertools.islice(found, self.limit)
 

@@ -55,6 +55,8 @@ def _first_key(base: Pretrained, settings: DataSettings) -> str:
     """The whole name in the first releases, whose runs need their caches to resume."""
     described = asdict(settings)
     del described["cache_dir"], described["batch_size"]
+    if settings.encoding is None:
+        del described["encoding"]
     described["path"] = OPENERS
     if settings.path is not None:
         described = {key: value for key, value in described.items() if key not in SELF_WRITTEN}

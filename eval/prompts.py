@@ -26,6 +26,7 @@ class BenchSettings:
     share_baseline: bool
     transformers_prompts: int
     transformers_tokens: int
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("limit", "built_in_limit"):
@@ -60,6 +61,7 @@ def load_prompts(settings: BenchSettings) -> list[Conversation]:
             split=settings.split,
             subset=settings.subset,
             columns=settings.columns,
+            encoding=None if settings.path is None else settings.encoding,
         )
         chosen = itertools.islice(conversations, limit)
         return [_user_side(found, settings.turns) for found in chosen]

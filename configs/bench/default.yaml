@@ -2,6 +2,7 @@ path: null # a file, a folder or a Hub data set; null is the built-in prompts
 split: null
 subset: null
 columns: null
+encoding: null # of a text file that is not Unicode, such as cp1254
 limit: null # only the first so many prompts
 built_in_limit: ${by_device:12,null} # the same for the built-in 60, unless a limit is given
 turns: 1 # how many of a conversation's user turns are asked

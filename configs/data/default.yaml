@@ -3,6 +3,7 @@ path: null # a file, a folder or a Hub data set
 split: null
 subset: null
 columns: null # [prompt column, answer column], where they are not recognised
+encoding: null # of a text file that is not Unicode, such as cp1254
 skip_broken: false
 limit: null # read only this many
 regenerate: true # the base model writes the answers again; false keeps them

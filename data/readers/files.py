@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from drafthead.data.readers.json_records import json_records
-from drafthead.data.readers.limits import Unpacked
+from drafthead.data.readers.limits import BoundedGzip
 from drafthead.data.readers.parquet import parquet_records
 from drafthead.data.readers.records import Record
 from drafthead.data.readers.tables import HEADER_LINES, has_tab_header, table_records
-from drafthead.data.readers.text import PIECE, decode, numbered_lines
+from drafthead.data.readers.text import SAMPLE, decode, numbered_lines
 from drafthead.errors import InputError, first_line
 
 JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
@@ -42,9 +42,9 @@ def suffix_of(path: Path) -> str:
 
 
 def list_files(source: str, split: str | None, subset: str | None) -> list[tuple[str, Path]]:
-    """The files to read, in order, each with the name that messages give it."""
+    """The files to read, in order, each with its label for error messages."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises for an unknown user)
-    with _reading(source):
+    with reading(source):
         if not source or not path.exists():
             hint = " (a Hub data set is written owner/name)" if source.isidentifier() else ""
             raise InputError(f"There is no file or folder {source!r}{hint}.")
@@ -68,29 +68,32 @@ def list_files(source: str, split: str | None, subset: str | None) -> list[tuple
 
 
 def file_digest(path: Path, label: str) -> str:
-    with _reading(label), path.open("rb") as file:
+    with reading(label), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def file_records(path: Path, label: str, columns: Sequence[str]) -> Iterator[Record]:
+def file_records(
+    path: Path, label: str, columns: Sequence[str], encoding: str | None
+) -> Iterator[Record]:
     """The content decides the format where it can, because files are often misnamed."""
-    with _reading(label), path.open("rb") as file:
-        packed = file.peek(2).startswith(b"\x1f\x8b")
-        stream: Any = io.BufferedReader(Unpacked(file, label), PIECE) if packed else file
+    with reading(label), path.open("rb", buffering=SAMPLE) as file:
+        compressed = file.peek(2).startswith(b"\x1f\x8b")
+        stream: Any = io.BufferedReader(BoundedGzip(file, label), SAMPLE) if compressed else file
         start, suffix = stream.peek(8), suffix_of(path)
         for magic, kind in FOREIGN_FORMATS.items():
             if start.startswith(magic):
                 raise InputError(f"{label} is {kind}; unpack it or save it as CSV or JSONL.")
         if start.startswith(b"PAR1") or suffix == ".parquet":
-            file.seek(0)  # Parquet is read from its end, which `Unpacked` cannot do
-            whole = gzip.GzipFile(fileobj=file) if packed else file
-            yield from parquet_records(whole, label, columns)
+            file.seek(0)  # Parquet is read from its end, which `BoundedGzip` cannot do
+            seekable = gzip.GzipFile(fileobj=file) if compressed else file
+            yield from parquet_records(seekable, label, columns)
         else:
-            yield from _text_records(decode(stream, label), label, suffix, columns)
+            yield from _text_records(decode(stream, label, encoding), label, suffix, columns)
 
 
 @contextmanager
-def _reading(label: str) -> Iterator[None]:
+def reading(label: str) -> Iterator[None]:
+    """Turn an I/O or decompression error into an `InputError` that names the file."""
     try:
         yield
     except (OSError, EOFError, zlib.error) as error:
@@ -99,15 +102,15 @@ def _reading(label: str) -> Iterator[None]:
 
 
 def _text_records(
-    pieces: Iterator[str], label: str, suffix: str, columns: Sequence[str]
+    chunks: Iterator[str], label: str, suffix: str, columns: Sequence[str]
 ) -> Iterator[Record]:
-    head = list(islice(pieces, HEADER_LINES))
-    opening, pieces = "".join(piece.lstrip()[:80] for piece in head), chain(head, pieces)
+    head = list(islice(chunks, HEADER_LINES))
+    opening, chunks = "".join(chunk.lstrip()[:80] for chunk in head), chain(head, chunks)
     if opening.startswith("version https://git-lfs"):
         raise InputError(f"{label} is a Git LFS pointer; fetch its data with `git lfs pull`.")
     if suffix in JSON_SUFFIXES or re.match(r'(\[\s*)*\{\s*"', opening):
-        return json_records(pieces, label, columns)
-    lines = numbered_lines(pieces, label)
+        return json_records(chunks, label, columns)
+    lines = numbered_lines(chunks, label)
     # Excel gives its tab-separated files the suffix .txt.
     if suffix == ".txt" and not has_tab_header(head, columns):
         return ((f"{label}, line {n}", line.strip()) for n, line in lines if line.strip())

@@ -9,9 +9,13 @@ from drafthead.errors import InputError
 
 MAX_RECORD = 32_000_000  # characters
 MAX_NESTING = 100
-MAX_EXPANSION = 500  # text shrinks about fourfold, and gzip can reach 1,032
+MAX_EXPANSION = 500  # text compresses about 4 to 1, and gzip can reach 1,032 to 1
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD:,} characters"
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels"
+
+
+class RecordTooLongError(InputError):
+    """A text record over MAX_RECORD. Its end was not found, so it cannot be skipped."""
 
 
 def within_limits(value: Any) -> Any:
@@ -32,24 +36,24 @@ def within_limits(value: Any) -> Any:
     return InputError(TOO_DEEP)
 
 
-class Unpacked(io.RawIOBase):
-    """A gzip file's content. It is unpacked well ahead, so a bomb is refused before it is read."""
+class BoundedGzip(io.RawIOBase):
+    """A gzip file's content. It decompresses well ahead, to refuse a gzip bomb early."""
 
     def __init__(self, file: io.BufferedReader, label: str) -> None:
         self.file, self.label = file, label
-        self.content, self.ahead = gzip.GzipFile(fileobj=file), io.BytesIO()
+        self.content, self.buffered = gzip.GzipFile(fileobj=file), io.BytesIO()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if count := self.ahead.readinto(buffer):
+        if count := self.buffered.readinto(buffer):
             return count
-        self.ahead = io.BytesIO(self.content.read(MAX_RECORD + 1))
-        packed = self.file.tell() if self.file.seekable() else math.inf  # a pipe does not say
-        if self.content.tell() > max(MAX_RECORD, MAX_EXPANSION * packed):
+        self.buffered = io.BytesIO(self.content.read(MAX_RECORD + 1))
+        compressed = self.file.tell() if self.file.seekable() else math.inf  # a pipe does not say
+        if self.content.tell() > max(MAX_RECORD, MAX_EXPANSION * compressed):
             raise InputError(
                 f"{self.label} expands to more than the limit of {MAX_EXPANSION} times its size; "
                 "unpack it if it is really data."
             )
-        return self.ahead.readinto(buffer)
+        return self.buffered.readinto(buffer)

@@ -18,6 +18,7 @@ from drafthead.data.readers.fields import (
     nested_field,
 )
 from drafthead.data.readers.pretokenized import MASK_KEYS, mask_key, tokens_of
+from drafthead.data.readers.text import USE_ENCODING
 from drafthead.data.readers.turns import CONTENT_KEYS, EFFORT, messages_of
 from drafthead.errors import InputError
 from drafthead.models.chat.messages import (
@@ -83,7 +84,7 @@ def conversation_of(record: Any, place: str, columns: Sequence[str]) -> Conversa
     category = first_filled(fields, ["category"])
     category = str(category).strip() if isinstance(category, str | int) else None
     if SURROGATE.search(json.dumps([messages, tools, kwargs], ensure_ascii=False, default=str)):
-        raise InputError("the text is not valid Unicode; save the file as UTF-8")
+        raise InputError(f"the text is not valid Unicode; {USE_ENCODING}")
     return Conversation(messages, category, place, tools, kwargs, input_ids, loss_mask)
 
 

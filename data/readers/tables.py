@@ -23,8 +23,8 @@ class _Header:
     known: int  # how many of the names mean something to the reader
 
 
-class _Lost(InputError):
-    """A fault after which the next row cannot be found, so that it cannot be skipped."""
+class _FatalRowError(InputError):
+    """The next row cannot be found after this error, so it cannot be skipped."""
 
 
 def has_tab_header(lines: Sequence[str], columns: Sequence[str]) -> bool:
@@ -49,15 +49,15 @@ def table_records(lines: Iterator[str], label: str, columns: Sequence[str]) -> I
     body = chain(head[header.line :], lines)
     for number, cells in _rows(body, header.line + 1, separator, padded):
         place = f"{label}, line {number}"
-        if isinstance(cells, _Lost):
+        if isinstance(cells, _FatalRowError):
             raise InputError(f"{place}: {cells}.")
         if isinstance(cells, InputError):
             yield place, cells
         elif any(cell.strip() for cell in cells[width:]):
             cause = f"the row has more cells than the header's {width}"
-            yield place, InputError(f"{cause}; put quotes round a cell that holds {separator!r}")
+            yield place, InputError(f"{cause}; put quotes around a cell that holds {separator!r}")
         elif "".join(cells).strip() not in ("", "```") and [c.strip() for c in cells] != names:
-            # Not a blank row, the end of a pasted code block, or the header of a joined file.
+            # Not a blank row, the end of a pasted code block, or the header of a concatenated file.
             yield place, dict(zip(names, cells + [""] * width, strict=False))
 
 
@@ -91,14 +91,15 @@ def _rows(
 ) -> Iterator[tuple[int, list[str] | InputError]]:
     """Each row's first line and its cells. Quoting is strict, or one quote could swallow rows."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))  # csv has only a global setting
-    latest, size = "", 0
+    latest, size, at_end = "", 0, False
 
     def source() -> Iterator[str]:
-        nonlocal latest, size
+        nonlocal latest, size, at_end
         for latest in lines:
             if (size := size + len(latest)) > MAX_RECORD:
-                raise _Lost(TOO_LONG)
+                raise _FatalRowError(TOO_LONG)
             yield latest
+        at_end = True
 
     reader = csv.reader(source(), delimiter=separator, skipinitialspace=padded, strict=True)
     while True:
@@ -108,12 +109,14 @@ def _rows(
             cells = next(reader)
         except StopIteration:
             return
-        except _Lost as error:
+        except _FatalRowError as error:
             cells = error
-        except csv.Error as error:
+        except csv.Error:
             one_line = reader.line_num == before + 1
-            if "end of data" in str(error):
-                cells = (InputError if one_line else _Lost)("a quote opens a cell and never closes")
+            if at_end:
+                cells = (InputError if one_line else _FatalRowError)(
+                    "a quote opens a cell and never closes"
+                )
             elif separator in ("\t", NO_SEPARATOR) and one_line:
                 cells = latest.rstrip("\n").split(separator)  # such files often have no quoting
             else:

@@ -1,81 +1,86 @@
-"""Turn the bytes of a text file into lines, whatever its encoding and line ends."""
+"""Decode the bytes of a text file into lines."""
 
-import codecs
 import io
-import re
+import json
+import logging
+import math
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
-from drafthead.data.readers.limits import MAX_RECORD, TOO_LONG
+from charset_normalizer import from_bytes
+
+from drafthead.data.readers.limits import MAX_RECORD, TOO_LONG, RecordTooLongError
 from drafthead.errors import InputError
 
-PIECE = 1 << 16
+log = logging.getLogger(__name__)
 
-# "surrogateescape" turns each byte that is not UTF-8 into one of these characters.
-STRAY_BYTE = re.compile("[\udc80-\udcff]")
-# Western text has its accents a few at a time, and no Ž after a small letter: that is é on old
-# Macs. Either sign means another code page, which Windows-1252 would garble without an error.
-OTHER_CODE_PAGE = re.compile("[\udcc0-\udcff]{4}|[\udc80-\udcff]{6}|[a-z][\udc88\udc8e]")
-# Nor does it have Ã after a small letter, â€ or ðŸ, which are UTF-8 characters cut short.
-CUT_CHARACTER = re.compile("[a-z][\udcc2\udcc3]|\udce2\udc80|\udcf0\udc9f")
+CHUNK = 1 << 16  # characters
+SAMPLE = 1 << 20  # the bytes from which an encoding is chosen
+CANDIDATES = ["utf_8", "utf_16", "cp1252"]
+MAX_MESS = math.inf  # charset-normalizer's default would refuse a short text such as "£5"
+USE_ENCODING = "save the file as UTF-8, or name its encoding with encoding="
 
 
-def decode(stream: io.BufferedReader, label: str) -> Iterator[str]:
-    """Lines that end in "\\n". A long one comes in pieces, since a JSON file may be one line."""
-    encoding = _encoding(stream.peek(PIECE))
-    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+def check_encoding(encoding: str) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except (LookupError, TypeError, ValueError):
+        raise InputError(
+            f"encoding must name a text encoding, such as utf-8 or cp1254, not {encoding!r}."
+        ) from None
+
+
+def decode(stream: io.BufferedReader, label: str, encoding: str | None) -> Iterator[str]:
+    """Lines that end in "\\n". A long one comes in chunks, since a JSON file may be one line.
+
+    A bad byte becomes a lone surrogate, so that only its own record is refused.
+    """
+    encoding = encoding or _choose_encoding(stream.peek(SAMPLE), label)
+    errors = "surrogatepass" if b"\0" in "\n".encode(encoding) else "surrogateescape"
     number, line_start = 1, True
     try:
         with io.TextIOWrapper(stream, encoding, errors) as text:
-            while piece := text.readline(PIECE):
-                if "\0" in piece:
+            while chunk := text.readline(CHUNK):
+                if "\0" in chunk:
                     raise InputError(
-                        f"{label}, line {number}: a zero byte shows that this is not text."
+                        f"{label}, line {number}: a zero byte shows that this is not text, "
+                        f"or not {encoding.upper()}."
                     )
-                if line_start:  # not only the first line: joined files keep their byte-order marks
-                    piece = piece.removeprefix("\ufeff")
-                line_start = piece.endswith("\n")
+                if line_start:  # not only the first line: concatenated files keep their BOMs
+                    chunk = chunk.removeprefix("\ufeff")
+                line_start = chunk.endswith("\n")
                 number += line_start
-                yield piece if piece.isascii() or encoding != "utf-8" else _mend(piece)
+                yield chunk
     except UnicodeError:
         raise InputError(
             f"{label}, line {number}: the {encoding.upper()} text is cut off or damaged."
         ) from None
 
 
-def numbered_lines(pieces: Iterable[str], label: str) -> Iterator[tuple[int, str]]:
-    """Join the pieces into whole lines, counted from 1."""
+def numbered_lines(chunks: Iterable[str], label: str) -> Iterator[tuple[int, str]]:
+    """Join the chunks into whole lines, counted from 1."""
     number, size, parts = 1, 0, []
-    for piece in pieces:
-        parts.append(piece)
-        size += len(piece)
+    for chunk in chunks:
+        parts.append(chunk)
+        size += len(chunk)
         if size > MAX_RECORD:
-            raise InputError(f"{label}, line {number}: {TOO_LONG}.")
-        if piece.endswith("\n"):
+            raise RecordTooLongError(f"{label}, line {number}: {TOO_LONG}.")
+        if chunk.endswith("\n"):
             yield number, "".join(parts)
             number, size, parts = number + 1, 0, []
     if parts:
         yield number, "".join(parts)
 
 
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, UTF-16 shows by the zero byte beside each ASCII character.
-    if re.match(rb"([^\0]\0){2}", start):
-        return "utf-16-le"
-    return "utf-16-be" if re.match(rb"(\0[^\0]){2}", start) else "utf-8"
-
-
-def _mend(piece: str) -> str:
-    """Read as Windows-1252 what looks like it. Other stray bytes stay, and break their record."""
-    stray = len(STRAY_BYTE.findall(piece))
-    if not stray or OTHER_CODE_PAGE.search(piece) or CUT_CHARACTER.search(piece):
-        return piece
-    valid = len(piece) - len(piece.encode("ascii", "ignore")) - stray
-    if stray > valid:  # otherwise it is damaged UTF-8
-        with suppress(UnicodeDecodeError):
-            return piece.encode("utf-8", "surrogateescape").decode("cp1252")
-    return piece
+def _choose_encoding(sample: bytes, label: str) -> str:
+    # Text with any UTF-8 character stays UTF-8: otherwise one bad byte could garble every record.
+    if sample.decode("utf-8", "ignore").isascii() and b"\0" not in sample:
+        uncut = sample[: SAMPLE - 3]  # the sample may end inside a character
+        match = from_bytes(uncut, cp_isolation=CANDIDATES, threshold=MAX_MESS).best()
+        if match and match.encoding == "cp1252":
+            log.warning(
+                "%s is not Unicode, so it is read as Windows-1252. If its letters come out wrong, "
+                "name its code page with encoding=, such as encoding=cp1254.",
+                label,
+            )
+            return "cp1252"
+    return json.detect_encoding(sample)  # UTF-8, UTF-16 or UTF-32

@@ -82,6 +82,7 @@ ON_THE_HUB = {
 def test_a_named_benchmark_asks_its_questions_and_shows_no_answer(bench, monkeypatch):
     (name, subset, splits), row, asked = ON_THE_HUB[bench]
     opened = Mock(return_value={split: [row] for split in splits})
+    monkeypatch.setattr("drafthead.data.readers.hub.hub_revision", lambda *args: None)  # no cache
     monkeypatch.setitem(sys.modules, "datasets", Mock(load_dataset=opened))
     (prompt,) = load_prompts(BenchSettings(**composed("eval", f"bench={bench}")["bench"]))
     assert opened.call_args.args == (name, subset)

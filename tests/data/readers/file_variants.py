@@ -17,21 +17,22 @@ LINE_ENDS = ("\n", "\r\n", "\r")
 
 
 @dataclass(frozen=True)
-class Way:
+class Variant:
     format: str  # or a table's separator
     encoding: str = "utf-8"
     line_end: str = "\n"
-    packed: bool = False
+    compressed: bool = False
     untidy: bool = False  # blank rows, names in capitals, and a title above a table
 
     @property
     def name(self):
         suffix = {"jsonl": "jsonl", "parquet": "parquet", "\t": "tsv"}.get(self.format)
         return (
-            f"data.{suffix or ('csv' if len(self.format) == 1 else 'json')}" + ".gz" * self.packed
+            f"data.{suffix or ('csv' if len(self.format) == 1 else 'json')}"
+            + ".gz" * self.compressed
         )
 
-    def saved(self, records):
+    def encode(self, records):
         if self.untidy:
             records = [{key.upper(): value for key, value in r.items()} for r in records]
         names = list(dict.fromkeys(key for record in records for key in record))
@@ -40,7 +41,7 @@ class Way:
         else:
             text = self._table(records, names) if len(self.format) == 1 else self._json(records)
             data = text.replace("\n", self.line_end).encode(self.encoding)
-        return gzip.compress(data, mtime=0) if self.packed else data
+        return gzip.compress(data, mtime=0) if self.compressed else data
 
     def _json(self, records):
         gap = "\n" * self.untidy

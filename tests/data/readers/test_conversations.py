@@ -19,7 +19,7 @@ from drafthead.data.readers.conversations import (
     source_fingerprint,
 )
 from drafthead.errors import InputError
-from tests.data.readers.file_variants import ENCODINGS, FORMATS, LINE_ENDS, Way, read_back
+from tests.data.readers.file_variants import ENCODINGS, FORMATS, LINE_ENDS, Variant, read_back
 
 ROOT = Path(__file__).resolve().parents[3]
 SHARED = Path(__file__).resolve().parents[4] / "shared"
@@ -71,10 +71,10 @@ def records_of(path):
 def test_a_good_sample_gives_the_same_when_saved_in_every_other_way(path, expected, tmp_path):
     records, flags = records_of(path), (False, True)
     for choices in itertools.product(FORMATS, ENCODINGS[:3], LINE_ENDS[:2], flags, flags):
-        way = Way(*choices)
+        variant = Variant(*choices)
         # A column of mixed types has no Parquet form.
-        if not (way.format == "parquet" and path.name == "openai_tools.jsonl"):
-            assert read_back(tmp_path / way.name, way.saved(records)) == expected, way
+        if not (variant.format == "parquet" and path.name == "openai_tools.jsonl"):
+            assert read_back(tmp_path / variant.name, variant.encode(records)) == expected, variant
 
 
 @needs_shared

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from drafthead.data.readers.conversations import read_conversations
-from drafthead.data.readers.text import PIECE
+from drafthead.data.readers.text import CHUNK
 from drafthead.errors import InputError
 
 PAIRS = [["Un café à 3 €, “noir” ?", 'Say "oui";\nthen sit.'], ["007", "NA"]]
@@ -49,25 +49,6 @@ def test_encoding_line_ends_and_gzip_change_nothing(read, name, encoding):
         assert read(name, data) == read(name + ".GZ", gzip.compress(data)) == PAIRS
 
 
-def test_joined_files_may_each_have_a_byte_order_mark(read):
-    assert read("a.jsonl", JSONL.encode("utf-8-sig") * 2) == PAIRS * 2
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        "Привет".encode("cp1251"),
-        "café".encode("mac-roman"),
-        "déjà été".encode()[:-1],
-        "café".encode()[:-1],
-    ],
-    ids=["cyrillic", "mac", "damaged", "cut"],
-)
-def test_another_code_page_is_refused_rather_than_garbled(read, data):
-    with pytest.raises(InputError, match=r"a\.txt, line 2: .*save the file as UTF-8"):
-        read("a.txt", b"fine\n" + data)
-
-
 def test_a_text_file_has_one_prompt_per_line(read):
     assert read("a.txt", "One, two. \n\nthree\u2028four\n") == [["One, two."], ["three\u2028four"]]
 
@@ -84,9 +65,9 @@ def test_parquet_rows_are_read_and_a_cut_file_is_refused(read):
         read("a.parquet", data[:-20])
 
 
-def test_an_array_is_read_wherever_the_window_ends(read):
+def test_an_array_is_read_wherever_the_buffer_ends(read):
     tail = ', "x": [null, -1.5e3, false]}, {"prompt": "\\ud83d\\ude00"}]'
-    for size in range(PIECE - 80, PIECE):
+    for size in range(CHUNK - 80, CHUNK):
         assert read("a.json", f'[{{"prompt": "{"a" * size}"{tail}') == [["a" * size], ["😀"]]
 
 

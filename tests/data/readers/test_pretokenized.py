@@ -5,7 +5,7 @@ import pytest
 from drafthead.data.readers.conversations import read_conversations
 from drafthead.data.readers.records import conversation_of
 from drafthead.errors import InputError
-from tests.data.readers.file_variants import FORMATS, Way
+from tests.data.readers.file_variants import FORMATS, Variant
 
 IDS, MASK = [5, 60, 7], [0, 1, 1]
 ROW = {"input_ids": IDS, "loss_mask": MASK}
@@ -32,8 +32,10 @@ def test_each_shape_gives_the_ids_and_the_mask(record):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format_holds_them_and_a_row_with_nothing_to_learn_is_empty(tmp_path, format):
-    way = Way(format, untidy=True)
-    (path := tmp_path / way.name).write_bytes(way.saved([ROW, ROW | {"loss_mask": [0, 0, 0]}]))
+    variant = Variant(format, untidy=True)
+    (path := tmp_path / variant.name).write_bytes(
+        variant.encode([ROW, ROW | {"loss_mask": [0, 0, 0]}])
+    )
     assert [(c.input_ids, c.loss_mask) for c in read_conversations(path)] == [(IDS, MASK)]
 
 

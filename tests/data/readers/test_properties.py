@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, configuration, given, settings
 from hypothesis import strategies as st
 
 from drafthead import InputError
-from tests.data.readers.file_variants import ENCODINGS, FORMATS, LINE_ENDS, Way, read_back
+from tests.data.readers.file_variants import ENCODINGS, FORMATS, LINE_ENDS, Variant, read_back
 
 configuration.set_hypothesis_home_dir(Path(tempfile.gettempdir()) / "hypothesis")
 quick = settings(
@@ -59,9 +59,9 @@ contents = st.one_of(st.lists(shape, min_size=1, max_size=4) for shape in SHAPES
 )
 
 
-def ways(formats=FORMATS, packed=(False, True), encodings=ENCODINGS):
-    choices = (formats, encodings, LINE_ENDS, packed, (False, True))
-    return st.builds(Way, *map(st.sampled_from, choices))
+def variants(formats=FORMATS, compressed=(False, True), encodings=ENCODINGS):
+    choices = (formats, encodings, LINE_ENDS, compressed, (False, True))
+    return st.builds(Variant, *map(st.sampled_from, choices))
 
 
 @st.composite
@@ -92,35 +92,35 @@ def read_or_refusal(path, data, **options):
 
 
 @quick
-@given(contents, ways())
-def test_a_file_gives_back_its_conversations_however_it_was_saved(folder, content, way):
+@given(contents, variants())
+def test_a_file_gives_back_its_conversations_however_it_was_saved(folder, content, variant):
     records, expected = content
-    assert read_back(folder / way.name, way.saved(records)) == expected
+    assert read_back(folder / variant.name, variant.encode(records)) == expected
 
 
 @quick
-@given(contents, ways(packed=[False]), st.booleans(), st.data())
-def test_any_damage_gives_conversations_or_a_refusal(folder, content, way, skip, more):
-    data = more.draw(damaged(way.saved(content[0])))
-    for found in read_or_refusal(folder / way.name, data, skip_broken=skip) or []:
+@given(contents, variants(compressed=[False]), st.booleans(), st.data())
+def test_any_damage_gives_conversations_or_a_refusal(folder, content, variant, skip, more):
+    data = more.draw(damaged(variant.encode(content[0])))
+    for found in read_or_refusal(folder / variant.name, data, skip_broken=skip) or []:
         assert all(text.encode().decode() == text for _, text in found)
 
 
 @quick
-@given(contents, ways(packed=[True]), st.data())
-def test_a_damaged_gzip_file_is_never_read_as_other_content(folder, content, way, more):
+@given(contents, variants(compressed=[True]), st.data())
+def test_a_damaged_gzip_file_is_never_read_as_other_content(folder, content, variant, more):
     records, expected = content
-    data = more.draw(damaged(way.saved(records)))
-    assert read_or_refusal(folder / way.name, data) in (None, expected)
+    data = more.draw(damaged(variant.encode(records)))
+    assert read_or_refusal(folder / variant.name, data) in (None, expected)
 
 
 @quick
-@given(contents, ways(FORMATS[:5], packed=[False]), st.integers(0, 1000))
-def test_a_file_cut_anywhere_gives_only_whole_records(folder, content, way, share):
+@given(contents, variants(FORMATS[:5], compressed=[False]), st.integers(0, 1000))
+def test_a_file_cut_anywhere_gives_only_whole_records(folder, content, variant, share):
     """Only JSON Lines can be cut between two records without a trace."""
-    expected, data = content[1], way.saved(content[0])
-    found = read_or_refusal(folder / way.name, data[: len(data) * share // 1001])
-    assert found is None or (way.format == "jsonl" and found == expected[: len(found)])
+    expected, data = content[1], variant.encode(content[0])
+    found = read_or_refusal(folder / variant.name, data[: len(data) * share // 1001])
+    assert found is None or (variant.format == "jsonl" and found == expected[: len(found)])
 
 
 @quick

@@ -7,7 +7,7 @@ import pytest
 from drafthead.data.readers.conversations import read_conversations
 from drafthead.data.readers.records import conversation_of
 from drafthead.errors import InputError
-from tests.data.readers.file_variants import FORMATS, Way
+from tests.data.readers.file_variants import FORMATS, Variant
 
 Q, A, S = ("user", "Q"), ("assistant", "A"), ("system", "S")
 USER, ASSISTANT = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
@@ -114,8 +114,8 @@ def test_tools_calls_and_switches_come_back_from_every_format(tmp_path, format):
         }
         for name, argument in (("tides", "port"), ("say", "text"))
     ]
-    way = Way(format)
-    (path := tmp_path / way.name).write_bytes(way.saved(records))
+    variant = Variant(format)
+    (path := tmp_path / variant.name).write_bytes(variant.encode(records))
     found = [{key: getattr(c, key) for key in records[0]} for c in read_conversations(path)]
     assert found == records
 
