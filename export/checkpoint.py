@@ -11,16 +11,10 @@ from torch import Tensor
 
 from drafthead.errors import InputError
 from drafthead.files import read_json_object
-from drafthead.models.loading.config import (
-    OUTPUT,
-    checked,
-    embedding_name,
-    family_of,
-    read_config,
-    require_unquantized,
-)
+from drafthead.models.loading.config import family_of, require_unquantized
 from drafthead.models.loading.resolve import find_folder
-from drafthead.models.loading.weights import read_weights
+from drafthead.models.loading.weights import OUTPUT, read_weights
+from drafthead.models.native.families import EXPORTABLE
 
 
 @dataclass(frozen=True)
@@ -33,7 +27,7 @@ class Checkpoint:
 
     @property
     def embedding(self) -> Tensor:
-        return self.tensors[embedding_name(self.family)]
+        return self.tensors[EXPORTABLE[self.family].embedding]
 
     @property
     def output(self) -> Tensor:
@@ -61,6 +55,6 @@ def read_checkpoint(source: str | os.PathLike[str], families: tuple[str, ...]) -
             f"{name} has the model_type {family!r}; this format takes {', '.join(families)}."
         )
     require_unquantized(name, raw)
-    config = read_config(name, family, raw)
-    tensors = checked(name, family, config, read_weights(folder))
+    config = EXPORTABLE[family].read_config(name, raw)
+    tensors = EXPORTABLE[family].checked(name, config, read_weights(folder))
     return Checkpoint(name, folder, family, config, tensors)

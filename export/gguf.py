@@ -13,8 +13,7 @@ from drafthead.errors import InputError
 from drafthead.export.checkpoint import Checkpoint
 from drafthead.export.gguf_tokenizer import add_tokenizer
 from drafthead.export.writing import cast, raw_bytes
-from drafthead.models.loading.config import SLOPES
-from drafthead.models.native.jais import REQUIRED, mup_settings
+from drafthead.models.native.jais import REQUIRED, SLOPES, mup_settings
 
 FAMILIES = ("llama", "jais", "jais2")
 FILE = "model.gguf"

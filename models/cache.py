@@ -1,6 +1,8 @@
-"""The static KV cache, and the cache slots that each token of a forward pass attends to."""
+"""The static cache of a batch, and the cache slots that each token of a pass attends to."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,52 +15,120 @@ from drafthead.kernels.structs import KVSpan
 MAX_DEPTH = 32  # of a tree
 
 
+class MixerState(ABC):
+    """What all layers with one kind of token mixer carry from pass to pass, for a batch.
+
+    `KVCache` describes the methods, and calls each on all of its states.
+    """
+
+    @abstractmethod
+    def layer(self, index: int) -> Any:
+        """A view of one layer's part, for its mixer."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int: ...
+
+    @abstractmethod
+    def commit(self, lengths: Tensor, path: Tensor) -> None: ...
+
+    @abstractmethod
+    def load(self, batch_slots: Tensor, other: Self) -> None: ...
+
+    @abstractmethod
+    def prefix(self, batch_slot: int, length: int) -> "MixerState": ...
+
+    @abstractmethod
+    def clear(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class KVState(MixerState):
+    """The state of attention layers. A tree's nodes take the slots from `lengths` on."""
+
+    data: Tensor  # [layers, 2, B, KV heads, S, D]: keys, then values
+
+    @classmethod
+    def empty(
+        cls, layers: int, heads: int, size: int, batch: int, slots: int, like: Tensor
+    ) -> "KVState":
+        # Zeros, because a masked slot is still multiplied by a weight of 0, and 0 * NaN is NaN.
+        return cls(like.new_zeros(layers, 2, batch, heads, slots, size))
+
+    def layer(self, index: int) -> Tensor:
+        return self.data[index % len(self.data)]  # all layers share a scratch cache's only one
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+    def commit(self, lengths: Tensor, path: Tensor) -> None:
+        if path.shape[1] > 1:  # the root is in its slot already
+            ops.commit_kv(self.data, lengths, path)
+
+    def load(self, batch_slots: Tensor, other: "KVState") -> None:
+        slots = min(other.data.shape[4], self.data.shape[4])
+        self.data[..., :slots, :].index_copy_(2, batch_slots, other.data[..., :slots, :])
+        # The batch slot's previous sequence may have overflowed and left NaN.
+        self.data[..., slots:, :].index_fill_(2, batch_slots, 0)
+
+    def prefix(self, batch_slot: int, length: int) -> "KVState":
+        return KVState(self.data[:, :, batch_slot, None, :, :length].clone())
+
+    def clear(self) -> None:
+        self.data.zero_()
+
+
 @dataclass(frozen=True)
 class KVCache:
-    """A forward pass writes after each sequence's first `lengths` slots. The caller advances them.
+    """A forward pass continues each sequence after `lengths` tokens. The caller advances them.
 
     Every method but `prefix` works in place, so a CUDA graph can hold the cache.
     """
 
-    data: Tensor  # [layers, 2, B, KV heads, S, D]: keys, then values
+    states: tuple[MixerState, ...]  # one for each kind of mixer
     lengths: Tensor  # [B]
 
     @classmethod
     def empty(
         cls, layers: int, heads: int, size: int, batch: int, slots: int, like: Tensor
     ) -> "KVCache":
-        # Zeros, because a masked slot is still multiplied by a weight of 0, and 0 * NaN is NaN.
-        data = like.new_zeros(layers, 2, batch, heads, slots, size)
-        return cls(data, like.new_zeros(batch, dtype=torch.int64))
+        """A cache for attention layers alone."""
+        state = KVState.empty(layers, heads, size, batch, slots, like)
+        return cls((state,), like.new_zeros(batch, dtype=torch.int64))
+
+    @property
+    def data(self) -> Tensor:
+        """The attention layers' keys and values, [layers, 2, B, KV heads, S, D]."""
+        return next(state.data for state in self.states if isinstance(state, KVState))
 
     @property
     def nbytes(self) -> int:
-        return self.data.nbytes
+        return sum(state.nbytes for state in self.states)
 
     def next_slots(self, count: int) -> Tensor:
         """[B, count]: the cache slots that the next forward pass writes."""
         return self.lengths[:, None] + torch.arange(count, device=self.lengths.device)
 
     def commit(self, path: Tensor) -> None:
-        """Move the last tree's accepted nodes `path` [B, P] to the slots from `lengths` on."""
-        if path.shape[1] > 1:
-            ops.commit_kv(self.data, self.lengths, path)
+        """Make the last tree's accepted nodes `path` [B, P] the tokens that follow `lengths`."""
+        for state in self.states:
+            state.commit(self.lengths, path)
 
     def load(self, batch_slots: Tensor, other: "KVCache") -> None:
         """Copy the sequences of another cache into `batch_slots`, as far as they fit."""
-        slots = min(other.data.shape[4], self.data.shape[4])
-        self.data[..., :slots, :].index_copy_(2, batch_slots, other.data[..., :slots, :])
-        # The batch slot's previous sequence may have overflowed and left NaN.
-        self.data[..., slots:, :].index_fill_(2, batch_slots, 0)
+        for state, source in zip(self.states, other.states, strict=True):
+            state.load(batch_slots, source)
         self.lengths.index_copy_(0, batch_slots, other.lengths)
 
     def prefix(self, batch_slot: int, length: int) -> "KVCache":
-        """A new cache that holds a copy of one sequence's first `length` slots."""
-        data = self.data[:, :, batch_slot, None, :, :length].clone()
-        return KVCache(data, self.lengths.new_full((1,), length))
+        """A new cache that holds a copy of one sequence's first `length` tokens."""
+        states = tuple(state.prefix(batch_slot, length) for state in self.states)
+        return KVCache(states, self.lengths.new_full((1,), length))
 
     def clear(self) -> None:
-        self.data.zero_()
+        for state in self.states:
+            state.clear()
         self.lengths.zero_()
 
 

@@ -7,8 +7,8 @@ import torch
 
 from drafthead.errors import InputError, first_line, require_count
 from drafthead.models.base import ModelSpec
-from drafthead.models.loading.config import shapes
-from drafthead.models.native.llama import Llama
+from drafthead.models.native.families import FAMILIES
+from drafthead.models.native.model import NativeModel
 
 SIZES = (
     "vocab_size",
@@ -24,7 +24,7 @@ KEYS = (*SIZES, "head_dim", "tie_word_embeddings")
 
 def random_model(
     shape: Mapping[str, Any], dtype: torch.dtype, device: torch.device, quant: str | None = None
-) -> Llama:
+) -> NativeModel:
     """`shape` has the keys of a Llama's config.json."""
     from transformers import LlamaConfig
 
@@ -38,9 +38,9 @@ def random_model(
         raise InputError(f"The shape is not valid: {first_line(error)}.") from error
     tensors = {
         name: torch.empty(size, dtype=dtype, device=device).normal_(float(len(size) == 1), 0.02)
-        for name, size in shapes("llama", config, config.tie_word_embeddings).items()
+        for name, size in FAMILIES["llama"].shapes(config, config.tie_word_embeddings).items()
     }
-    return Llama("random weights", config, tensors, dtype, device, quant)
+    return NativeModel("random weights", FAMILIES["llama"], config, tensors, dtype, device, quant)
 
 
 def layer_sizes(spec: ModelSpec) -> list[int]:

@@ -54,7 +54,7 @@ class Adapter(BaseModel):
     def __init__(self, name: str, module: Any, fingerprint: str, device: torch.device) -> None:
         self.module, self.config = module.eval(), module.config.get_text_config(decoder=True)
         self.body = module.get_decoder() if module.base_model is module else module.base_model
-        self._layer_types = checked_layer_types(name, self.config)
+        self._layer_types = checked_layer_types(name, self.config, (FULL, SLIDING))
         takes = inspect.signature(self.body.forward).parameters
         if reason := _obstacle(module, self.config, "position_ids" in takes):
             raise InputError(f"{name} cannot verify a tree: {reason}.")

@@ -11,8 +11,14 @@ from torch import Tensor
 from drafthead.errors import InputError, first_line
 from drafthead.models.hf.adapter import Adapter
 from drafthead.models.hf.self_check import check_tree
-from drafthead.models.loading.config import OUTPUT, without_redundant
-from drafthead.models.loading.weights import check_shapes, fingerprint, read_weights, sample_of
+from drafthead.models.loading.weights import (
+    OUTPUT,
+    check_shapes,
+    fingerprint,
+    read_weights,
+    sample_of,
+    without_redundant,
+)
 
 
 @contextmanager

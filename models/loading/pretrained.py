@@ -19,29 +19,18 @@ from drafthead.models.chat.images import ImageChat, Images, ImageSource
 from drafthead.models.chat.tokenizer import Chat
 from drafthead.models.hardware import named_dtype, pick_device, pick_dtype
 from drafthead.models.loading.config import (
-    NOT_IN_TRANSFORMERS,
     context_length,
     family_of,
     parsing_config,
-    read_config,
     require_unquantized,
 )
-from drafthead.models.loading.generation_config import (
-    generation_of,
-    stored_settings,
-)
+from drafthead.models.loading.generation_config import generation_of, stored_settings
 from drafthead.models.loading.resolve import find_folder, find_tokenizer, lasting_name
 from drafthead.models.loading.weights import read_weights
 from drafthead.models.native.cogvlm import CogVLM
-from drafthead.models.native.jais import Jais
-from drafthead.models.native.llama import Llama
-from drafthead.models.native.model import Native
+from drafthead.models.native.families import FAMILIES, Family
+from drafthead.models.native.model import NativeModel
 
-NATIVE: dict[str, type[Native]] = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Llama),
-    "jais": Jais,
-    "cogvlm": CogVLM,
-}
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
@@ -76,15 +65,17 @@ def load_pretrained(
     if isinstance(name, torch.nn.Module):
         if quant or device_map or images is not None:
             raise InputError("quant, device_map and images need a checkpoint, not a model object.")
-        return _held(name, dtype, device, tokenizer).with_template_kwargs(chat_template_kwargs)
+        return _from_module(name, dtype, device, tokenizer).with_template_kwargs(
+            chat_template_kwargs
+        )
     device = pick_device(device)
     dtype = pick_dtype(dtype, device)
     with background_warmup(device):
-        base = _read(name, dtype, device, quant, tokenizer, images, device_map)
+        base = _from_checkpoint(name, dtype, device, quant, tokenizer, images, device_map)
     return base.with_template_kwargs(chat_template_kwargs)
 
 
-def _read(
+def _from_checkpoint(
     name: str | os.PathLike[str],
     dtype: torch.dtype,
     device: torch.device,
@@ -93,28 +84,27 @@ def _read(
     images: ImageSource | None,
     device_map: str | None,
 ) -> Pretrained:
-    name, folder, raw = _checkpoint(name, weights=True)
+    name, folder, raw = _find_checkpoint(name, weights=True)
     require_unquantized(name, raw)
-    family = family_of(raw)
-    if images is not None and family != "cogvlm":
-        raise InputError(f"Only CogVLM takes images, and {name} is of the type {family!r}.")
-    if device_map and family in NOT_IN_TRANSFORMERS:
-        raise InputError(f"device_map needs a model that transformers has, and {family} is none.")
+    model_type, family = family_of(raw), _native_family(raw)
+    if images is not None and model_type != "cogvlm":
+        raise InputError(f"Only CogVLM takes images, and {name} is of the type {model_type!r}.")
+    if device_map and family and not family.in_transformers:
+        raise InputError(f"device_map needs a model type of transformers, not {model_type}.")
 
     model: BaseModel
-    if _is_native(family) and not device_map:
-        config, tokenizer = _describe(name, folder, raw, tokenizer)
-        model = NATIVE[family](name, config, read_weights(folder), dtype, device, quant)
+    if family and not device_map:
+        config, tokenizer = _config_and_tokenizer(name, family, folder, raw, tokenizer)
+        args = name, family, config, read_weights(folder), dtype, device, quant
+        model = CogVLM(*args, images=images) if model_type == "cogvlm" else NativeModel(*args)
     elif quant:
-        raise InputError(f"quant works on one device, for the model types {', '.join(NATIVE)}.")
+        raise InputError(f"quant works on one device, for the model types {', '.join(FAMILIES)}.")
     else:
         from drafthead.models.hf.load import adapt, load_module
 
         module = load_module(name, folder, raw, dtype, device_map or device)
         model = adapt(name, module, folder, device)
         tokenizer = find_tokenizer(tokenizer, folder, name)
-    if isinstance(model, CogVLM) and images is not None:
-        model.take_images(images)
     return _with_chat(model, tokenizer, folder, stored_settings(folder, raw))
 
 
@@ -122,9 +112,9 @@ def load_chat(
     name: str | os.PathLike[str], tokenizer: Any = None, images: ImageSource | None = None
 ) -> tuple[Chat, int]:
     """The `chat` and the context length that `load_pretrained` gives, without the weights."""
-    name, folder, raw = _checkpoint(name, weights=False)
-    if _is_native(family := family_of(raw)):
-        config, tokenizer = _describe(name, folder, raw, tokenizer)
+    name, folder, raw = _find_checkpoint(name, weights=False)
+    if family := _native_family(raw):
+        config, tokenizer = _config_and_tokenizer(name, family, folder, raw, tokenizer)
     else:
         from transformers import AutoConfig
 
@@ -134,31 +124,34 @@ def load_chat(
         tokenizer = find_tokenizer(tokenizer, folder, name)
     stop_ids, _ = generation_of(name, stored_settings(folder, raw))
     chat = Chat(tokenizer, stop_ids)
-    if family == "cogvlm":
+    if family_of(raw) == "cogvlm":
         spec = ModelSpec(name, None, config.hidden_size, config.vocab_size)
         chat = ImageChat(tokenizer, stop_ids, Images({} if images is None else images, spec))
     return chat, context_length(config)
 
 
-def _checkpoint(name: str | os.PathLike[str], weights: bool) -> tuple[str, Path, dict[str, Any]]:
+def _find_checkpoint(
+    name: str | os.PathLike[str], weights: bool
+) -> tuple[str, Path, dict[str, Any]]:
     """Its lasting name, its folder and its config.json."""
     folder = find_folder(name, "model", weights)
     return lasting_name(name), folder, read_json_object(folder / "config.json")
 
 
-def _is_native(family: object) -> bool:
-    return isinstance(family, str) and family in NATIVE
+def _native_family(raw: Mapping[str, Any]) -> Family | None:
+    return FAMILIES.get(str(family_of(raw)))
 
 
-def _describe(name: str, folder: Path, raw: Mapping[str, Any], tokenizer: Any) -> tuple[Any, Any]:
-    family = family_of(raw)
-    config = read_config(name, family, raw)
+def _config_and_tokenizer(
+    name: str, family: Family, folder: Path, raw: Mapping[str, Any], tokenizer: Any
+) -> tuple[Any, Any]:
+    config = family.read_config(name, raw)
     # Given no config, transformers would look for Jais's or CogVLM's own code.
-    given = config if family in NOT_IN_TRANSFORMERS else None
+    given = None if family.in_transformers else config
     return config, find_tokenizer(tokenizer, folder, name, given)
 
 
-def _held(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretrained:
+def _from_module(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretrained:
     """A model object stays where it is, and keeps its dtype."""
     from huggingface_hub import try_to_load_from_cache
     from transformers import PreTrainedModel
@@ -190,10 +183,7 @@ def _held(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretrained:
 
 
 def _with_chat(
-    model: BaseModel,
-    tokenizer: Any,
-    folder: Path | None,
-    settings: Mapping[str, Any],
+    model: BaseModel, tokenizer: Any, folder: Path | None, settings: Mapping[str, Any]
 ) -> Pretrained:
     stop_ids, repetition_penalty = generation_of(model.spec.name, settings)
     chat = Chat(tokenizer, stop_ids)

@@ -13,6 +13,9 @@ from drafthead.errors import InputError, first_line
 from drafthead.files import read_json_object
 
 WEIGHTS = "model.safetensors"
+OUTPUT = "lm_head.weight"
+UNUSED_ENDS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+COGVLM_VISION = "model.vision."
 
 
 def read_file(path: Path) -> dict[str, Tensor]:
@@ -65,6 +68,27 @@ def check_shapes(
                 f"The tensor {name} in {source} has the shape {list(tensors[name].shape)}, but "
                 f"its config calls for {list(shape)}."
             )
+
+
+def without_redundant(
+    tensors: Mapping[str, Tensor], embedding: str, tied: bool
+) -> dict[str, Tensor]:
+    """The tensors of the language model, which are those that its fingerprint covers.
+
+    Some checkpoints also store rope frequencies or masks, or a tied matrix under either name.
+    """
+    kept = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if not (name.endswith(UNUSED_ENDS) or name.startswith(COGVLM_VISION))
+    }
+    if (
+        tied
+        and OUTPUT in kept
+        and torch.equal(kept.setdefault(embedding, kept[OUTPUT]), kept[OUTPUT])
+    ):
+        del kept[OUTPUT]
+    return kept
 
 
 def sample_of(tensor: Tensor) -> Tensor:

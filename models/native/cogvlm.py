@@ -1,7 +1,9 @@
-"""CogVLM's language model: Llama with a second set of matrices for the tokens of an image."""
+"""CogVLM's language model: Llama with a second expert in each block, for an image's tokens.
 
-from dataclasses import dataclass
-from functools import partial
+Only a prompt has images, so a tree goes through the language expert alone.
+"""
+
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,93 +11,137 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.kernels import ops
-from drafthead.kernels.structs import KVSpan
-from drafthead.models.cache import KVCache
+from drafthead.models.cache import KVCache, MixerState
 from drafthead.models.chat.images import Images, ImageSource
-from drafthead.models.native.llama import Llama
-from drafthead.models.native.model import Block, Loader
-
-
-def _parts(expert: str) -> tuple[list[str], list[str], list[str], list[str]]:
-    attention, mlp = f"self_attn.{expert}_expert", f"mlp.{expert}_mlp"
-    gate_up = [f"{mlp}.gate_proj", f"{mlp}.up_proj"]
-    return [f"{attention}_query_key_value"], [f"{attention}_dense"], gate_up, [f"{mlp}.down_proj"]
+from drafthead.models.native.attention import Attention, AttentionMetadata
+from drafthead.models.native.layer import FeedForward, ForwardPass, Layer, Mixer, Residual
+from drafthead.models.native.loader import Loader
+from drafthead.models.native.model import NativeModel
 
 
 @dataclass(frozen=True)
-class ShiftedCache(KVCache):
-    shift: Tensor  # [B]: how far positions lag behind slots, since an image's patches share one
+class PositionShift(MixerState):
+    """How far each sequence's positions lag behind its slots: an image's patches share one."""
 
-    def load(self, batch_slots: Tensor, other: KVCache) -> None:
-        assert isinstance(other, ShiftedCache)
-        super().load(batch_slots, other)
-        self.shift.index_copy_(0, batch_slots, other.shift)
+    data: Tensor  # [B]
 
-    def prefix(self, batch_slot: int, length: int) -> KVCache:
-        cache = super().prefix(batch_slot, length)
-        return ShiftedCache(cache.data, cache.lengths, self.shift[batch_slot, None].clone())
+    def layer(self, index: int) -> Tensor:
+        return self.data
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+    def commit(self, lengths: Tensor, path: Tensor) -> None:
+        """A tree holds no image, so the shift stays."""
+
+    def load(self, batch_slots: Tensor, other: "PositionShift") -> None:
+        self.data.index_copy_(0, batch_slots, other.data)
+
+    def prefix(self, batch_slot: int, length: int) -> "PositionShift":
+        return PositionShift(self.data[batch_slot, None].clone())
 
     def clear(self) -> None:
-        super().clear()
-        self.shift.zero_()
+        self.data.zero_()
 
 
-class CogVLM(Llama):
-    """Only a prompt has images, so a tree goes through the language expert alone."""
+@dataclass
+class ImagePass(ForwardPass):
+    """A pass whose tokens may include images."""
 
-    family, parts = "cogvlm", _parts("language")
+    # For each expert with any tokens: 0 for language or 1 for vision, and those tokens' indices
+    routes: tuple[tuple[int, tuple[Tensor, ...]], ...] = ()
 
-    def _load(self, config: Any, load: Loader) -> None:
-        super()._load(config, load)
-        self._loader, self.images = load, Images({}, self.spec)
 
-    def take_images(self, source: ImageSource) -> None:
-        """The vision expert is half of the weights, so it is loaded only now."""
-        self.images = Images(source, self.spec)
-        self.image_count, self.can_capture_prefill = len(self.images.features), False
-        self.prefill_chunk = None  # a token's expert and position depend on its whole image
-        places = (f"model.layers.{index}" for index in range(self.layer_count))
-        self.vision = [self._loader.layer(at, self.eps, *_parts("vision")) for at in places]
+@dataclass(frozen=True)
+class TwoExpertAttention(Mixer):
+    """Each token has its expert's projections, and all attend to one cache."""
+
+    experts: tuple[Attention, Attention]
+
+    def new_state(self, layers: int, batch: int, slots: int, like: Tensor) -> MixerState:
+        return self.experts[0].new_state(layers, batch, slots, like)
+
+    def metadata(self, inputs: ForwardPass) -> AttentionMetadata:
+        if isinstance(inputs, ImagePass):
+            return AttentionMetadata(inputs, inputs.span, slots=inputs.slots)
+        return self.experts[0].metadata(inputs)
+
+    def forward(self, stream: Residual, metadata: AttentionMetadata, state: Tensor) -> Residual:
+        language, inputs, x = self.experts[0], metadata.inputs, stream.x
+        if not isinstance(inputs, ImagePass):
+            return language.forward(stream, metadata, state)
+        width = (language.heads + 2 * language.kv_heads) * language.head_size
+        qkv, out = x.new_empty(*x.shape[:2], width), torch.empty_like(x)
+        for expert, own in inputs.routes:
+            qkv[own] = self.experts[expert].qkv(Residual(x[own]))
+        q = language.rope_and_cache(qkv, metadata, state)
+        attended = ops.tree_attention(q, state[0], state[1], metadata.span)
+        for expert, own in inputs.routes:
+            out[own] = self.experts[expert].out(attended[own].flatten(1), residual=x[own]).x
+        return Residual(out)
+
+
+@dataclass(frozen=True)
+class TwoExpertFeedForward(FeedForward):
+    experts: tuple[FeedForward, FeedForward]
+
+    def forward(self, stream: Residual, inputs: ForwardPass) -> Residual:
+        if not isinstance(inputs, ImagePass):
+            return self.experts[0].forward(stream, inputs)
+        out = torch.empty_like(stream.x)
+        for expert, own in inputs.routes:
+            out[own] = self.experts[expert].forward(Residual(stream.x[own]), inputs).x
+        return Residual(out)
+
+
+class CogVLM(NativeModel):
+    def __init__(self, *args: Any, images: ImageSource | None = None) -> None:
+        self._has_vision = images is not None  # half of the weights, so loaded only if needed
+        super().__init__(*args)
+        self.images = Images({} if images is None else images, self.spec)
+        self.image_count = len(self.images.features)
+        if self._has_vision:
+            self.can_capture_prefill = False
+            self.prefill_chunk = None  # a token's expert and position depend on its whole image
+
+    def _load_layer(self, loader: Loader, index: int) -> Layer:
+        language: Any = super()._load_layer(loader, index)
+        if not self._has_vision:
+            return language
+        attention, mlp = (block.load(loader, index) for block in loader.family.vision_blocks)
+        return Layer(
+            TwoExpertAttention((language.mixer, attention)),
+            TwoExpertFeedForward((language.feed_forward, mlp)),
+        )
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """A head reads an image as token 0, which holds its place in CogVLM's own input."""
+        """A head sees an image as token 0, which is its placeholder in CogVLM's own input."""
         return super().embed(tokens * (tokens < self.spec.vocab_size))
 
-    def _cache(self, layers: int, batch: int, slots: int) -> KVCache:
-        cache = super()._cache(layers, batch, slots)
-        return ShiftedCache(cache.data, cache.lengths, torch.zeros_like(cache.lengths))
+    def new_cache(self, batch: int, slots: int, scratch: bool = False) -> KVCache:
+        cache = super().new_cache(batch, slots, scratch)
+        shift = PositionShift(torch.zeros_like(cache.lengths))
+        return replace(cache, states=(*cache.states, shift))
 
-    def _begin(
-        self, tokens: Tensor, positions: Tensor, cache: KVCache, visible: KVSpan, is_tree: bool
-    ) -> tuple[Tensor, Block]:
-        assert isinstance(cache, ShiftedCache)
-        if is_tree or not self.image_count:
-            return super()._begin(tokens, positions - cache.shift[:, None], cache, visible, is_tree)
+    def _prepare(self, inputs: ForwardPass) -> ForwardPass:
+        tokens, positions, cache = inputs.tokens, inputs.positions, inputs.cache
+        shift = cache.states[-1].layer(0)
+        if inputs.tree_mask is not None or not self.image_count:
+            return replace(inputs, positions=positions - shift[:, None])
 
         image = tokens >= self.spec.vocab_size
         vision = image & F.pad(image[:, 1:], (0, 1))  # all of an image but its end marker
         lags = (vision & F.pad(vision, (2, 0))[:, :-2] & F.pad(vision, (1, 0))[:, :-1]).cumsum(1)
         starts = torch.arange(tokens.shape[1], device=tokens.device) - positions
-        lags = lags - lags.gather(1, starts)  # in each sequence of a packed row
-        cache.shift.copy_(lags[:, -1])
-        turn, slots = partial(self.rope.turn, positions - lags), cache.next_slots(tokens.shape[1])
-        experts = [
-            (layers, mask.nonzero(as_tuple=True))
-            for layers, mask in ((self.layers, ~vision), (self.vision, vision))
-            if mask.any()
-        ]
+        lags = lags - lags.gather(1, starts)  # within each sequence of a packed row
+        shift.copy_(lags[:, -1])
+        masks = enumerate((~vision, vision))
+        routes = tuple((i, mask.nonzero(as_tuple=True)) for i, mask in masks if mask.any())
+        return ImagePass(tokens, positions - lags, cache, inputs.span, None, routes)
 
-        def block(index: int, x: Tensor, kv: Tensor) -> Tensor:
-            qkv = x.new_empty(*tokens.shape, (self.heads + 2 * self.kv_heads) * self.head_size)
-            for layers, own in experts:
-                layer = layers[index]
-                qkv[own] = ops.linear(x[own], *layer.qkv, norm=layer.attention_norm)
-            q = self._turn_and_cache(qkv, turn, slots, kv)
-            seen, out = ops.tree_attention(q, kv[0], kv[1], visible), torch.empty_like(x)
-            for layers, own in experts:
-                out[own], _ = self._after_attention(layers[index], x[own], seen[own])
-            return out
-
-        embeddings = self.embed(tokens)
-        self.images.fill(embeddings, tokens)
-        return embeddings, block
+    def _input_embeddings(self, inputs: ForwardPass) -> Tensor:
+        embeddings = self.embed(inputs.tokens)
+        if isinstance(inputs, ImagePass):
+            self.images.fill(embeddings, inputs.tokens)
+        return embeddings

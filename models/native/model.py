@@ -1,92 +1,38 @@
-"""What the native runners share: loading matrices, the embedding, the cache and the layer loop."""
+"""A native model: the embedding, the loop over a family's layers, and their cache."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from drafthead.kernels import ops
-from drafthead.kernels.quantization import Weight, quantize
-from drafthead.kernels.structs import KVSpan, Norm
-from drafthead.kernels.twins.norm import fold_gain
+from drafthead.kernels.structs import KVSpan
 from drafthead.models.base import BaseModel, ModelSpec, Projection
 from drafthead.models.cache import MAX_DEPTH, KVCache, chunk_span, tree_span
-from drafthead.models.loading.config import NOT_IN_TRANSFORMERS, OUTPUT, checked, embedding_name
-from drafthead.models.loading.weights import fingerprint
-
-Linear = tuple[Weight, Tensor | None]  # a weight and its bias
-Block = Callable[[int, Tensor, Tensor], Tensor]  # a layer's index, input and cache, to its output
-
-
-@dataclass(frozen=True)
-class Layer:
-    qkv: Linear
-    attention_out: Linear
-    gate_up: Linear
-    down: Linear
-    attention_norm: Norm | None = None  # the RMSNorms that `qkv` and `gate_up` apply on the way
-    mlp_norm: Norm | None = None
+from drafthead.models.loading.weights import OUTPUT, fingerprint
+from drafthead.models.native.families import Family
+from drafthead.models.native.layer import ForwardPass, Layer, Mixer, Residual
+from drafthead.models.native.loader import Loader
 
 
-@dataclass(frozen=True)
-class Loader:
-    """From a checkpoint's tensors to the model's."""
-
-    tensors: Mapping[str, Tensor]
-    dtype: torch.dtype
-    device: torch.device
-    quant: str | None
-
-    def __call__(self, *keys: str) -> Tensor:
-        return torch.cat([self.tensors[key].to(self.device, self.dtype) for key in keys])
-
-    def layer(self, at: str, eps: float, *parts: Sequence[str]) -> Layer:
-        """Each of its four matrices joins the linear layers that a part names.
-
-        The norms' gains are folded into the matrices that follow them. int4 has too few levels
-        for that, and its kernel takes its norm in a launch of its own anyway.
-        """
-        gains = [self(f"{at}.{name}_layernorm.weight") for name in ("input", "post_attention")]
-        folds, linears = self.quant != "int4", []
-        for names, gain in zip(parts, (gains[0], None, gains[1], None), strict=True):
-            weights, biases = ([f"{at}.{n}.{end}" for n in names] for end in ("weight", "bias"))
-            weight = self(*weights)
-            weight = fold_gain(weight, gain) if folds and gain is not None else weight
-            linears.append(
-                self.linear(weight, self(*biases) if biases[0] in self.tensors else None)
-            )
-        qkv, out, gate_up, down = linears
-        return Layer(qkv, out, gate_up, down, *(Norm(None if folds else g, eps) for g in gains))
-
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        weight = weight.to(self.dtype).contiguous()
-        bias = None if bias is None else bias.to(self.dtype)
-        return quantize(weight, self.quant) if self.quant else weight, bias
-
-
-class Native(BaseModel):
-    """A model that runs on `ops`. `quant` concerns its layers, and not its embedding or output."""
-
-    family = ""  # where the config does not name it
+class NativeModel(BaseModel):
+    """A model that runs on `ops`. `quant` applies to its layers, not its embedding or output."""
 
     def __init__(
         self,
         name: str,
+        family: Family,
         config: Any,
         tensors: Mapping[str, Tensor],
         dtype: torch.dtype,
         device: torch.device,
         quant: str | None = None,
     ) -> None:
-        self.family = self.family or config.model_type
-        tensors = checked(name, self.family, config, tensors)
-        self.quant, self.in_transformers = quant, self.family not in NOT_IN_TRANSFORMERS
-        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self.head_size, self.context_length = config.head_dim, config.max_position_embeddings
-        self.layer_count = config.num_hidden_layers
+        tensors = family.checked(name, config, tensors)
+        self.quant, self.in_transformers = quant, family.in_transformers
+        length = config.max_position_embeddings
+        self.context_length = min(length, family.max_context or length)
         # The twins' attention holds a chunk's whole mask and scores, while the kernel's is tiled.
         self.prefill_chunk = 8192 if device.type == "cuda" and ops.uses_triton(device) else 512
         self.spec = ModelSpec(
@@ -94,39 +40,49 @@ class Native(BaseModel):
             fingerprint(tensors),
             config.hidden_size,
             config.vocab_size,
-            self.layer_count,
-            self.heads,
-            self.kv_heads,
-            self.head_size,
+            config.num_hidden_layers,
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            config.head_dim,
             config.intermediate_size,
             config.rope_parameters["rope_theta"],
         )
-        load = Loader(tensors, dtype, device, quant)
-        self.embedding = load(embedding_name(self.family))
-        self.output = Projection(load(OUTPUT) if OUTPUT in tensors else self.embedding)
-        self._load(config, load)
+        loader = Loader(name, family, config, tensors, dtype, device, quant)
+        self.embedding = loader.tensor(family.embedding)
+        output = loader.tensor(OUTPUT) if OUTPUT in tensors else self.embedding
+        if family.scales:
+            embedding_scale, logit_scale = family.scales(config)
+            self.embedding, output = self.embedding * embedding_scale, output * logit_scale
+        self.output = Projection(output)
+        self.final_norm = loader.norm(family.final_norm)
+        self.layers = [self._load_layer(loader, index) for index in range(config.num_hidden_layers)]
+        reasons = (layer.mixer.why_not_invariant for layer in self.layers)
+        self.why_not_invariant = next(filter(None, reasons), None)
 
-    @abstractmethod
-    def _load(self, config: Any, load: Loader) -> None: ...
+        # Mixers of one class share a state. A layer's key is which state, and its index in that.
+        groups: dict[type, list[Mixer]] = {}
+        self._state_keys = []
+        for layer in self.layers:
+            group = groups.setdefault(type(layer.mixer), [])
+            self._state_keys.append((list(groups).index(type(layer.mixer)), len(group)))
+            group.append(layer.mixer)
+        self._mixer_groups = list(groups.values())
 
-    @abstractmethod
-    def _begin(
-        self, tokens: Tensor, positions: Tensor, cache: KVCache, visible: KVSpan, is_tree: bool
-    ) -> tuple[Tensor, Block]:
-        """The first layer's input, and how a layer runs in this pass."""
-
-    @abstractmethod
-    def _final_norm(self, x: Tensor) -> Tensor: ...
+    def _load_layer(self, loader: Loader, index: int) -> Layer:
+        mixer, feed_forward = loader.family.blocks(loader.config, index)
+        return Layer(mixer.load(loader, index), feed_forward.load(loader, index))
 
     def embed(self, tokens: Tensor) -> Tensor:
         (rows,) = ops.gather_nodes((self.embedding[None],), tokens.reshape(1, -1))
         return rows.view(*tokens.shape, self.spec.hidden_size)
 
-    def new_cache(self, batch: int, slots: int) -> KVCache:
-        return self._cache(self.layer_count, batch, slots)
-
-    def _cache(self, layers: int, batch: int, slots: int) -> KVCache:
-        return KVCache.empty(layers, self.kv_heads, self.head_size, batch, slots, self.embedding)
+    def new_cache(self, batch: int, slots: int, scratch: bool = False) -> KVCache:
+        """A `scratch` cache serves a single pass: it has one layer's state, which all reuse."""
+        states = [
+            group[0].new_state(1 if scratch else len(group), batch, slots, self.embedding)
+            for group in self._mixer_groups
+        ]
+        return KVCache(tuple(states), self.embedding.new_zeros(batch, dtype=torch.int64))
 
     def forward(
         self,
@@ -138,17 +94,29 @@ class Native(BaseModel):
         max_depth: int = MAX_DEPTH,
     ) -> tuple[Tensor, Tensor]:
         if cache is None:
-            cache = self._cache(1, *tokens.shape)  # one layer's worth, used by each in turn
-            visible = KVSpan.causal(positions)
+            cache = self.new_cache(len(tokens), tokens.shape[1], scratch=True)
+            span = KVSpan.causal(positions)
         elif tree_mask is None:
-            visible = chunk_span(positions)
+            span = chunk_span(positions)
         else:
-            visible = tree_span(tree_mask, cache.lengths, max_depth)
-        x, block = self._begin(tokens, positions, cache, visible, tree_mask is not None)
-        inputs = {}
-        for index in range(self.layer_count):
+            span = tree_span(tree_mask, cache.lengths, max_depth)
+        inputs = self._prepare(ForwardPass(tokens, positions, cache, span, tree_mask))
+        metadata = [layer.mixer.metadata(inputs) for layer in self.layers]
+
+        stream, features = Residual(self._input_embeddings(inputs)), {}
+        for index, layer in enumerate(self.layers):
             if index in layers:
-                inputs[index] = x
-            x = block(index, x, cache.data[index % len(cache.data)])
-        x = self._final_norm(x)
-        return x, torch.cat([*(inputs[index] for index in layers), x], dim=-1) if layers else x
+                features[index] = stream.x
+            group, member = self._state_keys[index]
+            stream = layer.mixer.forward(stream, metadata[index], cache.states[group].layer(member))
+            stream = layer.feed_forward.forward(stream, inputs)
+        x = self.final_norm(stream.x)
+        return x, torch.cat([*(features[index] for index in layers), x], dim=-1) if layers else x
+
+    # A model with images overrides these two.
+
+    def _prepare(self, inputs: ForwardPass) -> ForwardPass:
+        return inputs
+
+    def _input_embeddings(self, inputs: ForwardPass) -> Tensor:
+        return self.embed(inputs.tokens)

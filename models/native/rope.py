@@ -16,22 +16,22 @@ SCALED = ("linear", "llama3", "yarn")
 UNSCALED = ("default", "dynamic")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: Tensor  # [D/2], fp32
     gain: float = 1.0  # YaRN's factor on queries and keys
-    theta: float | None = None  # if the frequencies are its plain powers
+    theta: float | None = None  # if RoPE is unscaled, so that a kernel can compute the frequencies
 
-    def turn(self, positions: Tensor, x: Tensor, norm: Norm | None) -> Tensor:
+    def apply(self, x: Tensor, positions: Tensor, norm: Norm | None) -> Tensor:
         """x [B, N, heads, D], with each head normed and then rotated."""
         if self.theta is not None:
             return ops.apply_rope(x, positions, self.theta, norm=norm)
         low, high = (x if norm is None else ops.rms_norm(x, norm.weight, norm.eps)).chunk(2, dim=-1)
-        cos, sin = (angles[:, :, None] for angles in self(positions))
+        cos, sin = (angles[:, :, None] for angles in self.cos_sin(positions))
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
 
-    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """cos and sin, [B, N, D/2]."""
+    def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Each is [B, N, D/2]."""
         return ops.rope_cos_sin(positions, self.frequencies, self.gain)
 
 
@@ -41,7 +41,7 @@ def rope_of(config: Any, device: torch.device) -> Rope:
     if kind not in UNSCALED + SCALED:
         known = ", ".join(UNSCALED + SCALED)
         raise InputError(f"The rope type {kind!r} is not supported; those that are: {known}.")
-    # transformers' code for these families fails on a part, or with the default type ignores it.
+    # For these families, transformers fails on partial RoPE, or with the default type ignores it.
     if kind != "default" and config.rope_parameters.get("partial_rotary_factor") not in (None, 1):
         raise InputError(f"A partial_rotary_factor is not supported with the rope type {kind!r}.")
     if kind in SCALED:

@@ -10,7 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from drafthead import Decoder, InputError
 from drafthead.models.hf.adapter import Adapter
 from drafthead.models.loading.pretrained import load_pretrained
-from drafthead.models.native.model import Native
+from drafthead.models.native.model import NativeModel
 from tests.helpers import DEVICE, editing_config, random_head, without_stops
 from tests.models import families
 from tests.models.families import TREE, check_logits, check_tree_pass, module_logits, random_module
@@ -64,18 +64,18 @@ def test_every_rope_type_in_either_spelling_gives_transformers_logits(saved, kin
     folder = saved("llama", older if spelling == "rope_scaling" else rope(kind, **EVERY_ROPE[kind]))
     if kind in ("longrope", "proportional"):
         with pytest.raises(InputError, match=f"rope type '{kind}' is not supported"):
-            load(folder, Native)
+            load(folder, NativeModel)
         check_against_transformers(folder, Adapter)
     else:
-        check_against_transformers(folder, Native, Adapter)
+        check_against_transformers(folder, NativeModel, Adapter)
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "paths"),
     [
-        ("llama", {"rope_theta": 50.0, "partial_rotary_factor": 0.5}, (Native, Adapter)),
-        ("llama", {"attn_implementation": "flash_attention_2"}, (Native, Adapter)),
-        ("mistral", ALTERNATING, (Native, Adapter)),  # as Ministral is published
+        ("llama", {"rope_theta": 50.0, "partial_rotary_factor": 0.5}, (NativeModel, Adapter)),
+        ("llama", {"attn_implementation": "flash_attention_2"}, (NativeModel, Adapter)),
+        ("mistral", ALTERNATING, (NativeModel, Adapter)),  # as Ministral is published
         ("phi", {"rope_theta": 50.0, "partial_rotary_factor": 0.25}, (Adapter,)),
         ("phi", rope("linear", factor=2.0, partial_rotary_factor=0.5), (Adapter,)),
         ("gpt_neox", {"rotary_emb_base": 50, "rotary_pct": 0.5}, (Adapter,)),
@@ -104,7 +104,7 @@ def test_an_unusual_config_gives_transformers_logits(saved, family, changes, pat
 def test_a_config_that_would_run_wrongly_is_refused_on_both_paths(saved, family, changes, named):
     folder = saved(family, changes)
     with pytest.raises(InputError) as caught:
-        load(folder, Native)
+        load(folder, NativeModel)
     assert named in str(caught.value).replace(str(folder), "")
     with pytest.raises(InputError):
         load(folder, Adapter)

@@ -13,7 +13,7 @@ from drafthead.kernels.modes import INVARIANT
 from drafthead.kernels.quantization import Quantized, quantize
 from drafthead.models.loading.pretrained import load_pretrained
 from drafthead.models.loading.weights import fingerprint
-from drafthead.models.native.model import Native
+from drafthead.models.native.model import NativeModel
 from tests.commands.running import assert_one_sentence, command, evaluate, train
 from tests.helpers import DEVICE, random_prompts, without_stops, write_jsonl
 from tests.models import families
@@ -37,6 +37,18 @@ IN_TRANSFORMERS = {
         "attention_bias": True,
         "rope_parameters": {**YARN, "original_max_position_embeddings": 96},
     },
+    "smollm3": {"no_rope_layer_interval": 2},
+    "smollm3, the layer without rope slides": {
+        "no_rope_layers": [0, 1],
+        "use_sliding_window": True,
+        "sliding_window": 8,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
+    "smollm3, yarn": {
+        "no_rope_layer_interval": 2,
+        "rope_parameters": {**YARN, "original_max_position_embeddings": 96},
+    },
 }
 JAIS = {
     "jais": {
@@ -55,7 +67,7 @@ JAIS = {
     },
     "jais, own slopes": {"scales": (1, 8**-0.5, 1), "slopes": torch.linspace(0.01, 0.8, 6)},
 }
-FAMILIES = ["mistral", "qwen2", "qwen3", "jais", "cogvlm"]
+FAMILIES = ["mistral", "qwen2", "qwen3", "smollm3", "jais", "cogvlm"]
 IMAGES = {
     name: torch.randn(rows, 32, generator=torch.Generator().manual_seed(rows))
     for name, rows in (("cat", 7), ("dog.png", 12))
@@ -89,7 +101,7 @@ def make(folder, variant, dtype="float32", **options):
         module.save_pretrained(folder)
         reference = families.module_logits(module)
     base = load_pretrained(folder, dtype, DEVICE, **options)
-    assert isinstance(base.model, Native)
+    assert isinstance(base.model, NativeModel)
     return base, reference
 
 
@@ -105,6 +117,17 @@ def test_texts_and_trees_give_the_references_logits(folder, variant):
         assert base.model.prefill_chunk is None
         base = load_pretrained(folder, "float32", DEVICE)
     families.check_chunked_prefill(base.model, reference)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_smollm3_has_the_identity_that_the_adapter_gives_it(folder, tied):
+    """Released heads and token caches for it were made through the adapter."""
+    families.random_module("smollm3", tie_word_embeddings=tied).save_pretrained(folder)
+    native, adapted = (load_pretrained(folder, device_map=each) for each in (None, "auto"))
+    assert (native.model.module, type(adapted.model).__name__) == (None, "Adapter")
+    assert native.model.spec == adapted.model.spec
+    assert native.model.context_length == adapted.model.context_length
+    assert native.chat.fingerprint() == adapted.chat.fingerprint()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -129,7 +152,7 @@ def test_an_invariant_prefill_equals_decode_steps_bit_for_bit(folder, variant, d
         assert all(map(torch.equal, run([7, 1, 37]), decoded))
 
 
-@pytest.mark.parametrize("variant", ["mistral, short window", "qwen3", "jais"])
+@pytest.mark.parametrize("variant", ["mistral, short window", "qwen3", "smollm3", "jais"])
 def test_the_kernels_give_them_too(folder, variant):
     pytest.importorskip("triton")
     base, reference = make(folder, variant)
@@ -184,8 +207,8 @@ def test_a_jais_that_would_run_wrongly_is_refused(folder, changes):
 def test_quantized_layers_stay_near_and_keep_the_models_identity(folder, family, quant, most):
     base, reference = make(folder, family, quant=quant)
     layer = base.model.layers[0]
-    linears = layer.qkv, layer.attention_out, layer.gate_up, layer.down
-    assert all(isinstance(weight, Quantized) for weight, _ in linears)
+    linears = layer.mixer.qkv, layer.mixer.out, layer.feed_forward.gate_up, layer.feed_forward.down
+    assert all(isinstance(linear.weight, Quantized) for linear in linears)
     (text,) = random_prompts(40)
     error = families.packed_logits(base.model, text) - reference(text)
     assert 1e-4 < error.norm() / reference(text).norm() < most
