@@ -3,7 +3,7 @@ device: auto # cpu, cuda or cuda:N
 seed: 0
 output_dir: null # a new folder under outputs/
 
-# The commands write their own files, so Hydra writes none.
+# The commands write their own files. Any other dir here takes the place of a null output_dir.
 hydra:
   output_subdir: null
   run:

@@ -17,8 +17,8 @@ defaults:
 parts: [kernels, step, peers]
 repeats: ${by_device:3,20}
 
-rows: ${by_device:[1,8],[1,16,64]} # of the kernels' inputs
-context: 512 # verified tokens, for the kernels and the step
+rows: ${by_device:[1,8],[1,16,64]} # tokens in the kernels' inputs
+context: 512 # tokens in the KV cache, for the kernels and the step
 batch_size: 1 # of the step
 lookup: false
 
@@ -35,4 +35,4 @@ assistant: null # for assisted: a smaller model with the same tokenizer
 
 batch_sizes: ${by_device:[1,4],[1,4,16,64]}
 contexts: [0] # prompts are lengthened to so many tokens; 0 leaves them as they are
-fills: 4 # prompts for each row of a batch
+fills: 4 # prompts for each batch slot

@@ -9,7 +9,7 @@ defaults:
 
 head: null # a folder or a Hub name; null is the latest one trained, and none is no head
 lookup: false
-invariant: false # with it, not even a near tie may part the output from plain decoding's
+invariant: false # with it, the output may not differ from plain decoding's even at a near tie
 allow_code: false
 allow_other_base: false
 

@@ -1,4 +1,4 @@
-"""Finding the class that a `_target_` names. Every folder may import this module."""
+"""Importing and constructing the class that a `_target_` names."""
 
 import inspect
 from collections.abc import Mapping
@@ -19,10 +19,14 @@ def import_class(path: str, parent: type, what: str) -> Any:
     if "<locals>" in path:
         raise InputError(f"The {what} {path} must be defined outside any function.")
     module, _, name = path.rpartition(".")
-    try:
-        found = getattr(import_module(module), name)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
+    if not (module and all(path.split("."))):
+        raise InputError(f"The {what} must be named as module.Class, not {path!r}.")
+    try:  # any other error is a bug in that module, and keeps its traceback
+        found = getattr(import_module(module), name, None)
+    except ModuleNotFoundError as error:
         raise InputError(f"Cannot import the {what} {path}: {first_line(error)}.") from error
+    if found is None:
+        raise InputError(f"Cannot import the {what} {path}: {module} has no {name}.")
     if not (isinstance(found, type) and issubclass(found, parent)):
         raise InputError(f"{path} is not a {what}.")
     if inspect.isabstract(found):
@@ -31,9 +35,10 @@ def import_class(path: str, parent: type, what: str) -> Any:
     return found
 
 
-def construct(cls: type, what: str, options: Mapping[str, Any], *first: Any) -> Any:
+def construct(cls: type, what: str, options: Mapping[str, Any], *args: Any) -> Any:
+    """Options that do not fit the signature are an `InputError`. The constructor's own are not."""
     try:
-        inspect.signature(cls).bind(*first, **options)
+        inspect.signature(cls).bind(*args, **options)
     except TypeError as error:
         raise InputError(f"The {what}'s settings do not suit {cls.__name__}: {error}.") from error
-    return cls(*first, **options)
+    return cls(*args, **options)

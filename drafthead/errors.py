@@ -1,4 +1,4 @@
-"""The error for what a user can mend, and checks that raise it. Every folder may import this."""
+"""Errors that a user can fix, and argument checks that raise them."""
 
 import math
 from numbers import Integral, Real
@@ -9,7 +9,25 @@ class InputError(ValueError):
 
 
 class NewerFormatError(InputError):
-    """Not damage, so an older file must not be used in its place."""
+    """A later release wrote the file. It is intact, so an older one must not take its place."""
+
+
+class UnreadableError(InputError):
+    """This user may not read the file. It too is intact."""
+
+
+class UntrustedCodeError(InputError):
+    """A head names a class outside this package, and `allow_code` is not set."""
+
+    def __init__(self, source: object, kind: str) -> None:
+        super().__init__(source, kind)
+        self.source, self.kind = source, kind
+
+    def __str__(self) -> str:
+        return (
+            f"{self.source} needs the outside code {self.kind}; if you trust it, set allow_code to "
+            "true, which in Python is an argument of load_head."
+        )
 
 
 def first_line(error: BaseException) -> str:

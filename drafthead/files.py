@@ -1,4 +1,4 @@
-"""Writing files so that none is left half written or lost. Every folder may import this module."""
+"""Atomic writes, folder locks and JSON files, with errors that name the path."""
 
 import itertools
 import json
@@ -62,7 +62,7 @@ def _remove(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    """Wait until a file, or a folder's files, are on the disk, so that older ones may go."""
+    """fsync a file, or all files in a folder, before an older version is deleted."""
     for found in path.rglob("*") if path.is_dir() else [path]:
         if found.is_file():
             with found.open("r+b") as file:
@@ -71,7 +71,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Within, a full disk or a lack of rights is an `InputError` that names `path`."""
+    """Turn an `OSError`, such as a full disk, into an `InputError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -80,7 +80,10 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path, keep_earlier: bool = False) -> Iterator[Path]:
-    """Yield a scratch name for a file or folder, which becomes `path` once it is whole."""
+    """Yield a temporary path for a file or folder, and rename it to `path` on success.
+
+    With `keep_earlier`, what is already at `path` is set aside instead of deleted.
+    """
     make_folder(path.parent)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     with writing(path):
@@ -98,7 +101,7 @@ def replacing(path: Path, keep_earlier: bool = False) -> Iterator[Path]:
 
 
 def remove_partial(path: Path) -> None:
-    """Delete what a kill left of `replacing(path)`. No other process may be writing it."""
+    """Delete what a killed `replacing(path)` left behind. Hold the folder's lock."""
     for leftover in path.parent.glob(f".{path.name}.*.partial"):
         with suppress(OSError):
             _remove(leftover)

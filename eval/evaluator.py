@@ -1,4 +1,4 @@
-"""One evaluation from start to results, and what the points of a sweep can share."""
+"""Running an evaluation, live or by replay, and caching what a sweep's points share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ from drafthead.memory import naming_memory
 from drafthead.models.distributed import ALONE, Processes
 from drafthead.models.loading.pretrained import Pretrained, load_pretrained
 
-Kept = TypeVar("Kept")
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -41,36 +41,36 @@ class Workload:
 
 @dataclass
 class Evaluator:
-    """Holds one base model and head at a time, the transcripts that fit, and all that is small."""
+    """Caches the last base model and head, replay's transcripts, and the baselines' timings."""
 
     processes: Processes = ALONE
-    _latest: dict[str, tuple[object, Any]] = field(default_factory=dict)
+    _cache: dict[str, tuple[object, Any]] = field(default_factory=dict)
     _transcripts: list[tuple[object, Transcript]] = field(default_factory=list)
     _baselines: list[tuple[object, Baseline]] = field(default_factory=list)
     _rates: list[tuple[object, float | None]] = field(default_factory=list)
 
-    def latest(self, name: str, key: object, make: Callable[[], Kept]) -> Kept:
-        """What `make` gave for this name last time, if that was with the same key."""
-        if name not in self._latest or self._key_of(name) != key:
-            self._latest.pop(name, None)  # frees the old one first
-            self._latest[name] = key, make()
-        return self._latest[name][1]
+    def cached(self, name: str, key: object, make: Callable[[], Value]) -> Value:
+        """A cache of one entry for each name: `make` runs again only when the key changes."""
+        if name not in self._cache or self._key_of(name) != key:
+            self._cache.pop(name, None)  # frees the old one first
+            self._cache[name] = key, make()
+        return self._cache[name][1]
 
-    def _key_of(self, name: str) -> object:
-        return self._latest[name][0] if name in self._latest else None
+    def _key_of(self, name: str) -> Any:
+        return self._cache[name][0] if name in self._cache else None
 
     def base(self, **source: Any) -> Pretrained:
         """The arguments are those of `load_pretrained`."""
-        if self._key_of("base") != source:  # what was made for the old model goes with it
+        if self._key_of("base") != source:  # drop what depends on the old model
             self._transcripts.clear()
-            self._latest.pop("frozen head", None)
-        return self.latest("base", source, lambda: load_pretrained(**source))
+            self._cache.pop("frozen head", None)
+        return self.cached("base", source, lambda: load_pretrained(**source))
 
     @naming_memory("loading")
     def frozen(self, head: Drafter) -> Drafter:
-        """Its copy for decoding with the latest base model. Freezing takes longer than copying."""
-        _, base = self._latest["base"]
-        return self.latest("frozen head", head, lambda: head.for_decoding(base.model))
+        """The head's copy for decoding with the cached base model. Freezing it is slow."""
+        _, base = self._cache["base"]
+        return self.cached("frozen head", head, lambda: head.for_decoding(base.model))
 
     def _key(self, workload: Workload) -> object:
         seed = None if workload.sampling.greedy else workload.seed
@@ -84,12 +84,12 @@ class Evaluator:
 
     @naming_memory("evaluating")
     def live(self, decoder: TreeDecoder, workload: Workload) -> dict[str, Any] | None:
-        """The results, which only the main process gets."""
+        """Decode and time the prompts. Only the main process gets the results."""
         bench, key = workload.bench, (self._key(workload), workload.bench)
         known = next((b for k, b in self._baselines if k == key and bench.share_baseline), None)
         baseline = known or {}
-        answering = (workload.sampling, workload.max_new_tokens, workload.seed)
-        own = run_benchmark(decoder, workload.prompts, bench, *answering, baseline, self.processes)
+        settings = (workload.sampling, workload.max_new_tokens, workload.seed)
+        own = run_benchmark(decoder, workload.prompts, bench, *settings, baseline, self.processes)
         if known is None:
             self._baselines.append((key, baseline))
         if (results := self._results(own, decoder, workload)) is None:
@@ -105,13 +105,17 @@ class Evaluator:
     def replay(
         self, decoder: TreeDecoder, workload: Workload, cache: Path
     ) -> dict[str, Any] | None:
-        key, kept = (self._key(workload), workload.seed), self._transcripts
-        if (transcript := next((t for k, t in kept if k == key), None)) is None:
-            while sum(t.replayer.nbytes for _, t in kept if t.replayer) > KEPT_BYTES // 2:
-                del kept[0]
+        """Count the steps that the decoder would take on plain decoding's cached answers."""
+        key, transcripts = (self._key(workload), workload.seed), self._transcripts
+        if (transcript := next((t for k, t in transcripts if k == key), None)) is None:
+            while sum(t.replayer.nbytes for _, t in transcripts if t.replayer) > KEPT_BYTES // 2:
+                del transcripts[0]
             question_set = QuestionSet(decoder, workload.prompts, workload.seed, self.processes)
-            answering = (workload.sampling, workload.max_new_tokens, cache, self._key_of("base"))
-            kept.append((key, transcript := Transcript(question_set, *answering)))
+            # The prompts' ids are in the cache key, and they reflect the template's options.
+            source = dict(self._key_of("base") or {})
+            source.pop("chat_template_kwargs", None)
+            settings = (workload.sampling, workload.max_new_tokens, cache, source or None)
+            transcripts.append((key, transcript := Transcript(question_set, *settings)))
         own = transcript.score(decoder, workload.bench.batch_size)
         return self._results(own, decoder, workload, transcript.replayer)
 
@@ -125,7 +129,9 @@ class Evaluator:
         trials = gather_trials(own, self.processes)
         if not self.processes.is_main:
             return None
-        replayer = replayer if self.processes.count == 1 else None  # it has only our own answers
+        replayer = (
+            replayer if self.processes.count == 1 else None
+        )  # it has only this rank's answers
         return collect(trials, decoder, workload.bench.batch_size) | {
             "rejection_sampling_acceptance": self._rejection_rate(trials, decoder, workload),
             "samples": diagnostics.samples(trials, decoder.base.chat),
@@ -137,7 +143,7 @@ class Evaluator:
     def _rejection_rate(
         self, trials: Sequence[Trial], decoder: TreeDecoder, workload: Workload
     ) -> float | None:
-        """It does not depend on the tree, so it is found once for each head and text."""
+        """It does not depend on the tree, so it is computed once for each head and text."""
         if workload.sampling.greedy or decoder.head is None:
             return None
         head = self._key_of("head") or object()  # one that was not loaded here is always new

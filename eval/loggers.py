@@ -1,4 +1,4 @@
-"""Where a run's figures go: always to its folder, and on request to Weights & Biases too."""
+"""Logging a run's metrics: always to its folder, and on request to Weights & Biases too."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,30 +43,30 @@ class Logger:
         pass
 
     def start(self, run: str, job: str, config: Mapping[str, Any], step: int = 0) -> None:
-        """Begin the run with the id `run`, or with a `step`, go on from there."""
+        """Start the run with the id `run`, or resume it after `step`."""
         if job != "train":  # only training has steps, and an evaluation may share its folder
             return
         if not step:
             set_aside(self.path)
         elif self.path.exists():  # the later steps will be taken again
             lines = self.path.read_text("utf-8", "replace").splitlines()
-            write_text(self.path, "".join(f"{line}\n" for line in lines if _is_by(step, line)))
+            write_text(self.path, "".join(f"{line}\n" for line in lines if _is_up_to(step, line)))
 
     def log(self, record: Mapping[str, Any]) -> None:
-        """The figures at `record["step"]`: numbers, or lists of them by depth."""
+        """The metrics at `record["step"]`: numbers, or lists of them by depth."""
         append_line(self.path, json.dumps(record))
 
     def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        """Send on a table of results. Their files are in the folder already."""
+        """For a remote logger. The table's files are already in the folder."""
 
-    def log_summary(self, figures: Mapping[str, Any]) -> None:
-        """Send on the final figures of a run that has no steps."""
+    def log_summary(self, metrics: Mapping[str, Any]) -> None:
+        """For a remote logger: the final metrics of a run that has no steps."""
 
     def log_head(self, folder: Path) -> None:
-        """Send on a saved head."""
+        """For a remote logger: upload a saved head."""
 
 
-def _is_by(step: int, line: str) -> bool:
+def _is_up_to(step: int, line: str) -> bool:
     with suppress(ValueError, LookupError, TypeError):  # a kill may have cut the line short
         return json.loads(line)["step"] <= step
     return False
@@ -116,8 +116,8 @@ class WandbLogger(Logger):
         with _wandb_errors():
             self.run.log({name: wandb.Table(columns, data, allow_mixed_types=True)})
 
-    def log_summary(self, figures: Mapping[str, Any]) -> None:
-        self.run.summary.update(dict(figures))
+    def log_summary(self, metrics: Mapping[str, Any]) -> None:
+        self.run.summary.update(dict(metrics))
 
     def log_head(self, folder: Path) -> None:
         with _wandb_errors():
@@ -135,7 +135,7 @@ def _wandb_errors() -> Iterator[None]:
 
 
 def check_installed(settings: LoggerSettings) -> None:
-    # A folder named wandb, which that library leaves about, would pass for a package.
+    # A folder named wandb, which that library creates, would pass for a namespace package.
     if settings.kind == "wandb" and not getattr(find_spec("wandb"), "origin", None):
         raise InputError("logger=wandb needs a package that is not installed: pip install wandb.")
 

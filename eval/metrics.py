@@ -1,4 +1,4 @@
-"""Acceptance, from how many tokens each step gave."""
+"""Acceptance metrics. `runs` holds the number of tokens that each step committed."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,6 @@ def tokens_per_step(runs: Sequence[int]) -> float:
 
 
 def acceptance_by_depth(runs: Sequence[int], depth: int) -> list[float | None]:
-    """For each depth, the share that accepted it of the steps that accepted the one before."""
+    """For each depth, P(accepted | the depth before was accepted)."""
     reached = [sum(run > d for run in runs) for d in range(depth + 1)]
     return [reached[d + 1] / reached[d] if reached[d] else None for d in range(depth)]

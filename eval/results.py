@@ -1,4 +1,4 @@
-"""Trials summed up as the content of results.json."""
+"""Aggregating trials into the content of results.json."""
 
 import platform
 import statistics
@@ -18,11 +18,11 @@ from drafthead.kernels import ops
 from drafthead.models.hardware import describe
 
 
-def _ratio(above: float | None, below: float | None) -> float | None:
-    return above / below if above and below else None
+def _ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return numerator / denominator if numerator and denominator else None
 
 
-def _whole_rate(answers: Sequence[Timed]) -> float | None:
+def _end_to_end_rate(answers: Sequence[Timed]) -> float | None:
     seconds = sum(a.prefill_seconds + a.decode_seconds for a in answers)
     return _ratio(sum(len(a.token_ids) for a in answers), seconds)
 
@@ -31,8 +31,8 @@ def summarize(trials: Sequence[Trial], depth: int, batch_size: int = 1) -> dict[
     ours, plain = [t.speculative for t in trials], [t.plain for t in trials if t.plain]
     theirs = [t.transformers for t in trials if t.transformers]
     runs = [run for answer in ours for run in answer.runs]
-    straight = [answer for answer in ours if not loops(answer.token_ids)]
-    straight_runs = [run for answer in straight for run in answer.runs]
+    without_loops = [answer for answer in ours if not loops(answer.token_ids)]
+    runs_without_loops = [run for answer in without_loops for run in answer.runs]
     first_token = statistics.median(a.prefill_seconds for a in ours) * batch_size
     return {
         "tokens_per_step": tokens_per_step(runs),
@@ -42,10 +42,12 @@ def summarize(trials: Sequence[Trial], depth: int, batch_size: int = 1) -> dict[
         "transformers_tokens_per_second": decode_rate(theirs),
         "speedup_over_transformers": _ratio(decode_rate(ours), decode_rate(theirs)),
         "time_to_first_token": first_token if plain else None,
-        "end_to_end_speedup": _ratio(_whole_rate(ours), _whole_rate(plain)),
+        "end_to_end_speedup": _ratio(_end_to_end_rate(ours), _end_to_end_rate(plain)),
         "acceptance_by_depth": acceptance_by_depth(runs, depth),
-        "tokens_per_step_without_loops": tokens_per_step(straight_runs) if straight else None,
-        "looping_answers": len(ours) - len(straight),
+        "tokens_per_step_without_loops": tokens_per_step(runs_without_loops)
+        if without_loops
+        else None,
+        "looping_answers": len(ours) - len(without_loops),
         "prompts": len(trials),
         "equal_to_plain": sum(t.difference is None for t in trials) if plain else None,
         "new_tokens": sum(len(a.token_ids) for a in ours),
@@ -77,7 +79,7 @@ def _answer(trial: Trial) -> dict[str, Any]:
 
 
 def provenance(decoder: TreeDecoder) -> dict[str, Any]:
-    """What a figure was measured with."""
+    """The model, hardware and library versions of a measurement."""
     model = decoder.base.model
     libraries = ["drafthead", "torch", "transformers"] + ["triton"] * ops.uses_triton(model.device)
     versions = {name: str(import_module(name).__version__) for name in libraries}

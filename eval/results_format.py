@@ -1,4 +1,4 @@
-"""The format of results.json: its version, what its figures mean, and reading it."""
+"""The format of results.json: its version, what its metrics mean, and reading it."""
 
 from pathlib import Path
 from typing import Any
@@ -31,14 +31,14 @@ DEFINITIONS = {
     "equal_to_plain": "How many of them have plain decoding's tokens.",
     "new_tokens": "The answers' tokens, with their first ones and their stop tokens.",
     "steps": "Base-model passes after the prefill, summed over the answers.",
-    "intervals": "95% percentile intervals, from drawing the conversations again with "
-    "replacement. They say nothing of how timings vary between runs.",
+    "intervals": "95% percentile intervals, from a bootstrap over the "
+    "conversations. They say nothing of how timings vary between runs.",
     "drafting_share": "The share of a step's time that goes to drafting its tree, timed apart "
     "from the answers, at the end of the last one.",
     "startup_seconds": "Allocating, compiling and capturing, which no other figure counts.",
 }
 
-# What a file of this version has from the start. Each later key is read as optional.
+# Every file of this version has these. Keys that were added later are optional.
 REQUIRED = ("tokens_per_step", "speedup", "groups", "answers", "tree", "model", "batch_size")
 
 

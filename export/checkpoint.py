@@ -1,4 +1,4 @@
-"""A base model's files as an export reads them: a checked config, and tensors mapped from disk."""
+"""A base model's files as an export reads them: a checked config, and memory-mapped tensors."""
 
 import os
 from collections.abc import Mapping
@@ -41,8 +41,8 @@ class Checkpoint:
     def has_bias(self, block: str) -> bool:
         return any(f".{block}." in name and name.endswith(".bias") for name in self.tensors)
 
-    def outline(self) -> "Checkpoint":
-        """The same with no data, to learn the shapes of an export before computing it."""
+    def on_meta(self) -> "Checkpoint":
+        """The same on the meta device, to get an export's shapes before computing it."""
         return replace(self, tensors={name: t.to("meta") for name, t in self.tensors.items()})
 
 

@@ -62,7 +62,7 @@ def write_model(model: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
     )
     _add_settings(writer, model)
     add_tokenizer(writer, model)
-    for name, tensor in stored(model.outline()):
+    for name, tensor in stored(model.on_meta()):
         kind = gguf.GGMLQuantizationType[kinds[tensor.dtype]]
         writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.nbytes, kind)
     try:
@@ -123,7 +123,7 @@ def _max_alibi_bias(model: Checkpoint) -> float:
 
 
 def _rope_scaling(model: Checkpoint) -> tuple[Tensor | None, float]:
-    """What each frequency is divided by, and the factor on queries and keys."""
+    """The divisor of each RoPE frequency, and the scale on queries and keys."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     config = model.config
@@ -163,7 +163,7 @@ def _tensors(model: Checkpoint) -> Iterator[tuple[str, Tensor]]:
                 q, k, v = tensor.float().chunk(3)  # llama.cpp always divides scores by D
                 tensor = torch.cat([q * config.head_dim**0.5, k, v])
         elif family == "llama" and part in ("attn_q", "attn_k"):
-            # Its rope turns neighbours together, where transformers' pairs i with i + D/2.
+            # llama.cpp's RoPE is interleaved; transformers' pairs i with i + D/2.
             halves = tensor.unflatten(0, (-1, 2, config.head_dim // 2))
             tensor = halves.transpose(1, 2).flatten(0, 2).float() * gain
         elif part in ("attn_k", "attn_v"):

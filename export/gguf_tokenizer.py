@@ -14,7 +14,7 @@ _WORDS = (
 _LLAMA3 = _WORDS.replace("DIGITS", r"\p{N}{1,3}")
 _SPACES = r"\s+(?!\S)|\s+"
 _RUNS = "".join(rf"\s{{{n}}}(?!\S)|" for n in (512, 256, 128, 64, 32, 16, 8, 4, "1,2")) + r"\s{1}"
-# GGUF names the rule that cuts text into words, and llama.cpp has the patterns built in.
+# GGUF stores only the pre-tokenizer's name; llama.cpp has the patterns built in.
 PRE_TOKENIZERS: dict[tuple[str, ...], str] = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
@@ -78,7 +78,7 @@ def add_tokenizer(writer: Any, model: Checkpoint) -> None:
 
 
 def _pre_tokenizer(rules: dict[str, Any]) -> str | None:
-    """llama.cpp's name for a byte-level tokenizer's way to find words, if it has one."""
+    """llama.cpp's name for a byte-level tokenizer's pre-tokenizer, if it has one."""
     whole = rules["pre_tokenizer"] or {}
     steps, cuts = whole.get("pretokenizers", [whole]), []
     if not steps or steps[-1].get("type") != "ByteLevel" or steps[-1]["add_prefix_space"]:

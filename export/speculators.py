@@ -28,7 +28,7 @@ from drafthead.models.loading.weights import WEIGHTS, read_weights, write_file
 log = logging.getLogger(__name__)
 
 TYPE_KEY, LAYERS_KEY = "speculators_model_type", "eagle_aux_hidden_state_layer_ids"
-# Each weight of ours is these of theirs, one under the other.
+# Each of our weights is these of speculators', concatenated along dimension 0.
 PARTS = {
     "fc": ["fc"],
     "embedding_norm": ["layers.0.input_layernorm"],

@@ -104,10 +104,10 @@ def write_checkpoint(
             yield name, cast(name, shard(tensor, 0, rank, layout.tp), dtype)
 
     write_json(folder / "config.json", config)
-    outline = model.outline(), {name: tensor.to("meta") for name, tensor in drafter.items()}
+    on_meta = model.on_meta(), {name: tensor.to("meta") for name, tensor in drafter.items()}
     for rank in range(layout.tp * layout.pp):
         path = folder / f"rank{rank}.safetensors"
-        stream_safetensors(path, stored(*outline, rank), stored(model, drafter, rank))
+        stream_safetensors(path, stored(*on_meta, rank), stored(model, drafter, rank))
 
 
 def _config(model: Checkpoint, dtype: torch.dtype, layout: Layout) -> dict[str, Any]:
@@ -149,7 +149,7 @@ def _config(model: Checkpoint, dtype: torch.dtype, layout: Layout) -> dict[str, 
     }
     if model.family == "qwen2":
         config |= {"qwen_type": "qwen2", "seq_length": source.max_position_embeddings}
-    if model.family == "cogvlm":  # its layer applies rope itself, and an image is a prompt table
+    if model.family == "cogvlm":  # its layer applies RoPE itself, and an image is a prompt table
         config |= {"position_embedding_type": "learned_absolute", "use_prompt_tuning": True}
         if (theta, kind) != (10000, "default"):
             log.warning(

@@ -10,7 +10,7 @@ from torch import Tensor
 from drafthead.errors import InputError, require_count
 from drafthead.export.checkpoint import Checkpoint
 
-# Their linear layers, and the checkpoint's that each is made of. "fc" and "gate" do cross.
+# TensorRT-LLM's linear layers, each with its source tensors. Their "gate" is up_proj.
 LLAMA = {
     "attention.qkv": [f"self_attn.{name}_proj" for name in "qkv"],
     "attention.dense": ["self_attn.o_proj"],
@@ -34,7 +34,7 @@ NORMS = {"input_layernorm": "input_layernorm", "post_layernorm": "post_attention
 
 @dataclass(frozen=True)
 class Layout:
-    """Rank r is part `r % tp` of pipeline stage `r // tp`."""
+    """Rank r is tensor-parallel shard `r % tp` of pipeline stage `r // tp`."""
 
     tp: int
     pp: int
@@ -80,7 +80,7 @@ def stored_kv_heads(model: Checkpoint) -> int:
 
 
 def shard(tensor: Tensor, dim: int, part: int, parts: int) -> Tensor:
-    """One of equal parts along `dim`. Rows of zeros fill up the last."""
+    """One of `parts` equal shards along `dim`. The last is zero-padded."""
     size = -(-tensor.shape[dim] // parts)
     start = min(part * size, tensor.shape[dim])
     piece = tensor.narrow(dim, start, min(size, tensor.shape[dim] - start))
@@ -113,11 +113,11 @@ def _linear(
     model: Checkpoint, name: str, sources: list[str], layout: Layout, part: int, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     config, tp = model.config, layout.tp
-    splits_inputs = name.endswith(("dense", "proj"))  # and the ranks' outputs are summed
+    row_parallel = name.endswith(("dense", "proj"))  # inputs are split, outputs all-reduced
 
     def own_outputs(pieces: list[Tensor]) -> Tensor:
         if not name.endswith("qkv"):
-            return pieces[0] if splits_inputs else shard(pieces[0], 0, part, tp)
+            return pieces[0] if row_parallel else shard(pieces[0], 0, part, tp)
         kv_heads = config.num_key_value_heads
         rows = [config.head_dim * n for n in (config.num_attention_heads, kv_heads, kv_heads)]
         q, *kv = pieces if len(pieces) == 3 else pieces[0].split(rows)
@@ -131,11 +131,11 @@ def _linear(
         scale = (weight.float().abs().amax(1) / 127).to(dtype).clamp(min=torch.finfo(dtype).tiny)
         yield "per_channel_scale", scale
         weight = (weight.float() / scale[:, None]).round().clamp(-127, 127).to(torch.int8)
-    if splits_inputs:
+    if row_parallel:
         weight = shard(weight, 1, part, tp)
     yield "weight", weight.T if layout.quant == "int8" else weight
 
-    if f"{sources[0]}.bias" in model.tensors:  # where inputs are split, it is added after the sum
+    if f"{sources[0]}.bias" in model.tensors:  # if row-parallel, it follows the all-reduce
         yield "bias", own_outputs([model.tensors[f"{source}.bias"] for source in sources])
     elif model.family == "cogvlm" and name.startswith("attention") and model.has_bias("self_attn"):
         yield "bias", torch.zeros(outputs)  # one flag gives all four a bias

@@ -1,4 +1,4 @@
-"""What the formats share: which heads each holds, dtypes, and writing tensor by tensor."""
+"""What the formats share: which heads each holds, dtypes, and streaming safetensors."""
 
 import json
 from collections.abc import Iterable
@@ -46,13 +46,13 @@ def raw_bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(torch.uint8)
 
 
-def stream_safetensors(path: Path, outline: Named, tensors: Named) -> None:
+def stream_safetensors(path: Path, on_meta: Named, tensors: Named) -> None:
     """Write with one tensor in memory, which the safetensors package cannot.
 
-    The header comes first, so `outline` gives the same tensors on the meta device.
+    The header comes first, so `on_meta` gives the same tensors on the meta device.
     """
     header, end = {}, 0
-    for name, tensor in outline:
+    for name, tensor in on_meta:
         span = [end, end := end + tensor.nbytes]
         header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header).encode()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from drafthead.data.tensor_file import read_versioned, write_versioned
-from drafthead.errors import InputError, NewerFormatError
+from drafthead.errors import InputError, NewerFormatError, UnreadableError
 from drafthead.files import sync, writing
 
 log = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ class Checkpoints:
                 checkpoint, self.latest = Checkpoint.load(path), path
                 return checkpoint
             except InputError as error:
-                if isinstance(error, NewerFormatError) or path == paths[-1]:
+                if isinstance(error, NewerFormatError | UnreadableError) or path == paths[-1]:
                     raise
                 log.warning("%s The one before it is used.", error)
         return None

@@ -1,4 +1,4 @@
-# Muon trains the attention heads far faster, but its matrix products would take a CPU too long.
+# Muon trains the attention heads far faster, but its matmuls are too slow on a CPU.
 defaults:
   - muon
   - _self_

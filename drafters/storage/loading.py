@@ -14,7 +14,14 @@ from drafthead import drafters
 from drafthead.classes import import_class
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.storage.saving import BUILT_IN, CONFIG, FORMAT_VERSION, check_finite
-from drafthead.errors import InputError, first_line, require_count, require_number, require_version
+from drafthead.errors import (
+    InputError,
+    UntrustedCodeError,
+    first_line,
+    require_count,
+    require_number,
+    require_version,
+)
 from drafthead.kernels.structs import Calibration
 from drafthead.models.base import ModelSpec
 from drafthead.models.loading.weights import check_shapes, read_weights
@@ -38,10 +45,7 @@ def _class_of(kind: str, source: Path, allow_code: bool) -> type[Drafter]:
     if "." not in kind:
         raise InputError(f"{source} is of the unknown kind {kind!r}; known: {', '.join(kinds)}.")
     if not allow_code:
-        raise InputError(
-            f"{source} needs the outside code {kind}; if you trust it, set allow_code to true, "
-            "which in Python is an argument of load_head."
-        )
+        raise UntrustedCodeError(source, kind)
     return import_drafter(kind)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from drafthead.commands.common.config import Config, Figures, check_keys
 from drafthead.commands.common.folders import OUTPUTS
 from drafthead.commands.common.launch import run
-from drafthead.errors import InputError, require_flag
+from drafthead.errors import InputError, UntrustedCodeError, require_flag
 from drafthead.files import read_json_object, replacing, sync
 
 if TYPE_CHECKING:
@@ -83,11 +83,8 @@ def _head(config: Config) -> "Drafter | None":
         return None
     try:
         head = load_head(str(source))
-    except InputError as error:
-        cause, _, advice = str(error).rpartition("; ")
-        if "allow_code" not in advice or not cause:  # it would not help, so there is no such key
-            raise
-        raise InputError(f"{cause}; {ONLY}.") from error
+    except UntrustedCodeError as error:  # allow_code would not help, so there is no such key
+        raise InputError(f"{error.source} needs the outside code {error.kind}; {ONLY}.") from error
     check_holds(name, head)
     return head
 

@@ -20,7 +20,7 @@ from drafthead.models.base import BaseModel
 
 # The logit margin that rounding explains. bf16's spacing is 0.125 for a logit from 16 to 32.
 ROUNDING = {torch.float32: 1e-3, torch.float16: 0.125, torch.bfloat16: 0.75}
-BINS, LEAST_IN_A_BIN = 10, 10
+BINS, MIN_PER_BIN = 10, 10
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,12 @@ class VerifySettings:
 
 
 class ExactnessChecker:
-    def __init__(self, decoder: TreeDecoder, questions: Sequence[Question], batch: int) -> None:
-        self.decoder, self.questions, self.batch = decoder, questions, batch
+    """The tests of `drafthead verify`."""
+
+    def __init__(
+        self, decoder: TreeDecoder, questions: Sequence[Question], batch_size: int
+    ) -> None:
+        self.decoder, self.questions, self.batch_size = decoder, questions, batch_size
         self.model = decoder.base.model
         self.plain = TreeDecoder(decoder.base, invariant=decoder.invariant)
         self.rounding = ROUNDING[self.model.dtype]
@@ -51,12 +55,12 @@ class ExactnessChecker:
             [question.ids for question in asked],
             max_new_tokens=tokens,
             seed=[question.seed for question in asked],
-            batch_size=self.batch,
+            batch_size=self.batch_size,
             **vars(sampling),
         )
 
     def equality(self, sampling: Sampling, tokens: int) -> dict[str, Any]:
-        """Against plain decoding with the same seeds. Only a near tie may part the two."""
+        """Compare with plain decoding under the same seeds. They may differ only at a near tie."""
         ours = self._answers(self.decoder, self.questions, sampling, tokens)
         theirs = self._answers(self.plain, self.questions, sampling, tokens)
         differences = []
@@ -75,41 +79,41 @@ class ExactnessChecker:
         self, question: Question, ours: list[int], plain: list[int], sampling: Sampling
     ) -> dict[str, Any]:
         place = {"place": question.prompt.place, "seed": question.seed}
-        if ours[: (shared := min(len(ours), len(plain)))] == plain[:shared]:  # one ran on
+        if ours[: (shared := min(len(ours), len(plain)))] == plain[:shared]:  # one is longer
             return place | {"position": shared, "logit_margin": None, "near_tie": False}
         found = first_difference(self.model, question.ids, ours, plain, sampling, question.seed)
         assert found is not None
         near_tie, at = found.logit_margin <= self.rounding, found.position
-        if not (near_tie or sampling.greedy):  # or a tie over what top-k and top-p leave in
-            logits, chances = reference_probs(self.model, question.ids, plain[: at + 1], sampling)
-            if not chances[-1].all():
-                edge = logits[-1][chances[-1] > 0].min()
+        if not (near_tie or sampling.greedy):  # or a near tie at the truncation threshold
+            logits, probs = reference_probs(self.model, question.ids, plain[: at + 1], sampling)
+            if not probs[-1].all():
+                threshold = logits[-1][probs[-1] > 0].min()
                 near_tie = bool(
-                    (logits[-1, [ours[at], plain[at]]] - edge).abs().min() <= self.rounding
+                    (logits[-1, [ours[at], plain[at]]] - threshold).abs().min() <= self.rounding
                 )
         near_tie &= not self.decoder.invariant
         return place | vars(found) | {"near_tie": near_tie}
 
     def fit(self, sampling: Sampling, settings: VerifySettings, seed: int) -> dict[str, Any]:
-        """Pearson's test of sampled tokens against the base model's chances, given their text.
+        """Pearson's chi-square test of sampled tokens against the base model's probabilities.
 
-        Lay the vocabulary along [0, 1], likeliest first, each token as long as its chance, and take
-        a random point of the token that was sampled. These points are independent and uniform if
-        the sampling is right, however large the vocabulary (a probability integral transform).
+        Lay the vocabulary along [0, 1], likeliest first, each token as wide as its probability,
+        and draw a point in the sampled token's interval. If sampling is exact, these points are
+        independent and uniform for any vocabulary size (a probability integral transform).
         """
         repeated = itertools.islice(itertools.cycle(self.questions), settings.samples)
         asked = [replace(question, seed=seed + i) for i, question in enumerate(repeated)]
         results = self._answers(self.decoder, asked, sampling, settings.sample_tokens)
         random, points, impossible = torch.Generator().manual_seed(seed), [], 0
         for question, result in zip(asked, results, strict=True):
-            logits, chances = reference_probs(self.model, question.ids, result.token_ids, sampling)
+            logits, probs = reference_probs(self.model, question.ids, result.token_ids, sampling)
             sampled = torch.tensor(result.token_ids, device=logits.device)[:, None]
-            own = chances.gather(1, sampled)
-            tied = ((chances == own) * chances).sum(1).cpu()
-            likelier = ((chances > own) * chances).sum(1).cpu()
+            own = probs.gather(1, sampled)
+            tied = ((probs == own) * probs).sum(1).cpu()
+            likelier = ((probs > own) * probs).sum(1).cpu()
             points.append(likelier + tied * torch.rand(len(tied), generator=random))
-            edge = logits.masked_fill(chances == 0, math.inf).amin(1, keepdim=True)
-            impossible += int((logits.gather(1, sampled) < edge - self.rounding).sum())
+            threshold = logits.masked_fill(probs == 0, math.inf).amin(1, keepdim=True)
+            impossible += int((logits.gather(1, sampled) < threshold - self.rounding).sum())
         statistic, bins, p_value = uniformity(torch.cat(points))
         return {
             "passed": p_value >= settings.significance and not impossible,
@@ -125,7 +129,7 @@ class ExactnessChecker:
 
 def uniformity(points: Tensor) -> tuple[float, int, float]:
     """Pearson's statistic for points that should be uniform on [0, 1], its bins and its p-value."""
-    bins = max(min(BINS, len(points) // LEAST_IN_A_BIN), 2)
+    bins = max(min(BINS, len(points) // MIN_PER_BIN), 2)
     counts = torch.bincount((points * bins).long().clamp(0, bins - 1), minlength=bins).double()
     statistic = ((counts - counts.mean()) ** 2 / counts.mean()).sum()
     p_value = torch.special.gammaincc(statistic.new_tensor((bins - 1) / 2), statistic / 2)
@@ -136,9 +140,9 @@ def uniformity(points: Tensor) -> tuple[float, int, float]:
 def reference_probs(
     model: BaseModel, prompt: list[int], answer: list[int], sampling: Sampling
 ) -> tuple[Tensor, Tensor]:
-    """The penalized logits and the chances [T, V] from which each answer token should come.
+    """The penalized logits and the sampling distribution [T, V] of each answer token.
 
-    They share as little as may be with decoding: one pass with no tree, and transformers' rules.
+    Independent of the decoder: one forward pass with no tree, and transformers' logits processors.
     """
     from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 

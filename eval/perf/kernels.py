@@ -1,4 +1,4 @@
-"""A layer's ops at a model's sizes: the kernel, its twin, and cuBLAS's bare product."""
+"""Timing a layer's ops at a model's sizes: the kernel, its twin, and a bare cuBLAS GEMM."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -17,7 +17,7 @@ from drafthead.kernels.structs import Norm
 from drafthead.models.base import BaseModel
 from drafthead.models.cache import tree_span
 
-COLD_BYTES = 128 << 20  # of operands that take turns, so that no cache holds the next
+COLD_BYTES = 128 << 20  # of weights that the calls cycle through, so that L2 is always cold
 MOST_CALLS = 48
 Call = Callable[[Any], object]
 
@@ -51,14 +51,14 @@ def time_kernels(
 def _cases(
     model: BaseModel, rows: int, context: int
 ) -> Iterator[tuple[str, Call, list[Any], Tensor | None]]:
-    """Each op's name, its call, the operands that take turns, and the input of a bare product."""
+    """Each op's name, its call, the weights to cycle through, and the input of a bare GEMM."""
     spec, norm = model.spec, Norm(None, 1e-5)
     hidden, (heads, kv_heads, size, mlp_size) = spec.hidden_size, layer_sizes(spec)
 
     def random(*shape: int) -> Tensor:
         return torch.empty(shape, dtype=model.dtype, device=model.device).normal_(0, 0.1)
 
-    def several(*shape: int) -> list[Tensor]:
+    def copies(*shape: int) -> list[Tensor]:
         first = random(*shape)
         count = min(max(COLD_BYTES // first.nbytes, 2), MOST_CALLS)
         return [first, *(random(*shape) for _ in range(count - 1))]
@@ -81,18 +81,18 @@ def _cases(
         return ops.top_tokens(x, 1, weight=weight)
 
     gated = partial(ops.linear, x, norm=norm, activation="swiglu")
-    gate_up = several(2 * mlp_size, hidden)
-    yield "norm, QKV, RoPE, cache", qkv, several((heads + 2 * kv_heads) * size, hidden), x
-    yield "attention", attend, several(*cache.data.shape[1:]), None
+    gate_up = copies(2 * mlp_size, hidden)
+    yield "norm, QKV, RoPE, cache", qkv, copies((heads + 2 * kv_heads) * size, hidden), x
+    yield "attention", attend, copies(*cache.data.shape[1:]), None
     yield (
         "out, residual",
         partial(ops.linear, seen, residual=x),
-        several(hidden, heads * size),
+        copies(hidden, heads * size),
         seen,
     )
     yield "norm, gate, up, SwiGLU", gated, gate_up, x
     for kind in QMAX:
         yield f"the same in {kind}", gated, [quantize(weight, kind) for weight in gate_up], None
     down = partial(ops.linear, inner, residual=x)
-    yield "down, residual", down, several(hidden, mlp_size), inner
-    yield "logits, argmax", best, several(spec.vocab_size, hidden), x
+    yield "down, residual", down, copies(hidden, mlp_size), inner
+    yield "logits, argmax", best, copies(spec.vocab_size, hidden), x

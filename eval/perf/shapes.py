@@ -1,4 +1,4 @@
-"""Base models of any shape with random weights, which take as long as trained ones."""
+"""Base models of any shape with random weights, for timing."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""A new process's time to its first token, with empty caches and with those of the one before."""
+"""A new process's time to its first token, with a cold and then a warm Triton cache."""
 
 import json
 import os

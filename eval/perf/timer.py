@@ -1,4 +1,4 @@
-"""Timing work as a decoder runs it: on a GPU, as replays of a graph."""
+"""Timing work as a decoder runs it: on a GPU, as CUDA graph replays."""
 
 import itertools
 import statistics
@@ -28,19 +28,19 @@ class Spread(NamedTuple):
 
 @torch.no_grad()
 def milliseconds(work: Work, device: torch.device, repeats: int) -> Spread:
-    """After a warm-up. `work` must be fit to capture."""
+    """Timed after a warm-up. `work` must be capturable as a CUDA graph."""
     if device.type != "cuda":
         work()
         return Spread.of([_on_host(work) for _ in range(repeats)])
     precompile([work], device)
     replay, stream = capture(work, device), torch.cuda.current_stream(device)
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     replay()
-    for mark in marks:  # the host stays a replay ahead, so its own pace is not measured
+    for event in events:  # the host stays a replay ahead, so launch overhead is not measured
         replay()
-        mark.record(stream)
-    marks[-1].synchronize()
-    return Spread.of([a.elapsed_time(b) for a, b in itertools.pairwise(marks)])
+        event.record(stream)
+    events[-1].synchronize()
+    return Spread.of([a.elapsed_time(b) for a, b in itertools.pairwise(events)])
 
 
 def _on_host(work: Work) -> float:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from drafthead.eval.report.intervals import Interval, intervals, tokens_per_step_interval
-from drafthead.eval.report.runs import Run, families, leaders, merit
+from drafthead.eval.report.runs import Run, best_runs, group_runs, ranking_metric
 
 STYLE: Any = {
     "axes.axisbelow": True,
@@ -31,13 +31,13 @@ TITLES = {"speedup": "speedup over plain decoding", "tokens_per_step": "tokens p
 ACCEPTED, REJECTED = "#1a7f4b", "#b5b5b5"
 
 
-def printable(text: str) -> str:
+def _svg_text(text: str) -> str:
     """SVG cannot hold a control character."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _wrapped(text: str, width: int) -> str:
-    return textwrap.fill(printable(text), width)
+    return textwrap.fill(_svg_text(text), width)
 
 
 def _legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
@@ -57,9 +57,9 @@ def tree_size(runs: Sequence[Run]) -> Figure | None:
     by_nodes = any("tree.nodes" in run.settings for run in runs)
     varying = ["tree.nodes"] if by_nodes else ["tree.width"]  # a beam's size follows its width
     lines = {
-        label: sorted(family, key=lambda run: run.size("nodes") or 0)
-        for label, family in families(runs, varying).items()
-        if len({run.size("nodes") for run in family}) > 1
+        label: sorted(group, key=lambda run: run.size("nodes") or 0)
+        for label, group in group_runs(runs, varying).items()
+        if len({run.size("nodes") for run in group}) > 1
     }
     if not (lines := dict(list(lines.items())[:MOST_LINES])):
         return None
@@ -90,22 +90,22 @@ def tree_size(runs: Sequence[Run]) -> Figure | None:
 def width_by_depth(runs: Sequence[Run]) -> Figure | None:
     searched = [run for run in runs if run.size("width")]
     grids = [
-        (label, family)
-        for label, family in families(searched, ["tree.width", "tree.depth"]).items()
-        if all(len({run.size(name) for run in family}) > 1 for name in ("width", "depth"))
+        (label, group)
+        for label, group in group_runs(searched, ["tree.width", "tree.depth"]).items()
+        if all(len({run.size(name) for run in group}) > 1 for name in ("width", "depth"))
     ][:MOST_PANELS]
     if not grids:
         return None
     rows, columns = (len(grids) + 1) // 2, min(len(grids), 2)
     figure = Figure((WIDTH if columns > 1 else 5, 3 * rows))
-    for number, (label, family) in enumerate(grids, 1):
-        _heat_map(axes := figure.add_subplot(rows, columns, number), family)
+    for number, (label, group) in enumerate(grids, 1):
+        _heat_map(axes := figure.add_subplot(rows, columns, number), group)
         axes.set_title(_wrapped(label, 45), fontsize=9)
     return figure
 
 
 def _heat_map(axes: Axes, runs: Sequence[Run]) -> None:
-    name = merit(runs)
+    name = ranking_metric(runs)
     cells: dict[Any, float] = {(r.size("width"), r.size("depth")): r.results[name] for r in runs}
     widths, depths = (sorted(set(sizes)) for sizes in zip(*cells, strict=True))
     values = np.array([[cells.get((w, d), np.nan) for d in depths] for w in widths])
@@ -121,7 +121,7 @@ def _heat_map(axes: Axes, runs: Sequence[Run]) -> None:
 
 
 def acceptance_by_depth(runs: Sequence[Run]) -> Figure | None:
-    if not (runs := leaders([r for r in runs if r.results["acceptance_by_depth"]], MOST_LINES)):
+    if not (runs := best_runs([r for r in runs if r.results["acceptance_by_depth"]], MOST_LINES)):
         return None
     figure, handles = Figure((WIDTH, 2.8)), []
     axes = figure.subplots()
@@ -136,7 +136,7 @@ def acceptance_by_depth(runs: Sequence[Run]) -> Figure | None:
 
 
 def acceptance_by_task(runs: Sequence[Run]) -> Figure | None:
-    runs = leaders(runs, MOST_BARS)
+    runs = best_runs(runs, MOST_BARS)
     tasks = list(dict.fromkeys(task for run in runs for task in run.results["groups"]))[:MOST_TASKS]
     figure, handles = Figure((WIDTH, 0.8 + len(tasks) * (0.18 + 0.12 * len(runs)))), []
     axes, thickness = figure.subplots(), 0.8 / len(runs)
@@ -148,7 +148,7 @@ def acceptance_by_task(runs: Sequence[Run]) -> Figure | None:
         places = [tasks.index(task) - 0.4 + (number + 0.5) * thickness for task in own]
         errors = _errors(values, spans) if own else None
         handles.append(axes.barh(places, values, thickness, xerr=errors, error_kw={"lw": 1}))
-    axes.set_yticks(range(len(tasks)), [printable(task[:40]) for task in tasks])
+    axes.set_yticks(range(len(tasks)), [_svg_text(task[:40]) for task in tasks])
     axes.axvline(1, color="grey", linestyle=":")
     axes.set_xlabel(TITLES["tokens_per_step"])
     axes.invert_yaxis()
@@ -170,7 +170,7 @@ def _milliseconds(results: Mapping[str, Any], plain: bool) -> list[float]:
 
 
 def time_by_phase(runs: Sequence[Run]) -> Figure | None:
-    if not (runs := leaders([r for r in runs if "drafting_share" in r.results], MOST_LINES)):
+    if not (runs := best_runs([r for r in runs if "drafting_share" in r.results], MOST_LINES)):
         return None
     baselines: dict[tuple[float, ...], list[Run]] = {}  # each with the runs that share it
     for run in runs:
@@ -218,7 +218,7 @@ def drawn_tree(tree: Mapping[str, Any]) -> Figure:
             left, top = places[parents[node]]
             elbow = [left, x - 0.5, x - 0.5, x], [top, top, y, y]
             axes.plot(*elbow, color=colour, lw=1 + kept, zorder=1 + kept)
-        text = printable(tree["tokens"][node]).replace(" ", "\N{MIDDLE DOT}") or "\N{EMPTY SET}"
+        text = _svg_text(tree["tokens"][node]).replace(" ", "\N{MIDDLE DOT}") or "\N{EMPTY SET}"
         text = text if len(text) <= 12 else text[:11] + "\N{HORIZONTAL ELLIPSIS}"
         box = {"boxstyle": "round,pad=0.25", "fc": colour if kept else "white", "ec": colour}
         ink = "white" if kept else "black"

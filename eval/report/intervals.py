@@ -1,4 +1,4 @@
-"""Confidence intervals from resampling prompts, for the `answers` of results.json."""
+"""Bootstrap confidence intervals over prompts, for the `answers` of results.json."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 Answer = Mapping[str, Any]
 Interval = list[float]  # its two ends
 
-RESAMPLES, AT_ONCE, LEVEL = 2000, 100, 0.95
+RESAMPLES, CHUNK, LEVEL = 2000, 100, 0.95
 
 
 @dataclass(frozen=True)
@@ -24,23 +24,23 @@ class Comparison:
 
 
 def _interval(
-    answers: Sequence[Answer], values: np.ndarray, figure: Callable[..., np.ndarray]
+    answers: Sequence[Answer], values: np.ndarray, metric: Callable[..., np.ndarray]
 ) -> Interval | None:
-    """For a figure of the column sums of `values`. A conversation's turns are drawn together."""
+    """For a function of the column sums of `values`. A conversation is resampled as a unit."""
     owners = [answer.get("conversation", index) for index, answer in enumerate(answers)]
     distinct, owner = np.unique(owners, return_inverse=True)
     if (count := len(distinct)) < 2:
         return None
     sums = np.zeros((count, values.shape[1]))
     np.add.at(sums, owner, values)
-    random, blocks = np.random.default_rng(0), range(RESAMPLES // AT_ONCE)
-    draws = (random.integers(count, size=(AT_ONCE, count)) for _ in blocks)
+    random, blocks = np.random.default_rng(0), range(RESAMPLES // CHUNK)
+    draws = (random.integers(count, size=(CHUNK, count)) for _ in blocks)
     totals = np.concatenate([sums.T[:, drawn].sum(-1).T for drawn in draws])
     with np.errstate(all="ignore"):  # a draw may hold only answers without a step
-        figures = figure(*totals.T)
-    if not (figures := figures[np.isfinite(figures)]).size:
+        metrics = metric(*totals.T)
+    if not (metrics := metrics[np.isfinite(metrics)]).size:
         return None
-    return np.quantile(figures, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]).tolist()
+    return np.quantile(metrics, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]).tolist()
 
 
 def _steps(answers: Sequence[Answer]) -> np.ndarray:
@@ -65,7 +65,7 @@ def intervals(answers: Sequence[Answer], batch_size: int) -> dict[str, Interval 
 
 
 def compare(ours: Sequence[Answer], theirs: Sequence[Answer]) -> Comparison | None:
-    """Both runs get the same draw of prompts, so a prompt's own difficulty cancels."""
+    """A paired bootstrap: both runs get the same resamples, so prompt difficulty cancels."""
 
     def key(answer: Answer) -> tuple[str, int]:
         return answer.get("prompt", answer["place"]), answer.get("turn", 1)

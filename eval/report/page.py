@@ -1,4 +1,4 @@
-"""report.html: one page that needs no other file, with its figures also as SVG and PDF."""
+"""report.html: a self-contained page, with its figures also as SVG and PDF."""
 
 import base64
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from drafthead.eval.report.intervals import compare, intervals
-from drafthead.eval.report.runs import Run, ranked, rivals
+from drafthead.eval.report.runs import Run, paired_runs, ranked
 from drafthead.eval.report.sweep import Point
 from drafthead.eval.report.terminal import heading
 from drafthead.eval.results_format import DEFINITIONS
@@ -17,7 +17,7 @@ from drafthead.files import replacing, write_text
 
 NAME = "report.html"
 RECORDED = ("versions", "seed", "processes", "head_parameters", "config")
-OLD_SAMPLES = 3  # answers shown of a file that has none cut into steps
+OLD_SAMPLES = 3  # answers shown from an older results file, which has no `samples`
 
 
 def write_report(runs: Sequence[Run], folder: Path, failed: Sequence[Point] = ()) -> None:
@@ -36,7 +36,7 @@ def write_report(runs: Sequence[Run], folder: Path, failed: Sequence[Point] = ()
             failed=failed,
             comparisons=[
                 (ours.name, theirs.name, comparison)
-                for ours, theirs in rivals(runs)
+                for ours, theirs in paired_runs(runs)
                 if (comparison := compare(ours.results["answers"], theirs.results["answers"]))
             ],
             pictures=pictures,
@@ -71,7 +71,7 @@ def _samples(results: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _draw(runs: Sequence[Run], shown: Run, folder: Path) -> dict[str, str]:
-    """Save each figure, and return it as an image's address, in which no script can run."""
+    """Save each figure, and return it as a data URL: no script can run inside an <img>."""
     import matplotlib
 
     from drafthead.eval.report import figures

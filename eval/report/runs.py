@@ -1,4 +1,4 @@
-"""The runs of a report, and which of them belong together."""
+"""The runs of a report, and how they are grouped, ranked and paired."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ TREE_KEYS = ("tree", "tree.nodes", "tree.width", "tree.depth")
 @dataclass(frozen=True, eq=False)
 class Run:
     results: Mapping[str, Any]
-    settings: Mapping[str, str] = field(default_factory=dict)  # that set it apart from the others
+    settings: Mapping[str, str] = field(default_factory=dict)  # those that differ between the runs
 
     def label(self, without: Collection[str] = ()) -> str:
         return " ".join(f"{k}={v}" for k, v in self.settings.items() if k not in without)
@@ -20,41 +20,40 @@ class Run:
         return self.label() or "this run"
 
     def size(self, name: str) -> int | None:
-        """Of its tree. Plain decoding's has one node."""
+        """Its tree's `nodes`, `width` or `depth`. Plain decoding has a tree of one node."""
         return (self.results["tree"] or {"nodes": 1}).get(name)
 
 
-def families(runs: Sequence[Run], varying: Collection[str]) -> dict[str, list[Run]]:
-    """The runs that differ only in these settings, under the label of the others."""
+def group_runs(runs: Sequence[Run], varying: Collection[str]) -> dict[str, list[Run]]:
+    """Groups of runs that differ only in the `varying` settings, labelled by the rest."""
     found: dict[str, list[Run]] = {}
     for run in runs:
         found.setdefault(run.label(varying), []).append(run)
     return found
 
 
-def merit(runs: Sequence[Run]) -> str:
-    """The figure to judge them by."""
+def ranking_metric(runs: Sequence[Run]) -> str:
     return "speedup" if all(run.results["speedup"] for run in runs) else "tokens_per_step"
 
 
 def ranked(runs: Sequence[Run]) -> list[Run]:
-    figure = merit(runs)
-    return sorted(runs, key=lambda run: -run.results[figure])
+    metric = ranking_metric(runs)
+    return sorted(runs, key=lambda run: -run.results[metric])
 
 
-def leaders(runs: Sequence[Run], most: int) -> list[Run]:
-    """For a figure with little room: the best tree of each family, then the next best, ..."""
-    places: dict[Run, int] = {}
-    for family in families(runs, TREE_KEYS).values():
-        places |= {run: place for place, run in enumerate(ranked(family))}
-    chosen = sorted(runs, key=places.__getitem__)[:most]
+def best_runs(runs: Sequence[Run], most: int) -> list[Run]:
+    """For a figure with little room: the best tree of each group, then the next best, ..."""
+    ranks: dict[Run, int] = {}
+    for group in group_runs(runs, TREE_KEYS).values():
+        ranks |= {run: rank for rank, run in enumerate(ranked(group))}
+    chosen = sorted(runs, key=ranks.__getitem__)[:most]
     return [run for run in runs if run in chosen]
 
 
-def rivals(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
-    """Each run with the first that differs only in its head; with one head, not in its tree."""
+def paired_runs(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
+    """Pair each run with the first that differs only in `head`, or else that has the same tree."""
     if any("head" in run.settings for run in runs):
-        groups = families(runs, ["head"])
+        groups = group_runs(runs, ["head"])
     else:
         groups = {}
         for run in runs:

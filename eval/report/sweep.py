@@ -82,13 +82,13 @@ def _number(value: float | None) -> str:
 
 
 def as_csv(rows: Rows) -> str:
-    def inert(cell: str) -> str:  # a spreadsheet would take such a cell for a formula
+    def as_text(cell: str) -> str:  # a spreadsheet would take such a cell for a formula
         is_formula = cell.lstrip().startswith(tuple("=+-@")) and not re.fullmatch(r"-[\d.]+", cell)
         return "'" * is_formula + cell
 
     out = io.StringIO()
-    csv.writer(out, lineterminator="\n").writerows(map(inert, row) for row in rows)
-    return "\ufeff" + out.getvalue()  # without the mark, Excel does not read it as UTF-8
+    csv.writer(out, lineterminator="\n").writerows(map(as_text, row) for row in rows)
+    return "\ufeff" + out.getvalue()  # without a BOM, Excel does not read it as UTF-8
 
 
 def as_markdown(rows: Rows) -> str:

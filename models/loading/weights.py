@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -9,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from drafthead.errors import InputError, first_line
+from drafthead.errors import InputError, UnreadableError, first_line
 from drafthead.files import read_json_object
 
 WEIGHTS = "model.safetensors"
@@ -20,19 +21,26 @@ COGVLM_VISION = "model.vision."
 
 def read_file(path: Path) -> dict[str, Tensor]:
     try:
+        path.open("rb").close()  # safetensors reports any failure to open as a missing file
         return load_file(path)
     except FileNotFoundError as error:
         raise InputError(f"{path} is missing.") from error
+    except PermissionError as error:
+        raise UnreadableError(f"Cannot read {path}: {error.strerror}.") from error
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} is damaged or cut short: {first_line(error)}.") from error
 
 
 def write_file(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """Raises OSError on a full disk, like any other writer."""
+    path.touch()
+    mode = path.stat().st_mode  # the umask's; safetensors renames a private file into place
     try:
         save_file({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, path)
     except SafetensorError as error:
         raise OSError(first_line(error)) from error
+    with suppress(PermissionError):  # a file system without modes
+        path.chmod(mode)
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""The head, base model and decoder that a command's config names."""
+"""Loading the head, base model and decoder that a command's config names."""
 
 import logging
 from importlib.resources import files
@@ -32,7 +32,7 @@ def load_decoder(config: Config, evaluator: "Evaluator") -> "Decoder":
         return Decoder(base, None, config["tree"], **flags)
     check_fits(head.base, base.model.spec, config["allow_other_base"])
     decoder = Decoder(base, evaluator.frozen(head), config["tree"], **flags)
-    decoder.head_parameters = sum(p.numel() for p in head.parameters())  # before any were merged
+    decoder.head_parameters = sum(p.numel() for p in head.parameters())  # before freezing fuses any
     return decoder
 
 
@@ -48,7 +48,7 @@ def load_head_and_model(
 def chosen_head(
     config: Config, evaluator: "Evaluator | None" = None
 ) -> tuple["Drafter | None", str]:
-    """The config's head, and its base model's name. Its `head` is set to the one that was taken."""
+    """The config's head, and its base model's name. The config records the head's source."""
     from drafthead.loading import load_head
 
     source = config["head"] = _head_source(config["head"])
@@ -56,7 +56,7 @@ def chosen_head(
     def load() -> "Drafter | None":
         return load_head(source, allow_code=config["allow_code"]) if source else None
 
-    head = evaluator.latest("head", (source, config["allow_code"]), load) if evaluator else load()
+    head = evaluator.cached("head", (source, config["allow_code"]), load) if evaluator else load()
     return head, _model_name(config, head)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from drafthead import Decoder
-from drafthead.decoding import runner as step
+from drafthead.decoding import runner
 from drafthead.decoding.sampling import Sampling
 from drafthead.eval.live.exactness import (
     ExactnessChecker,
@@ -23,12 +23,12 @@ WARM, CUT = Sampling(1.0), Sampling(0.8, top_k=10, top_p=0.9, repetition_penalty
 @pytest.fixture
 def checker(tiny, trained_head):
     decoder = Decoder(tiny, trained_head, {"nodes": 16})
-    return ExactnessChecker(decoder, QuestionSet(decoder, PROMPTS, 0).first_turn, batch=48)
+    return ExactnessChecker(decoder, QuestionSet(decoder, PROMPTS, 0).first_turn, batch_size=48)
 
 
 def accept_near_misses(monkeypatch, slack=1.0):
     """A lenient rule: a node takes its first child's token if that is nearly its best."""
-    choose = step.Runner._choose
+    choose = runner.Runner._choose
 
     def lenient(self, batch, tree, hidden, positions, sampling):
         chosen = choose(self, batch, tree, hidden, positions, sampling)
@@ -39,7 +39,7 @@ def accept_near_misses(monkeypatch, slack=1.0):
         near = logits.gather(2, drafted[..., None])[..., 0] > logits.amax(-1) - slack
         return torch.where(near & children.any(-1), drafted, chosen)
 
-    monkeypatch.setattr(step.Runner, "_choose", lenient)
+    monkeypatch.setattr(runner.Runner, "_choose", lenient)
 
 
 @pytest.mark.parametrize("sampling", [WARM, CUT], ids=["plain", "truncated"])
@@ -60,8 +60,8 @@ def test_a_rule_that_accepts_near_misses_fails_all_three_tests(checker, monkeypa
 
 
 def test_only_the_fit_sees_a_bias_that_plain_decoding_shares(checker, monkeypatch):
-    noise = step._noise
-    monkeypatch.setattr(step, "_noise", lambda *given: noise(*given)._replace(temperature=0.75))
+    noise = runner._noise
+    monkeypatch.setattr(runner, "_noise", lambda *given: noise(*given)._replace(temperature=0.75))
     assert checker.equality(WARM, 16)["passed"]
     assert not checker.fit(WARM, SETTINGS, 0)["passed"]
 
@@ -81,14 +81,12 @@ def test_a_near_tie_is_reported_and_forgiven(checker, monkeypatch):
     assert found["equal"] < found["prompts"]
 
 
-def test_the_exact_chances_are_those_that_transformers_samples_from(tiny):
+def test_the_reference_probabilities_are_those_that_transformers_samples_from(tiny):
     prompt = torch.tensor([[5, 6, 7]], device=DEVICE)
     settings = {"do_sample": True, "output_scores": True, "return_dict_in_generate": True}
     out = reference_model(tiny).generate(prompt, max_new_tokens=5, **settings, **vars(CUT))
-    _, chances = reference_probs(tiny.model, [5, 6, 7], out.sequences[0, 3:].tolist(), CUT)
-    torch.testing.assert_close(
-        chances.float(), torch.cat(out.scores).softmax(-1), atol=1e-4, rtol=0
-    )
+    _, probs = reference_probs(tiny.model, [5, 6, 7], out.sequences[0, 3:].tolist(), CUT)
+    torch.testing.assert_close(probs.float(), torch.cat(out.scores).softmax(-1), atol=1e-4, rtol=0)
 
 
 def test_the_p_value_is_that_of_pearsons_test():

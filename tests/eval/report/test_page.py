@@ -8,7 +8,7 @@ import pytest
 
 from drafthead import Decoder, InputError
 from drafthead.eval.evaluator import Evaluator
-from drafthead.eval.report.runs import Run, leaders, rivals
+from drafthead.eval.report.runs import Run, best_runs, paired_runs
 from drafthead.eval.report.sweep import Point
 from drafthead.eval.results_format import read_results
 from tests.eval.evaluating import asking, task
@@ -96,8 +96,8 @@ def test_a_sweep_of_sizes_has_a_line_for_each_head():
     lines = [bars[0].get_xydata().tolist() for bars in figures.tree_size(runs).axes[0].containers]
     assert lines == [[[4, 4], [16, 16]], [[4, 8], [16, 32]]]
     assert figures.width_by_depth(runs) is None
-    assert leaders(runs, 2) == [runs[0], runs[2]]
-    assert rivals(runs) == [(runs[2], runs[0]), (runs[3], runs[1])]
+    assert best_runs(runs, 2) == [runs[0], runs[2]]
+    assert paired_runs(runs) == [(runs[2], runs[0]), (runs[3], runs[1])]
 
 
 def test_the_heat_map_has_each_width_and_depth_in_its_cell():
