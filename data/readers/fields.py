@@ -31,7 +31,10 @@ def fields_of(value: Any) -> Fields:
 
 
 def first_filled(fields: Fields, keys: Iterable[str]) -> Any:
-    return next((fields[key] for key in keys if not is_blank(fields.get(key))), None)
+    for key in keys:
+        if key in fields and not is_blank(fields[key]):
+            return fields[key]
+    return None
 
 
 def is_blank(value: Any) -> bool:

@@ -50,7 +50,6 @@ KNOWN_KEYS = REQUIRED_KEYS | {*CONTEXTS, *ANSWERS, *SYSTEMS, "category", "histor
 # Nemotron's data, for one, has a `reasoning` column that only names the mode.
 REASONING_MODES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
 USE_COLUMNS = "name the prompt column, and the answer column if any, with columns=[prompt,answer]"
-SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,7 @@ def conversation_of(record: Any, place: str, columns: Sequence[str]) -> Conversa
     tools, kwargs = _tools(fields), switches | _template_kwargs(fields) or None
     category = first_filled(fields, ["category"])
     category = str(category).strip() if isinstance(category, str | int) else None
-    if SURROGATE.search(json.dumps([messages, tools, kwargs], ensure_ascii=False, default=str)):
-        raise InputError(f"the text is not valid Unicode; {USE_ENCODING}")
+    _check_unicode([messages, category, tools, kwargs])
     return Conversation(messages, category, place, tools, kwargs, input_ids, loss_mask)
 
 
@@ -118,6 +116,14 @@ def check_names(names: Iterable[str], columns: Sequence[str]) -> None:
         raise InputError(f"none of {_listed(names)} is known as a prompt column; {USE_COLUMNS}")
 
 
+def _check_unicode(value: Any) -> None:
+    """Refuse a lone surrogate, which is what a bad byte was decoded to."""
+    try:
+        json.dumps(value, ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError:
+        raise InputError(f"the text is not valid Unicode; {USE_ENCODING}") from None
+
+
 def _tokens(fields: Fields) -> tuple[list[int], list[int]] | tuple[None, None]:
     if is_blank(fields.get("input_ids")):
         return None, None
@@ -132,7 +138,7 @@ def _tokens(fields: Fields) -> tuple[list[int], list[int]] | tuple[None, None]:
 
 
 def _tools(fields: Fields) -> list[Tool] | None:
-    for key in TOOLS:
+    for key in filter(fields.get, TOOLS):
         tools = nested_field(fields, key)
         listed = tools if isinstance(tools, list) else [tools]
         # A column of this name may hold no schemas at all, such as "hammer, saw".

@@ -7,7 +7,7 @@ call. Those are merged again, since a chat template expects one message.
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from drafthead.data.readers.fields import Fields, fields_of, first_filled, key_of
+from drafthead.data.readers.fields import Fields, fields_of, first_filled, is_blank, key_of
 from drafthead.errors import InputError
 from drafthead.models.chat.messages import (
     CALL_KEYS,
@@ -21,6 +21,7 @@ from drafthead.models.chat.messages import (
 
 ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text", "parts")
+PAYLOAD_KEYS = frozenset((*CONTENT_KEYS, *REASONING_KEYS, *CALL_KEYS))  # a turn has at least one
 # Kinds of turn that are only a part of an assistant message, and SpecForge's template switch.
 REASONING, CALL, EFFORT = "reasoning", "call", "reasoning_effort"
 KINDS = {
@@ -75,11 +76,13 @@ def _parse_turn(turn: Any) -> tuple[str, Message]:
     kind = KINDS.get(key_of(str(name)))
     if kind is None:
         raise InputError(f"the role {short_repr(name)} is not system, user, assistant or tool")
-    if not any(key in fields for key in (*CONTENT_KEYS, *REASONING_KEYS, *CALL_KEYS)):
+    if PAYLOAD_KEYS.isdisjoint(fields):
         raise InputError(f'the message {short_repr(turn)} has no "content" or "value"')
 
     content = next((fields[key] for key in CONTENT_KEYS if fields.get(key) is not None), "")
-    message = {key: fields[key] for key in MESSAGE_KEYS if key in fields}
+    message = {
+        key: fields[key] for key in fields.keys() & MESSAGE_KEYS if not is_blank(fields[key])
+    }
     message |= {"role": "assistant" if kind in (REASONING, CALL) else kind, "content": content}
     if isinstance(message.get("name"), str):
         message["name"] = message["name"].removeprefix(HARMONY_TOOLS)

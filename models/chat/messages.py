@@ -60,6 +60,8 @@ def _normalize(message: Any, skip_media: bool) -> list[Message]:
     """One message, after a `tool` message for each `tool_result` block in it."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f'the message {short_repr(message)} has no "role"')
+    if len(message) == 2 and isinstance(message.get("content"), str):  # nearly all, so keep it fast
+        return [{"role": message["role"], "content": message["content"]}]
     if not any(key in message for key in ("content", *REASONING_KEYS, *CALL_KEYS)):
         raise InputError(f'the message {short_repr(message)} has no "content"')
 
@@ -167,7 +169,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
 
 
 def _first(fields: Mapping[str, Any], keys: Iterable[str]) -> Any:
-    return next((fields[key] for key in keys if fields.get(key) not in (None, "", [])), None)
+    return next((fields[key] for key in keys if fields.get(key) not in (None, "", [], {})), None)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -81,6 +81,11 @@ def test_reasoning_text_and_parallel_calls_in_separate_turns_are_one_message():
     assert messages_of(turns)[0] == [THOUGHT | {"tool_calls": [CALL, CALL]}]
 
 
+@pytest.mark.parametrize("missing", [None, float("nan"), "", [], {}])
+def test_a_missing_value_is_no_call(missing):
+    assert messages_of([ANSWERED | {"tool_calls": missing}])[0] == [ANSWERED]
+
+
 def test_whole_assistant_messages_are_not_merged():
     assert messages_of([ANSWERED, CALLED, CALLED])[0] == [ANSWERED, CALLED, CALLED]
 
