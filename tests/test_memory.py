@@ -79,7 +79,7 @@ def test_a_program_still_catches_torchs_error_and_may_try_again(tiny, trained_he
         Decoder.from_pretrained(tiny.folder)
 
 
-def test_so_does_one_that_trains_or_evaluates(tiny, folder, failing, monkeypatch):
+def test_train_and_evaluate_raise_torchs_error_with_the_advice(tiny, folder, failing, monkeypatch):
     monkeypatch.chdir(folder)
     failing(STEP)
     with raises_advice("data.batch_size"):
@@ -104,6 +104,6 @@ def test_only_a_lack_of_memory_gets_advice(message, is_memory):
     assert ("train.batch_tokens" in str(raised.value)) == is_memory
 
 
-def test_so_does_a_real_allocation_that_no_machine_has_room_for():
+def test_a_real_allocation_failure_gets_advice():
     with pytest.raises(RuntimeError, match=r"train\.batch_tokens"), naming_memory("training"):
         torch.empty(2**60, dtype=torch.uint8)

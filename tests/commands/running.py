@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 
 
 def without_pdfs(patch):
-    """A figure's PDF takes longer than a tiny run. tests/eval/test_report.py saves them."""
+    """A figure's PDF takes longer than a tiny run. tests/eval/report/test_page.py saves them."""
     save = Figure.savefig
     patch.setattr(Figure, "savefig", lambda self, path: path.suffix == ".pdf" or save(self, path))
 

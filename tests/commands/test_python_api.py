@@ -21,7 +21,7 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_they_do_what_the_commands_do(tiny_folder, tmp_path):
+def test_train_and_evaluate_do_what_the_commands_do(tiny_folder, tmp_path):
     running.train(tmp_path, tiny_folder, "drafter=medusa", "drafter.heads=2", "seed=3")
     settings = {"model": {"name": tiny_folder}, "drafter": "medusa", "device": "cpu", "seed": 3}
     head = drafthead.train(*TRAIN, "drafter.heads=2", output_dir=tmp_path / "é ${x}", **settings)

@@ -57,7 +57,7 @@ def test_no_command_imports_a_heads_class_unasked(outside, arguments):
     assert_one_sentence(command(outside.parent, *arguments, MODEL), CLASS, advice)
 
 
-def test_nor_does_a_decoder_or_a_text_for_the_flag(outside):
+def test_a_decoder_does_not_import_it_even_with_a_text_for_the_flag(outside):
     with pytest.raises(InputError, match="allow_code"):
         Decoder.from_pretrained(FOLDER / "model", head=outside)
     with pytest.raises(InputError, match="allow_code must be true or false"):
@@ -119,7 +119,7 @@ def test_a_pickle_in_the_place_of_tensors_is_refused(read, tmp_path, mark):
 
 @pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
 @pytest.mark.parametrize("name", ["head_v1/medusa", "apple", "speculators"])
-def test_nor_is_one_loaded_as_a_head(name, file, tmp_path, mark):
+def test_a_pickle_is_not_loaded_as_a_head(name, file, tmp_path, mark):
     (copy_of(name, tmp_path) / "model.safetensors").unlink()
     with (tmp_path / "head" / file).open("wb") as opened:
         torch.save(Marking(mark), opened)

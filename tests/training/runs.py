@@ -84,7 +84,7 @@ def last_weights(folder):
     return last_checkpoint(folder).head
 
 
-def figures(folder):
+def logged_metrics(folder):
     records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return [{key: record[key] for key in record.keys() - {"seconds"}} for record in records]
 

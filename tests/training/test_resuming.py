@@ -25,10 +25,10 @@ from tests.training.runs import (
     SAME,
     before_step,
     contents,
-    figures,
     killed_after,
     last_checkpoint,
     last_weights,
+    logged_metrics,
     run,
 )
 
@@ -80,7 +80,9 @@ def test_three_steps_a_kill_and_three_more_equal_six(
     whole, parts = (last_checkpoint(tmp_path / name) for name in ("whole", "parts"))
     torch.testing.assert_close(parts.head, whole.head, **SAME)
     torch.testing.assert_close(parts.optimizer, whole.optimizer, **SAME)
-    for ours, theirs in zip(figures(tmp_path / "parts"), figures(tmp_path / "whole"), strict=True):
+    for ours, theirs in zip(
+        logged_metrics(tmp_path / "parts"), logged_metrics(tmp_path / "whole"), strict=True
+    ):
         assert (ours["step"], ours["tokens"]) == (theirs["step"], theirs["tokens"])
         assert ours["loss"] == pytest.approx(theirs["loss"], abs=SAME["atol"])
     assert {p.name for p in (tmp_path / "parts").iterdir()} == {
@@ -175,7 +177,7 @@ def test_resuming_as_another_run_is_refused_and_changes_no_file(tiny, killed, ch
     assert contents(killed) == before
 
 
-def test_a_run_may_go_on_in_smaller_rows(tiny, killed, unbroken):
+def test_a_run_may_resume_in_smaller_micro_batches(tiny, killed, unbroken):
     run(tiny, killed, resume=True, batch_tokens=32, accumulate=2)
     torch.testing.assert_close(last_weights(killed), unbroken, atol=1e-3, rtol=0)
 
@@ -201,7 +203,9 @@ def test_a_time_limit_counts_the_time_before_the_kill(tiny, killed):
     assert best["step"] <= 5
 
 
-def test_a_worse_check_after_resuming_does_not_replace_the_best_head(tiny, tmp_path, monkeypatch):
+def test_a_worse_validation_after_resuming_does_not_replace_the_best_head(
+    tiny, tmp_path, monkeypatch
+):
     scores = iter([1.9, 1.2, 1.5])
     monkeypatch.setattr(trainer, "validate", lambda *_: {"tokens_per_step": next(scores)})
     with killed_after(3):
@@ -245,7 +249,7 @@ def before_each_change(action):
 
 @pytest.fixture
 def rising(monkeypatch):
-    """Checks of which each is better than the last, so that each replaces the head."""
+    """Each validation is better than the last, so each replaces the head."""
     metrics_of = TrainState.metrics
     monkeypatch.setattr(trainer, "validate", lambda *_: {})
     monkeypatch.setattr(
@@ -258,7 +262,7 @@ def assert_resumes_to(whole, folder, tiny):
     run(tiny, folder, random_head(tiny), resume=True, checks=2)
     torch.testing.assert_close(last_weights(folder), last_weights(whole), **SAME)
     torch.testing.assert_close(*(load_head(f).state_dict() for f in (folder, whole)), **SAME)
-    assert [line["step"] for line in figures(folder)] == [3, 6]
+    assert [line["step"] for line in logged_metrics(folder)] == [3, 6]
     assert set(EARLIER.values()) < set(contents(folder).values())
     assert not list(folder.rglob(".*"))
 
@@ -286,7 +290,7 @@ def test_a_kill_between_any_two_changes_on_disk_ends_the_same_and_loses_nothing(
 
 
 @pytest.mark.usefixtures("rising")
-def test_so_does_a_disk_that_fills_at_any_file(tiny, tmp_path):
+def test_a_disk_that_fills_at_any_file_ends_the_same_and_loses_nothing(tiny, tmp_path):
     start_beside_earlier_files(tiny, whole := tmp_path / "whole")
     for room in range(10):  # six checkpoints, and two heads of two files
         flushes = [None] * room + [OSError(errno.ENOSPC, "No space left on device")]
@@ -303,3 +307,15 @@ def test_a_damaged_head_is_not_kept_as_the_best(tiny, tmp_path):
     cut_short(tmp_path / "head/model.safetensors")
     run(tiny, tmp_path, resume=True)
     torch.testing.assert_close(load_head(tmp_path).state_dict(), last_weights(tmp_path), **SAME)
+
+
+@pytest.mark.usefixtures("rising")
+@pytest.mark.parametrize("name", ["notes.md", "tuned_trees.json", "plots/loss.png"])
+def test_a_better_head_sets_aside_the_one_that_has_other_files(tiny, tmp_path, name):
+    run(tiny, tmp_path, max_steps=2)
+    (tmp_path / "head" / name).parent.mkdir(exist_ok=True)
+    (tmp_path / "head" / name).write_text("mine")
+    before = contents(tmp_path / "head")
+    assert run(tiny, tmp_path, resume=True, checks=3)["step"] == 6
+    assert sorted(contents(tmp_path / "head.1").values()) == sorted(before.values())
+    assert not (tmp_path / "head.2").exists()  # the head of step 4 was the run's alone

@@ -10,7 +10,19 @@ from drafthead.eval import evaluator
 from drafthead.eval.live import diagnostics
 from drafthead.eval.report.sweep import Point
 from tests.commands.running import EVAL, TRAIN, assert_one_sentence, command, succeed
-from tests.commands.test_loggers import as_dict, of_kind, offline, records  # noqa: F401
+from tests.eval.test_loggers import as_dict, of_kind, offline, records  # noqa: F401
+from tests.helpers import ROOT, run_python
+
+
+def test_a_sweep_through_submitit_ends_in_one_table(folder):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    points = ["-m", "hydra/launcher=submitit_local", "tree.nodes=0,8", "head=head", "device=cpu"]
+    done = run_python(ROOT / "eval.py", *points, *EVAL, cwd=folder)
+    assert "1 of the sweep's 2 points failed" in done.stderr
+    (table,) = folder.glob("outputs/eval-*/table.md")
+    results = json.loads((table.parent / "1/results.json").read_bytes())
+    assert f"| 1 | 8 | {results['tokens_per_step']:.3f} |" in table.read_text()
+    assert "must be a whole number" in table.read_text()
 
 
 def sweep_table(folder):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from drafthead import load_head
-from drafthead.export import writing
+from drafthead.export import apple, writing
 from tests.commands.running import command, succeed
 from tests.export.exporting import config_of, export, refusal
 from tests.helpers import (
@@ -120,3 +120,17 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, change, words):
 def test_a_missing_extra_names_its_install_command(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     assert "pip install 'drafthead[gguf]'" in refusal(tmp_path, "gguf", model=tiny_folder)
+
+
+def test_an_export_that_finishes_second_does_not_replace_the_first(tmp_path, monkeypatch):
+    save_apple_head(tmp_path / "head")
+    write = apple.write_head
+
+    def overtaken(head, folder, dtype):
+        write(head, folder, dtype)
+        write(head, tmp_path / "out", torch.float16)
+
+    monkeypatch.setattr(apple, "write_head", overtaken)
+    outcome = command(tmp_path, "export", "apple", "head=head", "output_dir=out")
+    assert "holds an earlier export" in outcome.err
+    assert config_of(tmp_path / "out")["dtype"] == "float16"

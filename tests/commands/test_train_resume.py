@@ -4,11 +4,17 @@ import time
 import pytest
 import torch
 
-from drafthead import load_head
 from tests.commands.forking import finish, start, wait_for
-from tests.commands.running import TRAIN, assert_one_sentence, command, evaluate, losses, train
-from tests.helpers import save_apple_head, save_tiny_model
-from tests.training.runs import contents, figures, last_checkpoint
+from tests.commands.running import (
+    CHATS,
+    TRAIN,
+    assert_one_sentence,
+    command,
+    evaluate,
+    train,
+)
+from tests.helpers import write_jsonl
+from tests.training.runs import contents, last_checkpoint, logged_metrics
 
 LONG = [*TRAIN, "train.max_steps=24", "train.checks=4", "train.checkpoint_seconds=0"]
 
@@ -31,7 +37,7 @@ def assert_resumes_to(unbroken, folder, arguments):
     assert (folder / "run" / name).read_bytes() == (unbroken / name).read_bytes()
     ours, theirs = last_checkpoint(folder / "run"), last_checkpoint(unbroken)
     torch.testing.assert_close(ours.head, theirs.head, atol=0, rtol=0)
-    assert figures(folder / "run") == figures(unbroken)
+    assert logged_metrics(folder / "run") == logged_metrics(unbroken)
 
 
 def test_a_run_killed_at_random_moments_ends_the_same_and_loses_nothing(
@@ -85,40 +91,14 @@ def test_a_bad_setting_gets_one_sentence(tiny_folder, tmp_path, settings, cause)
     assert_one_sentence(command(tmp_path, "train", f"model.name={tiny_folder}", *settings), cause)
 
 
-@pytest.fixture(scope="module")
-def first(tiny_folder, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("first")
-    attention = ["drafter=redrafter_attn", "drafter.draft_vocab_size=30"]
-    train(folder, tiny_folder, *attention, "train.max_steps=20")
-    return folder
-
-
-def test_fine_tuning_starts_from_the_heads_weights_and_vocabulary(tiny_folder, first, tmp_path):
-    before = contents(first / "run")
-    gently = ["optimizer.lr=1e-6", "data.seed=1", "seed=1", "model=of_head"]
-    train(tmp_path, "null", f"init_head={first / 'run'}", *gently)
-    old, new = (load_head(folder / "run").state_dict() for folder in (first, tmp_path))
-    torch.testing.assert_close(new, old, atol=1e-5, rtol=0)
-    assert not torch.equal(new["read.weight"], old["read.weight"])
-    assert contents(first / "run") == before
-
-
-def test_a_head_moves_to_another_base_model_only_on_request(first, tmp_path):
-    other, head = save_tiny_model(tmp_path / "other", seed=1), f"init_head={first / 'run'}"
-    outcome = command(tmp_path, "train", f"model.name={other}", head)
-    assert_one_sentence(outcome, "allow_other_base", "model=of_head")
-    train(tmp_path, other, head, "allow_other_base=true")
-    results, _ = evaluate(tmp_path)
-    assert results["model"] == str(other.resolve())
-
-
-@pytest.mark.parametrize("setting", ["drafter=medusa", "drafter.draft_vocab_size=9"])
-def test_a_drafter_other_than_the_heads_is_refused(first, tmp_path, setting):
-    assert_one_sentence(command(tmp_path, "train", f"init_head={first / 'run'}", setting), setting)
-
-
-def test_an_apple_head_is_fine_tuned_into_one_of_ours(tiny_folder, tmp_path):
-    save_apple_head(tmp_path / "apple [1]")
-    train(tmp_path, tiny_folder, "init_head=apple [1]", "train.max_steps=20")
-    assert losses(tmp_path)[-1] < losses(tmp_path)[0]
-    assert load_head(tmp_path / "run").base.name == str(tiny_folder.resolve())
+def test_a_quantized_run_says_so_and_resumes_only_as_such(tiny_folder, tmp_path):
+    write_jsonl(tmp_path / "chats.jsonl", CHATS)
+    data = ["data.path=chats.jsonl", "data.regenerate=false"]
+    train(tmp_path, tiny_folder, *data, "model.quant=int8")
+    again = [f"model.name={tiny_folder}", *TRAIN, *data, "output_dir=run", "resume=true"]
+    refused = command(tmp_path, "train", *again)
+    assert refused.status == 1
+    assert "model.quant" in refused.err
+    results, outcome = evaluate(tmp_path, "model.quant=int8", "report=false")
+    assert results["quant"] == "int8"
+    assert "with int8 weights" in outcome.out

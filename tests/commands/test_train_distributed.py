@@ -7,7 +7,7 @@ import torch
 from tests.commands.forking import finish, loopback, start_two, wait_for
 from tests.commands.running import TRAIN, assert_one_sentence, command, succeed
 from tests.helpers import DEVICE, ROOT, run_python
-from tests.training.runs import CLOSE, figures, last_checkpoint, last_weights
+from tests.training.runs import CLOSE, last_checkpoint, last_weights, logged_metrics
 
 SETTINGS = [*TRAIN, "drafter=eagle3", "loss=ce", "drafter.draft_vocab_size=30", "data.sampled=0.2"]
 
@@ -38,7 +38,7 @@ def test_two_launched_processes_write_and_train_as_one_with_twice_the_batch(
     (cached,) = two.glob("outputs/cache/*")
     assert cached.read_bytes() == (one / "outputs/cache" / cached.name).read_bytes()
     torch.testing.assert_close(last_weights(run), last_weights(one / "run"), **CLOSE)
-    for ours, theirs in zip(figures(run), figures(one / "run"), strict=True):
+    for ours, theirs in zip(logged_metrics(run), logged_metrics(one / "run"), strict=True):
         assert ours["tokens"] == theirs["tokens"]
         assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-3)
 

@@ -1,0 +1,75 @@
+import json
+
+import pytest
+
+from tests.commands.forking import finish, start_two
+from tests.commands.running import EVAL, assert_one_sentence, command, evaluate
+from tests.helpers import save_apple_head, save_tiny_model, write_jsonl
+
+
+def test_no_head_scores_exactly_one_token_per_step(tiny_folder, tmp_path):
+    results, _ = evaluate(tmp_path, "head=none", f"model.name={tiny_folder}")
+    assert (results["tokens_per_step"], results["tree"]) == (1, None)
+
+
+def test_eval_takes_a_tree_and_sampling_settings(tmp_path, head):
+    sampling = ["temperature=0.8", "top_k=9", "top_p=0.9"]
+    results, _ = evaluate(tmp_path, f"head={head}", "tree=beam", "tree.width=3", *sampling)
+    greedy, _ = evaluate(tmp_path, f"head={head}", "tree.nodes=5")
+    assert (results["tree"]["kind"], results["tree"]["width"]) == ("beam", 3)
+    assert greedy["tree"]["nodes"] == 5
+    assert results["equal_to_plain"] == 2
+    assert results["answers"][0]["token_ids"] != greedy["answers"][0]["token_ids"]
+
+
+def test_an_apple_head_needs_its_model_named(tiny_folder, tmp_path):
+    save_apple_head(tmp_path / "apple")
+    assert_one_sentence(command(tmp_path, "eval", "head=apple"), "model.name=")
+    results, _ = evaluate(tmp_path, "head=apple", f"model.name={tiny_folder}")
+    assert results["equal_to_plain"] == 2
+    assert results["head_parameters"] > 0
+
+
+def test_a_head_made_for_another_model_gets_one_sentence(tmp_path, head):
+    other = save_tiny_model(tmp_path / "other", seed=1)
+    outcome = command(tmp_path, "eval", f"head={head}", f"model.name={other}")
+    assert_one_sentence(outcome, "The head was made for", str(other))
+    results, _ = evaluate(tmp_path, f"head={head}", f"model.name={other}", "allow_other_base=true")
+    assert results["equal_to_plain"] == 2
+
+
+def test_a_prompt_longer_than_the_context_gets_one_sentence(tmp_path, head):
+    write_jsonl(tmp_path / "long.jsonl", [{"turns": ["short"]}, {"turns": ["long " * 100]}])
+    outcome = command(tmp_path, "eval", f"head={head}", "bench.path=long.jsonl")
+    assert_one_sentence(outcome, "long.jsonl, line 2", "context of 384")
+
+
+def test_lookup_runs_without_a_head(tiny_folder, tmp_path):
+    results, outcome = evaluate(tmp_path, "head=none", f"model.name={tiny_folder}", "lookup=true")
+    assert results["tokens_per_step"] > 1
+    assert results["equal_to_plain"] == 2
+    assert f"tree of {results['tree']['nodes']} nodes, with lookup" in outcome.out
+
+
+def test_a_replayed_run_has_a_report_and_says_that_nothing_was_timed(folder):
+    results, outcome = evaluate(folder, "head=head", "mode=replay", "temperature=1", "report=true")
+    assert "nothing was timed" in outcome.out
+    assert f"rejection sampling: {results['rejection_sampling_acceptance']:.2f}" in outcome.out
+    assert (results["mode"], results["seed"], results["speedup"]) == ("replay", 0, None)
+    assert {"drafthead", "python", "torch", "transformers"} <= results["versions"].keys()
+    assert f"{results['tokens_per_step']:.2f}" in (folder / "run/report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(("mode", "limit"), [("live", 3), ("replay", 1)])
+def test_two_processes_give_the_answers_and_steps_of_one(folder, mode, limit):
+    write_jsonl(folder / "q.jsonl", [{"turns": [text, "more"]} for text in ("a", "b", "c")])
+    settings = ["head=head", "bench.path=q.jsonl", f"bench.limit={limit}", "bench.turns=2"]
+    settings += ["temperature=0.8", f"mode={mode}"]
+    both = start_two(folder, "eval", *EVAL, *settings)
+    assert [finish(process) for process in both] == [0, 0], (folder / "log1.txt").read_text()
+    (path,) = folder.glob("outputs/*/results.json")
+    two, (one, _) = json.loads(path.read_bytes()), evaluate(folder, *settings)
+    assert (two["processes"], two["prompts"]) == (2, 2 * limit)
+    for key in ("place", "turn", "seed", "token_ids", "runs"):
+        assert [a[key] for a in two["answers"]] == [a[key] for a in one["answers"]]
+    assert "tokens" not in (folder / "log1.txt").read_text()

@@ -1,0 +1,18 @@
+import json
+
+from tests.commands.running import command, succeed
+from tests.eval.live.test_exactness import accept_near_misses
+
+VERIFY = ["bench.limit=2", "max_new_tokens=16", "verify.samples=2", "output_dir=run"]
+VERIFY += ["verify.sample_tokens=8"]
+
+
+def test_verify_passes_the_real_rule_and_fails_a_biased_one(folder, monkeypatch):
+    assert succeed(folder, "verify", "head=head", *VERIFY).out.count("pass  ") == 3
+    accept_near_misses(monkeypatch)
+    outcome = command(folder, "verify", "head=head", *VERIFY)
+    assert outcome.status == 1
+    assert "not the base model's (greedy" in outcome.err
+    assert "logit margin" in outcome.out
+    files = [folder / "run" / name for name in ("verify.1.json", "verify.json")]
+    assert [json.loads(path.read_bytes())["passed"] for path in files] == [True, False]
