@@ -17,7 +17,13 @@ temperature: 0.0
 top_k: null
 top_p: null
 repetition_penalty: null # that of the model's generation config
+min_p: null
 seed: null # a fresh one
+stop: null # a string or a list; the text ends before the first
+stop_token_ids: null # besides the model's own
+ignore_eos: false
+logprobs: false # after the text, a line for each token: its log-probability, its id and its text
+tools: null # a JSON file of tool schemas, for the chat template
 
 hydra:
   help:

@@ -1,16 +1,18 @@
-"""Prompts in, results out: checking what the caller asks for and handing it to the engine."""
+"""Prompts in, results out: checking what the caller asks for and handing it to the scheduler."""
 
 import secrets
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, overload
 
 import torch
 
-from drafthead.decoding.result import Detokenizer, Result, make_result
-from drafthead.decoding.runner import Request, Runner
+from drafthead.decoding.batch import Request
+from drafthead.decoding.result import Result, make_result
+from drafthead.decoding.runner import Runner
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.scheduler import Answer, Scheduler
 from drafthead.decoding.tree_check import try_builder
@@ -20,7 +22,9 @@ from drafthead.errors import InputError, require_count, require_flag
 from drafthead.kernels import ops
 from drafthead.memory import naming_memory
 from drafthead.models.base import check_fits, check_no_overflow
-from drafthead.models.chat.tokenizer import Messages
+from drafthead.models.chat.detokenizer import Detokenizer
+from drafthead.models.chat.messages import normalize_messages
+from drafthead.models.chat.tokenizer import Chat, Messages
 from drafthead.models.loading.pretrained import Pretrained
 
 Prompt = str | Messages | Sequence[int]
@@ -55,11 +59,11 @@ class TreeDecoder:
             head = head.for_decoding(model)
         self._head, self.lookup, self.invariant = head, lookup, invariant
         first = make_tree(tree, model.device, head, lookup, quant=model.quant, invariant=invariant)
-        self.scheduler = self._engine(first)
+        self.scheduler = Scheduler(self._runner(first))
         self._automatic = is_automatic(tree)
-        self._turn = threading.Lock()  # the engine has one batch, so threads take turns
+        self._lock = threading.Lock()  # one thread at a time uses the scheduler
         if not self.tree.is_built_in:
-            with self._own_turn():
+            with self._exclusive():
                 try_builder(self.scheduler.runner)
 
     @property
@@ -72,23 +76,28 @@ class TreeDecoder:
         """The frozen copy, unless the tree has no room for a draft."""
         return self.scheduler.runner.head
 
-    def _engine(self, tree: TreeBuilder) -> Scheduler:
+    def _runner(self, tree: TreeBuilder) -> Runner:
         head, base = self._head if tree.nodes > 1 else None, self.base
-        return Scheduler(Runner(base.model, head, tree, base.chat.stop_ids, self.invariant))
+        return Runner(base.model, head, tree, base.chat.stop_ids, self.invariant)
+
+    def reset_prefix_cache(self) -> None:
+        """Make the next call prefill its whole prompts, as a timed one must."""
+        with self._lock:
+            self.scheduler.prefix_cache.reset()
 
     def size_tree(self, prompts: Sequence[Sequence[int]], batch_size: int) -> None:
         """Give an automatic tree the size that it would have in decoding these. Not public."""
-        with self._own_turn():
-            self._suit([Request(ids, 1) for ids in prompts], batch_size)
+        with self._exclusive():
+            self._resize_tree([Request(ids, 1) for ids in prompts], batch_size)
 
-    def _suit(self, requests: Sequence[Request], batch_size: int) -> None:
+    def _resize_tree(self, requests: Sequence[Request], batch_size: int) -> None:
         """Give an automatic tree the size for this call."""
         if self._automatic and requests and (self._head or self.lookup):
             length = sum(len(r.prompt) for r in requests) // len(requests)
             batch, device = min(batch_size, len(requests)), self.base.model.device
             settings = self.lookup, batch, length, self.base.model.quant, self.invariant
             if (tree := make_tree(None, device, self._head, *settings)) != self.tree:
-                self.scheduler = self._engine(tree)
+                self.scheduler.runner = self._runner(tree)
 
     @overload
     def generate(self, prompts: str, **settings: Any) -> Result: ...  # type: ignore[overload-overlap]
@@ -103,6 +112,13 @@ class TreeDecoder:
         top_k: int | None = None,
         top_p: float | None = None,
         repetition_penalty: float | None = None,
+        min_p: float | None = None,
+        stop: str | Sequence[str] | None = None,
+        stop_token_ids: Sequence[int] | None = None,
+        ignore_eos: bool = False,
+        logprobs: bool = False,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         seed: int | Sequence[int] | None = None,
         batch_size: int = 16,
         trace: bool = False,
@@ -112,26 +128,31 @@ class TreeDecoder:
         A lone string gives a lone result. `seed` has one entry for each prompt, or is an integer
         s, meaning s + i for prompt i, or None for fresh seeds. The repetition penalty defaults to
         that of the model's generation config. `trace` keeps each step's tree, which takes longer.
+        `tools` and `chat_template_kwargs` go to the chat template. docs/api.md has the rest.
         """
         require_count("batch_size", batch_size)
         require_flag("trace", trace)
-        sampling = self._sampling(temperature, top_k, top_p, repetition_penalty)
+        sampling = self._sampling(
+            temperature, top_k, top_p, repetition_penalty, min_p, stop, stop_token_ids, ignore_eos
+        )
+        chat = self.base.chat.with_options(tools, chat_template_kwargs)
         if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
             raise InputError("generate takes a list of prompts, or a string as a lone prompt.")
         listed = [prompts] if isinstance(prompts, str) else prompts
-        encoded = [self.encode(prompt, f"Prompt {i + 1}") for i, prompt in enumerate(listed)]
-        requests = self._requests(encoded, max_new_tokens, seed)
-        with self._own_turn():
-            self._suit(requests, batch_size)
+        encoded = [self._encode(chat, prompt, f"Prompt {i + 1}") for i, prompt in enumerate(listed)]
+        requests = self._requests(encoded, max_new_tokens, seed, sampling, logprobs)
+        texts = [Detokenizer(chat.decode, sampling.stop) for _ in requests]
+        on_tokens = (lambda index, tokens: texts[index].push(tokens)) if sampling.stop else None
+        answers = dict.fromkeys(range(len(requests)), Answer([], []))
+        with self._exclusive():
+            self._resize_tree(requests, batch_size)
             wanted = requests if max_new_tokens else []
-            answers = dict(self.scheduler.run(wanted, sampling, batch_size, trace=trace))
-            for i, answer in answers.items():
-                check_no_overflow(self.base.model, requests[i].prompt, answer.token_ids)
-        chat, empty = self.base.chat, Answer([], [])
-        results = [
-            make_result(chat, answers.get(i, empty), request.seed, max_new_tokens, trace)
-            for i, request in enumerate(requests)
-        ]
+            for finished in self.scheduler.run(wanted, batch_size, on_tokens, trace):
+                answers |= finished
+            results = [
+                self._result(request, answers[index], max_new_tokens, trace)
+                for index, request in enumerate(requests)
+            ]
         return results[0] if isinstance(prompts, str) else results
 
     def stream(
@@ -143,41 +164,66 @@ class TreeDecoder:
         top_k: int | None = None,
         top_p: float | None = None,
         repetition_penalty: float | None = None,
+        min_p: float | None = None,
+        stop: str | Sequence[str] | None = None,
+        stop_token_ids: Sequence[int] | None = None,
+        ignore_eos: bool = False,
+        logprobs: bool = False,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         seed: int | None = None,
     ) -> Generator[str, None, Result]:
         """Yield the text that `generate` gives for one prompt, as each step accepts it.
 
         The generator returns the result. It may be paused or dropped while other calls are made.
         """
-        sampling = self._sampling(temperature, top_k, top_p, repetition_penalty)
-        (request,) = self._requests([self.encode(prompt)], max_new_tokens, seed)
-        return self._stream(request, sampling, max_new_tokens)  # so that errors come at the call
+        sampling = self._sampling(
+            temperature, top_k, top_p, repetition_penalty, min_p, stop, stop_token_ids, ignore_eos
+        )
+        chat = self.base.chat.with_options(tools, chat_template_kwargs)
+        ids = self._encode(chat, prompt, "The prompt")
+        (request,) = self._requests([ids], max_new_tokens, seed, sampling, logprobs)
+        return self._stream(request, max_new_tokens)  # so that errors come at the call
 
-    def _stream(
-        self, request: Request, sampling: Sampling, max_new_tokens: int
-    ) -> Generator[str, None, Result]:
-        with self._own_turn():
-            self._suit([request], 1)
-            passes = self.scheduler.stream(request, sampling)
-        detokenizer, ids, runs, done = Detokenizer(self.base.chat), [], [], not max_new_tokens
-        with closing(passes):
-            while not done:
-                with self._own_turn():  # never held while the caller has control
-                    new, done = next(passes)
-                    ids += new
-                    if done:
-                        check_no_overflow(self.base.model, request.prompt, ids)
-                runs.append(len(new))
-                if piece := detokenizer.piece(ids, last=done):
+    def _stream(self, request: Request, max_new_tokens: int) -> Generator[str, None, Result]:
+        chat, sampling = self.base.chat, request.sampling
+        text, stop_ids = Detokenizer(chat.decode, sampling.stop), sampling.stop_ids(chat.stop_ids)
+        steps = self.scheduler.run(
+            [request] if max_new_tokens else [],
+            batch_size=1,
+            on_tokens=lambda _, tokens: text.push([t for t in tokens if t not in stop_ids]),
+        )
+        answers, shown = {0: Answer([], [])}, 0
+        with closing(steps):
+            with self._exclusive():  # never held while the caller has control
+                self._resize_tree([request], 1)
+                finished = next(steps, None)
+            while finished is not None:
+                answers |= finished
+                if not text.stopped and (piece := text.take()):
+                    shown += len(piece)
                     yield piece
-        return make_result(self.base.chat, Answer(ids, runs[1:]), request.seed, max_new_tokens)
+                with self._exclusive():
+                    finished = next(steps, None)
+        with self._exclusive():
+            result = self._result(request, answers[0], max_new_tokens)
+        if rest := result.text[shown:]:
+            yield rest
+        return result
+
+    def _result(
+        self, request: Request, answer: Answer, max_new_tokens: int, traced: bool = False
+    ) -> Result:
+        result = make_result(self.base.chat, request, answer, max_new_tokens, traced)
+        check_no_overflow(self.base.model, request.prompt, result.token_ids)
+        return result
 
     @contextmanager
-    def _own_turn(self) -> Iterator[None]:
+    def _exclusive(self) -> Iterator[None]:
         """The caller's modes must not reach the batch, which later calls use too."""
         device = self.base.model.device.type
         with (
-            self._turn,
+            self._lock,
             torch.inference_mode(False),
             torch.autocast(device, enabled=False),
             naming_memory("decoding"),
@@ -185,51 +231,73 @@ class TreeDecoder:
             yield
 
     def _sampling(
-        self, temperature: float, top_k: int | None, top_p: float | None, penalty: float | None
+        self,
+        temperature: float,
+        top_k: int | None,
+        top_p: float | None,
+        penalty: float | None,
+        *rest: Any,
     ) -> Sampling:
         penalty = self.base.repetition_penalty if penalty is None else penalty
-        return Sampling(temperature, top_k, top_p, penalty)
+        sampling = Sampling(temperature, top_k, top_p, penalty, *rest)
+        for token in sampling.stop_token_ids:
+            require_count("Each of stop_token_ids", token, 0, self.base.model.spec.vocab_size - 1)
+        if not sampling.stop:
+            return sampling
+        # The text leaves special tokens out, so a stop string that names one stops at that token.
+        added = self.base.chat.tokenizer.added_tokens_decoder.items()
+        named = [i for i, token in added if token.special and token.content in sampling.stop]
+        return replace(sampling, stop_token_ids=(*sampling.stop_token_ids, *named))
 
-    def _requests(self, prompts: list[list[int]], max_new_tokens: int, seed: Any) -> list[Request]:
+    def _requests(
+        self,
+        prompts: list[list[int]],
+        max_new_tokens: int,
+        seed: Any,
+        sampling: Sampling,
+        logprobs: bool,
+    ) -> list[Request]:
         require_count("max_new_tokens", max_new_tokens, least=0)
+        require_flag("logprobs", logprobs)
         context = self.base.model.context_length
         return [
-            Request(ids, min(max_new_tokens, context - len(ids)), own_seed)
+            Request(ids, min(max_new_tokens, context - len(ids)), own_seed, sampling, logprobs)
             for ids, own_seed in zip(prompts, _seeds(seed, len(prompts)), strict=True)
         ]
 
     def encode(self, prompt: Any, name: str = "The prompt") -> list[int]:
         """A prompt's token ids, checked against the model's vocabulary and context."""
+        return self._encode(self.base.chat, prompt, name)
+
+    def _encode(self, chat: Chat, prompt: Any, name: str) -> list[int]:
+        model, at_least = self.base.model, ""
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         elif hasattr(prompt, "tolist"):  # a tensor or an array
             prompt = prompt.tolist()
         if isinstance(prompt, Sequence) and all(isinstance(item, Integral) for item in prompt):
             ids = [int(item) for item in prompt]
-        elif isinstance(prompt, Sequence) and all(map(_is_message, prompt)):
-            ids = self.base.chat.encode_prompts([prompt])[0]
+        elif isinstance(prompt, Sequence) and all(isinstance(item, Mapping) for item in prompt):
+            try:
+                messages = normalize_messages(prompt)
+            except InputError as error:
+                raise InputError(f"{name} is not a chat: {str(error).rstrip('.')}.") from error
+            (ids,), at_least = chat.encode_prompts([messages], model.context_length), "at least "
         else:
             raise InputError(
                 f"{name} must be a string, a list of token ids, or a list of messages that each "
                 "have a role and text content; a lone list goes inside a list of prompts."
             )
-        model = self.base.model
         if not ids:
             raise InputError(f"{name} is empty.")
         if len(ids) >= model.context_length:
             raise InputError(
-                f"{name} has {len(ids)} tokens, which leaves no room for an answer in the "
-                f"model's context of {model.context_length}."
+                f"{name} has {at_least}{len(ids)} tokens, which leaves no room for an answer in "
+                f"the model's context of {model.context_length}."
             )
         if min(ids) < 0 or max(ids) >= model.spec.vocab_size + model.image_count:
             raise InputError(f"{name} has a token id outside 0 to {model.spec.vocab_size - 1}.")
         return ids
-
-
-def _is_message(item: object) -> bool:
-    return isinstance(item, Mapping) and all(
-        isinstance(item.get(k), str) for k in ("role", "content")
-    )
 
 
 def _seeds(seed: Any, count: int) -> list[int]:

@@ -1,72 +1,129 @@
-"""Bringing prompts into a batch. On a GPU a short one is a captured graph, as a step is."""
+"""Prefilling prompts into a batch, in chunks and from any offset.
 
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+On a GPU, a prompt that has few tokens left to prefill is padded to a bucket, which has a graph.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from drafthead.decoding.runner import Batch, Request, Runner
-from drafthead.decoding.sampling import Sampling
-from drafthead.kernels.cuda_graphs import Graphs, Work
+from drafthead.decoding.batch import Batch, Request, sampling_mode
+from drafthead.decoding.graph_pool import StaticBatch
+from drafthead.decoding.prefix_cache import Prefix
+from drafthead.decoding.runner import Runner
+from drafthead.decoding.sampling import SamplingMode
+from drafthead.models.cache import KVCache
 
-PASS_TOKENS = 1 << 16  # padded tokens in one pass
-CAPTURED_LENGTHS = (64, 128, 192, 256, 384, 512, 768, 1024)
-MOST_ALONE = 32  # for more prompts, one uncaptured pass over them all takes less than a graph each
+BUCKETS = (64, 128, 192, 256, 384, 512, 768, 1024)
+STAGING_SLOTS = 2048  # of the batch of one whose graphs prefill for a larger batch
+MAX_CAPTURED_PROMPTS = 32  # for more, one eager pass over them all is faster than a graph for each
+MAX_GROUP_TOKENS = 1 << 16  # padded tokens of the prompts that are prefilled together
+
+
+def uses_graphs(runner: Runner, prompts: int) -> bool:
+    """Whether so many prompts that arrive together are prefilled one by one, by graphs."""
+    can_capture = runner.model.device.type == "cuda" and runner.model.can_capture_prefill
+    return can_capture and (runner.invariant or prompts <= MAX_CAPTURED_PROMPTS)
+
+
+def prefilled(runner: Runner, request: Request) -> Batch:
+    """A new batch of one with this prompt in it, for a caller that takes the steps itself."""
+    slots = runner.slots_for(1, len(request.prompt) + request.max_new_tokens)
+    batch = runner.new_batch(1, slots, runner.stop_ids_for([request]))
+    Prefiller(runner, sampling_mode([request]), [request], {}, None).admit(batch, {0: 0})
+    return batch
 
 
 class Prefiller:
-    def __init__(self, runner: Runner, sampling: Sampling) -> None:
-        self.runner, self.sampling, self.device = runner, sampling, runner.model.device
-        captures = self.device.type == "cuda" and runner.model.can_capture_prefill
-        self._graphs = Graphs(self.device) if captures else None
-        self._captured: dict[int, tuple[Batch, Work]] = {}
+    """For one run's requests. `single` is a batch of one: the run's own, or one for staging."""
 
-    def _padded(self, request: Request) -> int | None:
-        """The length of the graph that would read this prompt."""
-        context = self.runner.model.context_length
-        fitting = (min(n, context) for n in CAPTURED_LENGTHS if n >= len(request.prompt))
-        return next(fitting, None) if self._graphs else None
+    def __init__(
+        self,
+        runner: Runner,
+        mode: SamplingMode,
+        requests: Sequence[Request],
+        prefixes: dict[int, Prefix],
+        single: StaticBatch | None,
+    ) -> None:
+        self.runner, self.mode, self.requests, self.single = runner, mode, requests, single
+        self._prefixes = prefixes  # each is freed once it is loaded
+        self.offsets = [prefixes[i].length if i in prefixes else 0 for i in range(len(requests))]
+        self.buckets = [self._bucket(index) for index in range(len(requests))]
 
-    def _alone(self, count: int, captured: bool) -> bool:
-        """Read alone, a prompt fits a graph, and its cache does not depend on the others."""
-        return self.runner.invariant or (captured and count <= MOST_ALONE)
+    def _bucket(self, index: int) -> int | None:
+        """The size of the graph that prefills this request, if one does."""
+        if self.single is None or not uses_graphs(self.runner, 1):
+            return None
+        length, room = len(self.requests[index].prompt), self._room(self.single.batch)
+        fitting = (min(size, room) for size in BUCKETS if size >= length - self.offsets[index])
+        return next(fitting, None) if length <= room else None
 
-    def uncaptured(self, requests: Iterable[Request], rows: int) -> dict[int, tuple[Batch, Work]]:
-        """The passes, by length, that a batch of `rows` will want for these and has no graph of."""
-        samples = {self._padded(r): r for r in requests} if self._alone(rows, captured=True) else {}
-        passes: dict[int, tuple[Batch, Work]] = {}
-        for length, request in samples.items():
-            if length and length not in self._captured:
-                small = self.runner.new_batch(1, length + 1)
-                self.runner.fill(small, [request])
-                passes[length] = small, partial(self.runner.read, small, self.sampling)
-        return passes
+    def _room(self, batch: Batch) -> int:
+        return min(batch.cache_slots - 1, self.runner.model.context_length)
 
-    def capture(self, passes: Mapping[int, tuple[Batch, Work]]) -> None:
-        for length, (small, work) in passes.items():
-            assert self._graphs is not None
-            self._captured[length] = small, self._graphs.capture(work)
-
-    def admit(self, batch: Batch, requests: Mapping[int, Request]) -> None:
-        """Read the prompts, each into its row, and choose the first token of each answer."""
-        for rows in self._groups(requests):
-            group = [requests[row] for row in rows]
-            if len(rows) == 1 and (captured := self._captured.get(self._padded(group[0]) or 0)):
-                small, read = captured
-                self.runner.fill(small, group)
-                read()
+    def admit(self, batch: Batch, admitted: Mapping[int, int]) -> None:
+        """Prefill the requests with these indices, each into its batch slot."""
+        single = self.single
+        for slots in self._groups(admitted):
+            indices = [admitted[slot] for slot in slots]
+            if single and (single.batch is batch or self.buckets[indices[0]]):
+                staged = single.batch
+                self._prefill_single(single, indices[0])
             else:
-                small = self.runner.prefill(group, self.sampling)
-            batch.load(torch.tensor(rows).to(self.device, non_blocking=True), small)
+                staged = self._new_batch(indices, batch.stop_ids.shape[1])
+                self._prefill_eagerly(staged, indices)
+            if staged is not batch:
+                batch.load(torch.tensor(slots).to(batch.seeds.device, non_blocking=True), staged)
 
-    def _groups(self, requests: Mapping[int, Request]) -> Iterator[list[int]]:
-        """Prompts of like length go together, so that little of a pass is padding."""
-        rows = sorted(requests, key=lambda row: -len(requests[row].prompt))
-        alone = self._alone(len(rows), bool(self._captured))
-        while rows:
-            longest = len(requests[rows[0]].prompt)
-            group = rows[: 1 if alone else max(PASS_TOKENS // longest, 1)]
-            if self.device.type == "cpu":  # where padding costs more than another pass
-                group = [row for row in group if len(requests[row].prompt) >= 0.8 * longest]
+    def _groups(self, admitted: Mapping[int, int]) -> Iterator[list[int]]:
+        """The batch slots of each pass. Prompts of like length go together, to pad little."""
+        lengths = {slot: len(self.requests[index].prompt) for slot, index in admitted.items()}
+        slots = sorted(lengths, key=lambda slot: -lengths[slot])
+        while slots:
+            longest = lengths[slots[0]]
+            alone = self.single or self.runner.invariant
+            group = slots[: 1 if alone else max(MAX_GROUP_TOKENS // longest, 1)]
+            if self.runner.model.device.type == "cpu":  # where padding costs more than another pass
+                group = [slot for slot in group if lengths[slot] >= 0.8 * longest]
             yield group
-            rows = rows[len(group) :]
+            slots = slots[len(group) :]
+
+    def _prefill_single(self, single: StaticBatch, index: int) -> None:
+        for cache in single.batch.caches:
+            if isinstance(cache, KVCache):
+                cache.clear()  # an earlier sequence may have overflowed, and left NaN
+        if not (bucket := self.buckets[index]):
+            return self._prefill_eagerly(single.batch, [index])
+        self._load_prefixes(single.batch, [index])
+        offset = min(self.offsets[index], self._room(single.batch) - bucket)  # so the padding fits
+        self.runner.write_requests(single.batch, [self.requests[index]], [offset])
+        return single.work(self.mode, bucket)()
+
+    def _prefill_eagerly(self, batch: Batch, indices: list[int]) -> None:
+        self._load_prefixes(batch, indices)
+        requests, offsets = [self.requests[i] for i in indices], [self.offsets[i] for i in indices]
+        self.runner.write_requests(batch, requests, offsets)
+        *sizes, last = self._chunk_sizes(indices)
+        for size in sizes:
+            self.runner.prefill_chunk(batch, size)
+        self.runner.prefill(batch, self.mode, last)
+
+    def _chunk_sizes(self, indices: list[int]) -> list[int]:
+        left = max(len(self.requests[i].prompt) - self.offsets[i] for i in indices)
+        chunk = self.runner.model.prefill_chunk or left
+        return [min(chunk, left - start) for start in range(0, left, chunk)]
+
+    def _new_batch(self, indices: list[int], stop_ids: int) -> Batch:
+        """A sequence that is ahead of the others writes padding past its prompt."""
+        sizes = self._chunk_sizes(indices)
+        ends = (
+            min(self.offsets[i] + sum(sizes), len(self.requests[i].prompt) + sizes[0])
+            for i in indices
+        )
+        return self.runner.new_batch(len(indices), max(ends) + 1, stop_ids)
+
+    def _load_prefixes(self, batch: Batch, indices: list[int]) -> None:
+        for slot, index in enumerate(indices):
+            if prefix := self._prefixes.pop(index, None):
+                for cache, copy in zip(batch.caches, prefix.caches, strict=True):
+                    cache.load(batch.seeds.new_full((1,), slot), copy)

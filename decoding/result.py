@@ -1,15 +1,18 @@
 """What decoding returns. A result and each step of its trace draw themselves in Jupyter."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from drafthead.decoding import drawing
+from drafthead.decoding.batch import Request
 from drafthead.decoding.scheduler import Answer
 from drafthead.decoding.trace import Verified
+from drafthead.models.chat.detokenizer import Detokenizer
 from drafthead.models.chat.tokenizer import Chat
 
-StopReason = Literal["stop_token", "max_new_tokens", "context_length"]
+StopReason = Literal["stop_token", "stop_string", "max_new_tokens", "context_length"]
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,13 @@ class Step:
 @dataclass(frozen=True)
 class Result:
     text: str
-    token_ids: list[int]  # the new tokens, with the stop token if there was one
+    token_ids: list[int]  # the new tokens, up to the stop token or the end of the stop string
     steps: int  # base-model passes after the prefill
     seed: int
     stop_reason: StopReason
     runs: list[int] = field(repr=False)  # how many tokens each step gave
     trace: list[Step] | None = field(default=None, repr=False, compare=False)
+    logprobs: list[float] | None = field(default=None, repr=False)  # one for each of `token_ids`
 
     @property
     def tokens_per_step(self) -> float:
@@ -56,53 +60,47 @@ def summary(result: Result) -> str:
     )
 
 
-class Detokenizer:
-    """Turns a growing answer into pieces of text, holding back a character that is not whole."""
-
-    def __init__(self, chat: Chat) -> None:
-        self.chat, self._spelt = chat, 0
-
-    def piece(self, ids: Sequence[int], last: bool) -> str:
-        """What the answer `ids` adds to the pieces so far."""
-        text = _text(self.chat, ids)
-        new = (text if last else text.rstrip("\N{REPLACEMENT CHARACTER}"))[self._spelt :]
-        self._spelt += len(new)
-        return new
-
-
 def make_result(
-    chat: Chat, answer: Answer, seed: int, max_new_tokens: int, traced: bool = False
+    chat: Chat, request: Request, answer: Answer, max_new_tokens: int, traced: bool = False
 ) -> Result:
-    ids = answer.token_ids
+    ids, stop = answer.token_ids, request.sampling.stop
     reason: StopReason = "max_new_tokens" if len(ids) == max_new_tokens else "context_length"
+    shown = ids
+    if ids and ids[-1] in request.sampling.stop_ids(chat.stop_ids):
+        shown, reason = ids[:-1], "stop_token"
+    text = chat.decode(shown)
+    # Decoding ran on past a stop string, to the end of its step at least.
+    detokenizer = Detokenizer(chat.decode, stop)
+    for count, token in enumerate(shown if stop else (), 1):
+        if detokenizer.push([token]):
+            ids, text, reason = ids[:count], detokenizer.text, "stop_string"
+            break
+    starts = itertools.accumulate(answer.runs, initial=1)
+    runs = [
+        min(n, len(ids) - at) for at, n in zip(starts, answer.runs, strict=False) if at < len(ids)
+    ]
     return Result(
-        text=_text(chat, ids),
+        text=text,
         token_ids=ids,
-        steps=len(answer.runs),
-        seed=seed,
-        stop_reason="stop_token" if _stopped(chat, ids) else reason,
-        runs=answer.runs,
-        trace=list(_steps(chat, ids, answer.runs, answer.trees)) if traced else None,
+        steps=len(runs),
+        seed=request.seed,
+        stop_reason=reason,
+        runs=runs,
+        trace=list(_steps(chat, text, ids, runs, answer.trees)) if traced else None,
+        logprobs=(answer.logprobs or [])[: len(ids)] if request.logprobs else None,
     )
 
 
-def _stopped(chat: Chat, ids: Sequence[int]) -> bool:
-    return bool(ids) and ids[-1] in chat.stop_ids
-
-
-def _text(chat: Chat, ids: Sequence[int]) -> str:
-    return chat.decode(ids[:-1] if _stopped(chat, ids) else ids)
-
-
 def _steps(
-    chat: Chat, ids: list[int], runs: list[int], trees: Sequence[Verified]
+    chat: Chat, text: str, ids: list[int], runs: list[int], trees: Sequence[Verified]
 ) -> Iterator[Step]:
-    detokenizer, length = Detokenizer(chat), 1
-    detokenizer.piece(ids[:1], last=False)
+    detokenizer, count = Detokenizer(chat.decode), 1
+    detokenizer.push(ids[:1])
     drafted = {token for tree in trees for token in tree.tokens}
     labels = {token: chat.tokenizer.decode([token]) for token in drafted}
-    for run, (tokens, parents, path, probs) in zip(runs, trees, strict=True):
-        length += run
-        text = detokenizer.piece(ids[:length], last=length == len(ids))
-        # A stop token or the limit may end the answer before the path ends.
-        yield Step(text, path[1 : run + 1], tokens, [labels[t] for t in tokens], parents, probs)
+    for run, (tokens, parents, path, probs) in zip(runs, trees, strict=False):
+        start = len(detokenizer.text)
+        detokenizer.push(ids[count : (count := count + run)])
+        added = text[start : len(detokenizer.text) if count < len(ids) else None]
+        # A stop or the limit may end the answer before the path ends.
+        yield Step(added, path[1 : run + 1], tokens, [labels[t] for t in tokens], parents, probs)

@@ -1,67 +1,24 @@
-"""The prefill and the step, on tensors whose shapes never depend on their values."""
+"""The model runner: a prefill and a step, on tensors whose shapes never depend on their values."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from drafthead.decoding.sampling import Sampling, choose
+from drafthead.decoding.batch import GREEDY, Batch, HeadInputs, Request
+from drafthead.decoding.sampling import SamplingMode, choose
 from drafthead.decoding.trees import TreeBuilder, root_only
 from drafthead.drafters.base import Drafter, call_begin
-from drafthead.drafters.search import Roots, reorder
+from drafthead.drafters.search import Roots, State, reorder
 from drafthead.kernels import ops
 from drafthead.kernels.modes import FROZEN_WEIGHTS, INVARIANT
 from drafthead.kernels.structs import History, Noise, Text, Tree
 from drafthead.models.base import BaseModel
-from drafthead.models.cache import KVCache
 
-Watch = Callable[[Tree, Tensor, Tensor], None]  # gets a tree, and the accepted path and depth
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: Sequence[int]
-    max_new_tokens: int  # at least 1, and within the context
-    seed: int = 0
-
-
-@dataclass(frozen=True)
-class Unread:
-    """The path that the last pass accepted, which the head has yet to read."""
-
-    features: Tensor  # [B, P, F]
-    next_tokens: Tensor  # [B, P]
-    positions: Tensor  # [B, P]; `cache.lengths` is a view of the first
-    last: Tensor  # [B]: the place of its last node
-    cache: KVCache | None  # the head's
-
-
-@dataclass(frozen=True)
-class Batch:
-    """All that one step hands to the next. Steps change it in place, as a CUDA graph needs."""
-
-    text: Text
-    prompt_lengths: Tensor  # [B]
-    seeds: Tensor  # [B]
-    cache: KVCache  # shares `text.lengths`
-    unread: Unread | None  # None without a head
-
-    def load(self, rows: Tensor, other: "Batch") -> None:
-        """Put the rows of another batch in the places `rows`."""
-        pairs = [*zip(self.text, other.text, strict=True)]
-        pairs += [(self.prompt_lengths, other.prompt_lengths), (self.seeds, other.seeds)]
-        self.cache.load(rows, other.cache)
-        if (mine := self.unread) and (theirs := other.unread):
-            pairs += [(mine.features, theirs.features), (mine.next_tokens, theirs.next_tokens)]
-            pairs += [(mine.positions, theirs.positions), (mine.last, theirs.last)]
-            if mine.cache and theirs.cache:
-                mine.cache.load(rows, theirs.cache)
-        for target, source in pairs:
-            if source.ndim > 1:
-                target, source = target[:, : source.shape[1]], source[:, : target.shape[1]]
-            target.index_copy_(0, rows, source)
+OnVerified = Callable[[Tree, Tensor, Tensor], None]  # gets a tree, its accepted path and depth
+MIN_STOP_IDS = 8  # room in every batch, so that most calls share a graph
 
 
 class Runner:
@@ -72,137 +29,176 @@ class Runner:
         model: BaseModel,
         head: Drafter | None,
         tree: TreeBuilder,
-        stop_ids: Sequence[int],
+        eos_ids: Sequence[int],
         invariant: bool = False,
     ) -> None:
-        self.model, self.head, self.tree, self.invariant = model, head, tree, invariant
-        self.stops = torch.tensor(stop_ids or [-1], device=model.device)
+        self.model, self.head, self.tree = model, head, tree
+        self.eos_ids, self.invariant = eos_ids, invariant
         self.depth = tree.reach(head)
         self.layers = head.layers if head else ()
-        self._places = torch.arange(self.depth + 1, device=model.device)  # on a path
-        # The last step of a text still writes a whole tree, and a whole path after its root.
+        self._path_offsets = torch.arange(self.depth + 1, device=model.device)
+        # A sequence's last step still writes a whole tree, and a whole path after its root.
         self.spare_slots = max(tree.nodes if self.depth else 1, self.depth + 2)
 
-    def slots_for(self, rows: int, tokens: int) -> int:
-        """For texts of so many tokens. A small batch rounds up far, so that calls share a graph."""
-        unit = 1024 if self.model.device.type == "cuda" and rows <= 8 else 32
+    def slots_for(self, batch_size: int, tokens: int) -> int:
+        """Cache slots for so many tokens. A small batch rounds up far, so calls share a graph."""
+        unit = 1024 if self.model.device.type == "cuda" and batch_size <= 8 else 32
         return -(-(tokens + self.spare_slots) // unit) * unit
 
-    def new_batch(self, rows: int, slots: int) -> Batch:
-        """A batch whose rows are all finished, so that a step leaves it as it is."""
+    def stop_ids_for(self, requests: Sequence[Request]) -> int:
+        """Room for each one's stop tokens: a power of two."""
+        most = max(len(r.sampling.stop_ids(self.eos_ids)) for r in requests)
+        return max(1 << (most - 1).bit_length(), MIN_STOP_IDS)
+
+    def new_batch(self, size: int, slots: int, stop_ids: int = MIN_STOP_IDS) -> Batch:
+        """A batch whose sequences are all finished, so that a step leaves it as it is."""
+        model = self.model
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
-            return torch.zeros(rows, *shape, dtype=dtype, device=self.model.device)
+            return torch.zeros(size, *shape, dtype=dtype, device=model.device)
 
-        cache, path, unread = self.model.new_cache(rows, slots), self.depth + 1, None
-        done, ends_step = ~zeros(dtype=torch.bool), zeros(slots, dtype=torch.bool)
+        cache, path, inputs = model.new_cache(size, slots), self.depth + 1, None
         if self.head:
-            width = (len(self.layers) + 1) * self.model.spec.hidden_size
-            features = zeros(path, width, dtype=self.model.dtype)
-            positions, head_cache = self._places.repeat(rows, 1), self.head.new_cache(rows, slots)
-            if head_cache is not None:  # in place, for an outside head's may be of any class
-                head_cache.lengths.set_(positions.untyped_storage(), 0, (rows,), (path,))
-            unread = Unread(features, zeros(path), positions, zeros(), head_cache)
+            width = (len(self.layers) + 1) * model.spec.hidden_size
+            positions = self._path_offsets.repeat(size, 1)
+            if (head_cache := self.head.new_cache(size, slots)) is not None:
+                head_cache.lengths.set_(positions.untyped_storage(), 0, (size,), (path,))
+            features = zeros(path, width, dtype=model.dtype)
+            inputs = HeadInputs(features, zeros(path), positions, zeros(), head_cache)
+        done, ends_step = ~zeros(dtype=torch.bool), zeros(slots, dtype=torch.bool)
         text = Text(zeros(slots), cache.lengths, zeros(), done, ends_step)
-        return Batch(text, zeros(), zeros(), cache, unread)
+        logprobs = zeros(slots, dtype=torch.float32)
+        settings = logprobs.new_tensor(GREEDY.as_numbers(model.spec.vocab_size))[:, None]
+        stops = zeros(stop_ids) - 1
+        return Batch(
+            text, logprobs, zeros(), zeros(), settings.repeat(1, size), stops, cache, inputs
+        )
 
-    def prefill(self, requests: Sequence[Request], sampling: Sampling) -> Batch:
-        """Read the prompts and choose the first token of each answer."""
-        batch = self.new_batch(len(requests), max(len(r.prompt) for r in requests) + 1)
-        self.fill(batch, requests)
-        self.read(batch, sampling)
-        return batch
-
-    def fill(self, batch: Batch, requests: Sequence[Request]) -> None:
-        """The host's part of the prefill: a request for each row."""
-        text = batch.text
-        rows = np.zeros((len(requests), 3 + text.tokens.shape[1]), np.int64)
-        for row, request in zip(rows, requests, strict=True):
-            length = len(request.prompt)
-            row[:3] = length, length + request.max_new_tokens, request.seed
-            row[3 : 3 + length] = request.prompt
-        sent = torch.from_numpy(rows).to(self.model.device, non_blocking=True)
-        for target, source in zip(
-            (batch.prompt_lengths, text.limits, batch.seeds), sent.T, strict=False
-        ):
+    def write_requests(
+        self, batch: Batch, requests: Sequence[Request], offsets: Sequence[int]
+    ) -> None:
+        """The host's part of the prefill. The cache holds each prompt's first `offsets` tokens."""
+        text, device = batch.text, self.model.device
+        scalars = (batch.prompt_lengths, text.limits, batch.seeds, text.lengths)
+        sizes = [len(scalars), batch.stop_ids.shape[1], batch.cache_slots]
+        packed = np.zeros((batch.size, sum(sizes)), np.int64)  # so that one copy sends them all
+        numbers, stop_ids, tokens = np.split(packed, np.cumsum(sizes[:2]), axis=1)
+        stop_ids[:] = -1
+        for i, (request, offset) in enumerate(zip(requests, offsets, strict=True)):
+            length, stops = len(request.prompt), request.sampling.stop_ids(self.eos_ids)
+            numbers[i] = length, length + request.max_new_tokens, request.seed, offset
+            stop_ids[i, : len(stops)], tokens[i, :length] = stops, request.prompt
+        first, *rest = torch.from_numpy(packed).to(device, non_blocking=True).split(sizes, 1)
+        targets = (*scalars, batch.stop_ids, text.tokens)
+        for target, source in zip(targets, (*first.T, *rest), strict=True):
             target.copy_(source)
-        text.tokens.copy_(sent[:, 3:])
+        settings = [r.sampling.as_numbers(self.model.spec.vocab_size) for r in requests]
+        batch.settings.copy_(torch.tensor(settings, dtype=torch.float32).T, non_blocking=True)
 
     @FROZEN_WEIGHTS.on()
-    def read(self, batch: Batch, sampling: Sampling) -> None:
-        """The device's part of the prefill, which may be run again on the same batch."""
-        text, lengths = batch.text, batch.prompt_lengths
-        for earlier in (text.lengths, text.done, text.ends_step):
-            earlier.zero_()
-        tokens = text.tokens[:, :-1]
-        positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
-        hidden, features = self.model.forward(tokens, positions, batch.cache, layers=self.layers)
-        text.lengths.copy_(lengths - 1)  # as if the prompt's last token were a root
-        last = text.lengths[:, None].clone()
-        hidden, last_features = reorder((hidden, features), last)
-        first = self._choose(batch, root_only(tokens.gather(1, last)), hidden, last, sampling)
-        ops.append_tokens(text, first, torch.zeros_like(lengths), self.stops)
+    def prefill_chunk(self, batch: Batch, size: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Cache each prompt's next `size` tokens. Returns their positions, states and features.
 
-        if self.head and (unread := batch.unread):
-            if unread.cache:
-                unread.cache.lengths.zero_()
-                ids = tokens, text.tokens[:, 1:], positions
-                call_begin(self.head, self.model.embed, features, *ids, unread.cache)
-            unread.features[:, :1] = last_features
-            unread.next_tokens[:, :1] = first
-            torch.add(last, self._places, out=unread.positions)
+        No sequence advances past its prompt's last token, so the last chunk holds all of those.
+        """
+        text, head = batch.text, batch.head
+        positions = batch.cache.next_slots(size)
+        tokens = text.tokens.gather(1, positions)
+        with INVARIANT.on(self.invariant):
+            hidden, features = self.model.forward(
+                tokens, positions, batch.cache, layers=self.layers
+            )
+        if self.head and head and head.cache is not None:
+            head.cache.lengths.copy_(text.lengths)
+            ids = tokens, text.tokens.gather(1, positions + 1), positions
+            call_begin(self.head, self.model.embed, features, *ids, head.cache)
+        torch.minimum(text.lengths + size, batch.prompt_lengths - 1, out=text.lengths)
+        return positions, hidden, features
 
     @FROZEN_WEIGHTS.on()
-    def step(self, batch: Batch, sampling: Sampling, watch: Watch | None = None) -> None:
-        """Draft a tree, verify it in one pass of the base model, and keep the accepted path."""
+    def prefill(self, batch: Batch, mode: SamplingMode, size: int) -> None:
+        """The last chunk of the prompts, and the first token of each answer."""
         text = batch.text
-        tree = self.draft(batch, sampling)
+        positions, *outputs = self.prefill_chunk(batch, size)
+        last = text.lengths[:, None]  # as if the prompt's last token were a root
+        hidden, features = reorder(tuple(outputs), last - positions[:, :1])
+        with INVARIANT.on(self.invariant):
+            first = self._choose(batch, mode, root_only(text.tokens.gather(1, last)), hidden, last)
+        if mode.logprobs:
+            self._write_logprobs(batch, hidden, first)
+        if head := batch.head:
+            head.features.copy_(features)
+            head.next_tokens.copy_(first)
+            torch.add(last, self._path_offsets, out=head.positions)
+            head.last.zero_()
+        text.done.zero_()
+        ops.append_tokens(text, first, torch.zeros_like(text.lengths), batch.stop_ids)
+
+    @FROZEN_WEIGHTS.on()
+    def step(self, batch: Batch, mode: SamplingMode, on_verified: OnVerified | None = None) -> None:
+        """Draft a tree, verify it in one pass of the base model, and commit the accepted path."""
+        text = batch.text
+        tree = self.draft(batch, mode)
         positions = text.lengths[:, None] + tree.depths
         with INVARIANT.on(self.invariant):  # drafts change no output, so they need not be
             hidden, features = self.model.forward(
                 tree.tokens, positions, batch.cache, tree.mask, self.layers, self.depth
             )
-            chosen = self._choose(batch, tree, hidden, positions, sampling)
+            chosen = self._choose(batch, mode, tree, hidden, positions)
         path, tokens, depth = ops.accept_path(tree, chosen, self.depth)
-        if watch:
-            watch(tree, path, depth)
+        if on_verified:
+            on_verified(tree, path, depth)
         batch.cache.commit(path)
-        if unread := batch.unread:
-            ops.gather_nodes((features, chosen), path, out=(unread.features, unread.next_tokens))
-            torch.add(text.lengths[:, None], self._places, out=unread.positions)
-            unread.last.copy_(depth)
-        ops.append_tokens(text, tokens, depth, self.stops)
+        if mode.logprobs:
+            self._write_logprobs(batch, reorder((hidden,), path)[0], tokens)
+        if head := batch.head:
+            ops.gather_nodes((features, chosen), path, out=(head.features, head.next_tokens))
+            torch.add(text.lengths[:, None], self._path_offsets, out=head.positions)
+            head.last.copy_(depth)
+        ops.append_tokens(text, tokens, depth, batch.stop_ids)
 
-    def draft(self, batch: Batch, sampling: Sampling) -> Tree:
+    def draft(self, batch: Batch, mode: SamplingMode) -> Tree:
         at = batch.text.lengths[:, None]
-        (tokens,), unread, embed = reorder((batch.text.tokens,), at), batch.unread, self.model.embed
+        (tokens,) = reorder((batch.text.tokens,), at)
         if not self.depth:
             return root_only(tokens)
         history = History(batch.text.tokens, torch.zeros_like(at), at) if self.tree.lookup else None
         roots = Roots(tokens, history=history)
-        if self.head and unread:
-            own = (
-                batch.text.tokens.gather(1, unread.positions) if self.head.uses_token_ids else None
-            )
-            ids = own, unread.next_tokens, unread.positions
-            state, context = call_begin(self.head, embed, unread.features, *ids, unread.cache)
-            state = reorder(state, unread.last[:, None])
-            roots = Roots(tokens, state, context, _noise(batch, at, sampling), history)
-        return self.tree.build(self.head, embed, roots)
+        if batch.head:
+            state, context = self.begin_head(batch)
+            state = reorder(state, batch.head.last[:, None])
+            roots = Roots(tokens, state, context, _noise(batch, mode, at), history)
+        return self.tree.build(self.head, self.model.embed, roots)
+
+    def begin_head(self, batch: Batch) -> tuple[State, Any]:
+        """Run the head's `begin` on the last accepted path, which brings its cache up to date."""
+        head, inputs = self.head, batch.head
+        assert head is not None
+        assert inputs is not None
+        tokens = batch.text.tokens.gather(1, inputs.positions) if head.uses_token_ids else None
+        ids = tokens, inputs.next_tokens, inputs.positions
+        return call_begin(head, self.model.embed, inputs.features, *ids, inputs.cache)
 
     def _choose(
-        self, batch: Batch, tree: Tree, hidden: Tensor, positions: Tensor, sampling: Sampling
+        self, batch: Batch, mode: SamplingMode, tree: Tree, hidden: Tensor, positions: Tensor
     ) -> Tensor:
-        seen = None if sampling.repetition_penalty == 1 else _tokens_before(batch.text, tree)
-        return choose(hidden, self.model.output, sampling, _noise(batch, positions, sampling), seen)
+        seen = _tokens_before(batch.text, tree) if mode.penalizes else None
+        noise = _noise(batch, mode, positions)
+        return choose(hidden, self.model.output, mode, batch.settings, noise, seen)
+
+    def _write_logprobs(self, batch: Batch, hidden: Tensor, tokens: Tensor) -> None:
+        """Of the `tokens` [B, P] that are about to be appended, under the raw logits."""
+        with INVARIANT.on(self.invariant):
+            logprobs = self.model.output(hidden).log_softmax(-1, dtype=torch.float32)
+        slots = batch.cache.next_slots(tokens.shape[1]) + 1
+        batch.logprobs.scatter_(1, slots, logprobs.gather(2, tokens[..., None])[..., 0])
 
 
-def _noise(batch: Batch, positions: Tensor, sampling: Sampling) -> Noise | None:
+def _noise(batch: Batch, mode: SamplingMode, positions: Tensor) -> Noise | None:
     """The noise for the tokens that follow `positions` [B, N]."""
-    if sampling.greedy:
+    if not mode.samples:
         return None
-    temperature = torch.full_like(batch.seeds, sampling.temperature, dtype=torch.float32)
-    return Noise(temperature, batch.seeds, positions + 1 - batch.prompt_lengths[:, None])
+    return Noise(batch.settings[0], batch.seeds, positions + 1 - batch.prompt_lengths[:, None])
 
 
 def _tokens_before(text: Text, tree: Tree) -> Tensor:

@@ -1,43 +1,100 @@
-"""How the base model chooses its token at a node: the first half of the acceptance rule."""
+"""Sampling settings, and the base model's choice of a token at each node of a tree."""
 
 import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from drafthead.errors import require_count, require_number
+from drafthead.errors import InputError, require_count, require_flag, require_number
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Noise, Truncation
 from drafthead.models.base import Projection
 
-COLDEST = 1e-6  # below this, dividing by the temperature risks overflow and the choice is greedy
+MIN_TEMPERATURE = 1e-6  # below this, dividing by it risks overflow, and decoding is greedy
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """One request's settings. The names are `generate`'s."""
+
     temperature: float = 0.0
     top_k: int | None = None  # None or 0: no limit
     top_p: float | None = None
     repetition_penalty: float = 1.0
+    min_p: float | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
 
     def __post_init__(self) -> None:
         require_number("temperature", self.temperature, zero=True)
         require_number("repetition_penalty", self.repetition_penalty)
+        require_flag("ignore_eos", self.ignore_eos)
         if self.top_k is not None:
             require_count("top_k", self.top_k, least=0)
         if self.top_p is not None:
             require_number("top_p", self.top_p, most=1)
-        for name, value in vars(self).items():  # a kernel takes no numpy scalar
-            if value is not None:
-                object.__setattr__(self, name, int(value) if name == "top_k" else float(value))
+        if self.min_p is not None:
+            require_number("min_p", self.min_p, most=1, zero=True)
+        stop, stop_ids = _listed(self.stop), _listed(self.stop_token_ids)
+        for string in stop:
+            if not (isinstance(string, str) and string):
+                raise InputError(f"Each of stop must be a non-empty string, not {string!r}.")
+        for token in stop_ids:
+            require_count("Each of stop_token_ids", token, least=0)
+        # Plain Python values, which are hashable and can be stored as JSON
+        plain: dict[str, Any] = {"stop": stop, "stop_token_ids": tuple(map(int, stop_ids))}
+        for name in ("temperature", "top_k", "top_p", "repetition_penalty", "min_p"):
+            if (value := getattr(self, name)) is not None:
+                plain[name] = int(value) if name == "top_k" else float(value)
+        vars(self).update(plain)
 
     @property
     def greedy(self) -> bool:
-        return self.temperature < COLDEST
+        return self.temperature < MIN_TEMPERATURE
+
+    @property
+    def truncates(self) -> bool:
+        return not self.greedy and bool(self.top_k or (self.top_p or 1) < 1 or self.min_p)
+
+    def stop_ids(self, eos_ids: Sequence[int]) -> tuple[int, ...]:
+        """Every token that ends an answer, given the model's own."""
+        return (*(() if self.ignore_eos else eos_ids), *self.stop_token_ids)
+
+    def recorded(self) -> dict[str, Any]:
+        """For results and cache keys. The controls from `min_p` on appear only if they are set."""
+        always = ("temperature", "top_k", "top_p", "repetition_penalty")
+        return {name: value for name, value in vars(self).items() if value or name in always}
+
+    def as_numbers(self, vocab: int) -> list[float]:
+        """The fields of a `Truncation`, then the repetition penalty."""
+        if self.greedy:
+            return [0, vocab, 1, 0, self.repetition_penalty]
+        top_k = min(self.top_k or vocab, vocab)
+        return [self.temperature, top_k, self.top_p or 1, self.min_p or 0, self.repetition_penalty]
 
 
-def penalize(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
+def _listed(value: Any) -> tuple[Any, ...]:
+    """None is no item, and a lone string or number is one."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+        return tuple(value)
+    return () if value is None else (value,)
+
+
+class SamplingMode(NamedTuple):
+    """Which parts of sampling a step runs. Each mode has its own graph; the values are tensors."""
+
+    samples: bool = False
+    truncates: bool = False
+    penalizes: bool = False
+    logprobs: bool = False
+
+
+def penalize(logits: Tensor, seen: Tensor, penalty: float | Tensor) -> Tensor:
     """Lower the logits [B, N, V] of the tokens `seen` [B, N, M] on each node's own path."""
     logits = logits.float()
     seen = seen.where(seen < logits.shape[-1], 0)  # an image counts as token 0
@@ -45,28 +102,30 @@ def penalize(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
     return logits.scatter(-1, seen, torch.where(old < 0, old * penalty, old / penalty))
 
 
-def truncate(logits: Tensor, sampling: Sampling) -> Tensor:
-    """Set to -inf what top-k, and then top-p, leave out. Tokens tied with the last one stay."""
-    vocab = logits.shape[-1]
-    k, p = min(sampling.top_k or vocab, vocab), sampling.top_p or 1
-    if k == vocab and p == 1:
-        return logits
-    settings = (sampling.temperature, k, p, 0)
-    fields = (logits.new_full(logits.shape[:1], x, dtype=torch.float32) for x in settings)
-    threshold = ops.truncation_threshold(logits, Truncation(*fields))
-    return torch.where(logits < threshold, -math.inf, logits)
+def truncate(logits: Tensor, settings: Sampling | Truncation) -> Tensor:
+    """Set to -inf what top-k, then top-p, then min-p leave out. Ties with the last kept stay."""
+    if isinstance(settings, Sampling):
+        numbers = settings.as_numbers(logits.shape[-1])[:4]
+        settings = Truncation(
+            *(logits.new_full(logits.shape[:1], x, dtype=torch.float32) for x in numbers)
+        )
+    return torch.where(logits < ops.truncation_threshold(logits, settings), -math.inf, logits)
 
 
 def choose(
-    hidden: Tensor, output: Projection, sampling: Sampling, noise: Noise | None, seen: Tensor | None
+    hidden: Tensor,
+    output: Projection,
+    mode: SamplingMode,
+    settings: Tensor,  # [5, B]: each sequence's `as_numbers`
+    noise: Noise | None,  # if the mode samples
+    seen: Tensor | None,  # if it penalizes
 ) -> Tensor:
-    """The token [B, N] at each node. `noise` is None when greedy, and `seen` with no penalty."""
-    truncates = noise is not None and (sampling.top_k or (sampling.top_p or 1) < 1)
-    if seen is None and not truncates:
+    """The token [B, N] at each node."""
+    if seen is None and not mode.truncates:
         return output.best(hidden, noise)
     logits = output(hidden)
     if seen is not None:
-        logits = penalize(logits, seen, sampling.repetition_penalty)
-    if truncates:
-        logits = truncate(logits, sampling)
+        logits = penalize(logits, seen, settings[4, :, None, None])
+    if mode.truncates:
+        logits = truncate(logits, Truncation(*settings[:4]))
     return ops.top_tokens(logits, 1, noise)[1][..., 0]

@@ -1,25 +1,31 @@
-"""Running requests through a batch: capture the step, repeat it, and refill the finished rows."""
+"""Continuous batching: prefill into the free batch slots, step until some finish, and repeat."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
 
-from drafthead.decoding.prefill import Prefiller
-from drafthead.decoding.runner import Batch, Request, Runner
-from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.batch import Batch, Request, sampling_mode
+from drafthead.decoding.graph_pool import STEP, GraphPool, StaticBatch, capture_missing
+from drafthead.decoding.prefill import STAGING_SLOTS, Prefiller, uses_graphs
+from drafthead.decoding.prefix_cache import CachedText, PrefixCache
+from drafthead.decoding.runner import Runner
 from drafthead.decoding.trace import Tracer, Verified
-from drafthead.kernels.cuda_graphs import Work, capture, precompile
+from drafthead.kernels.cuda_graphs import Work
 from drafthead.models.hardware import clock
+
+# Gets a request's index and its new tokens. Returning true ends the request, maybe a step later.
+OnTokens = Callable[[int, list[int]], bool]
 
 
 @dataclass(frozen=True)
 class Answer:
     token_ids: list[int]
     runs: list[int]  # how many tokens each step gave; the prefill's one is not among them
+    logprobs: list[float] | None = None
     trees: Sequence[Verified] = ()  # each step's, if traced
 
 
@@ -27,135 +33,160 @@ class Answer:
 class Timing:
     """Seconds of the latest run."""
 
-    setup: float = 0.0  # allocating the cache, compiling kernels and capturing the graph
+    setup: float = 0.0  # allocating the cache, compiling kernels and capturing the graphs
     prefill: float = 0.0
     decode: float = 0.0
 
 
 class Scheduler:
-    """Keeps the latest batch with its graph, and reuses it for runs of the same shape."""
-
     def __init__(self, runner: Runner) -> None:
         self.runner, self.device = runner, runner.model.device
+        self.pool, self.prefix_cache = GraphPool(self.device), PrefixCache()
         self.timing = Timing()
-        self._ready: tuple[object, Batch, Work] | None = None
-        self._prefiller = Prefiller(runner, Sampling())
+
+    @property
+    def latest(self) -> StaticBatch:
+        """The batch that the latest run left. Its sequences are finished."""
+        return self.pool.idle[-1]
 
     @torch.no_grad()
     def run(
         self,
         requests: Sequence[Request],
-        sampling: Sampling,
         batch_size: int,
-        on_step: Callable[[], object] = lambda: None,
+        on_tokens: OnTokens | None = None,
         trace: bool = False,
-    ) -> Iterator[tuple[int, Answer]]:
-        """Yield each request's index and answer, in the order in which they finish."""
+    ) -> Generator[dict[int, Answer], None, None]:
+        """Yield after each step: the answers that have finished since, by their request's index."""
         self.timing = timing = Timing()
         if not requests:
             return
         started = clock(self.device)
-        batch, step = self.prepare(requests, sampling, min(batch_size, len(requests)))
-        timing.setup = clock(self.device) - started
-        if tracer := Tracer(self.runner, batch, sampling) if trace else None:
-            step = tracer.step
-        waiting, rows = deque(range(len(requests))), len(batch.seeds)
-        active: dict[int, int] = {}  # row -> request
-        while waiting or active:
-            started = clock(self.device)
-            free = [row for row in range(rows) if row not in active][: len(waiting)]
-            admitted = {row: waiting.popleft() for row in free}
-            self._prefiller.admit(batch, {row: requests[i] for row, i in admitted.items()})
-            active |= admitted
-            prefilled = clock(self.device)
-            # A prefill costs the same launches for one prompt as for many, so let a few gather.
-            for _ in self._steps_until(batch, step, max(rows // 8, 1) if waiting else rows):
-                on_step()
-            timing.prefill += prefilled - started
-            timing.decode += clock(self.device) - prefilled
-            for row, answer in _finished(batch, list(active)):
-                yield active.pop(row), replace(answer, trees=tracer.take(row)) if tracer else answer
+        with self._prepared(requests, min(batch_size, len(requests))) as (static, prefiller):
+            timing.setup = clock(self.device) - started
+            batch, mode = static.batch, prefiller.mode
+            tracer = Tracer(static.runner, batch, mode) if trace else None
+            step = tracer.step if tracer else static.work(mode)
+            waiting = deque(range(len(requests)))
+            running: dict[int, int] = {}  # the request in each batch slot
+            unread: dict[int, int] = {}  # each batch slot's first token that `on_tokens` lacks
+            cached: dict[int, CachedText] = {}
+            while waiting or running:
+                started = clock(self.device)
+                free = [slot for slot in range(batch.size) if slot not in running][: len(waiting)]
+                admitted = {slot: waiting.popleft() for slot in free}
+                prefiller.admit(batch, admitted)
+                running |= admitted
+                unread |= {slot: len(requests[index].prompt) for slot, index in admitted.items()}
+                prefilled = clock(self.device)
+                # A prefill costs the same launches for one prompt as for many, so let some gather.
+                until = max(batch.size // 8, 1) if waiting else batch.size
+                if on_tokens:
+                    steps = _streamed_steps(static, step, until, running, unread, on_tokens)
+                else:
+                    steps = _steps(batch, step, until)
+                yield from ({} for _ in steps)
+                timing.prefill += prefilled - started
+                timing.decode += clock(self.device) - prefilled
+                finished = {}
+                for slot, answer in _finished(batch, list(running)):
+                    request = requests[index := running.pop(slot)]
+                    tokens = [*request.prompt, *answer.token_ids]
+                    cached[slot] = CachedText(tokens, len(request.prompt), prefiller.offsets[index])
+                    logprobs = answer.logprobs if request.logprobs else None
+                    trees = tracer.take(slot) if tracer else ()
+                    finished[index] = replace(answer, logprobs=logprobs, trees=trees)
+                yield finished
+            self.prefix_cache.record(static, cached)
 
-    @torch.no_grad()
-    def stream(
-        self, request: Request, sampling: Sampling
-    ) -> Generator[tuple[list[int], bool], None, None]:
-        """Yield the tokens of each pass, the prefill's first, and whether they are the last."""
-        batch, step = self.prepare([request], sampling, 1)
-        # The stream borrows the batch, so a call made while it is paused prepares another.
-        borrowed, self._ready = self._ready, None
-        try:
-            self._prefiller.admit(batch, {0: request})
-            text, at, ahead = batch.text, len(request.prompt), self.device.type == "cuda"
-            while True:
-                window = text.tokens[0, at : at + self.runner.depth + 1]
-                done, root, *tokens = torch.cat([text.done.long(), text.lengths, window]).tolist()
-                if ahead and not done:  # a GPU takes the next step while the caller has this one
-                    step()
-                yield tokens[: root + 1 - at], bool(done)
-                if done:
-                    return
-                if not ahead:
-                    step()
-                at = root + 1
-        finally:
-            self._ready = self._ready or borrowed
+    @contextmanager
+    def _prepared(
+        self, requests: Sequence[Request], size: int
+    ) -> Iterator[tuple[StaticBatch, Prefiller]]:
+        """A batch with room for these and no running sequence, with all the graphs they need."""
+        runner, mode = self.runner, sampling_mode(requests)
+        # With refills, a repeated call would find other prefixes, and so round otherwise.
+        prefixes = self.prefix_cache.take(runner, requests if len(requests) == size else [])
+        slots = runner.slots_for(size, max(len(r.prompt) + r.max_new_tokens for r in requests))
+        stop_ids = runner.stop_ids_for(requests)
+        with ExitStack() as staging:
+            single = None
+            if size > 1 and uses_graphs(runner, size):  # first, or the large batch might evict it
+                single = staging.enter_context(self.pool.borrow(runner, 1, STAGING_SLOTS, stop_ids))
+            with self.pool.borrow(runner, size, slots, stop_ids) as static:
+                single = static if size == 1 else single
+                prefiller = Prefiller(runner, mode, requests, prefixes, single)
+                wanted = [(single, n) for n in set(prefiller.buckets) if single and n]
+                if self.device.type == "cuda" and runner.model.can_capture_step:
+                    wanted.append((static, STEP))
+                capture_missing(wanted, mode)
+                static.batch.text.done.fill_(True)  # an interrupted run may have left some running
+                yield static, prefiller
+                staging.close()  # so that `static` is the latest to return
 
-    def prepare(
-        self, requests: Sequence[Request], sampling: Sampling, rows: int
-    ) -> tuple[Batch, Work]:
-        """A batch with room for these, all its rows finished, and its step."""
-        slots = self.runner.slots_for(rows, max(len(r.prompt) + r.max_new_tokens for r in requests))
-        if self._prefiller.sampling != sampling:
-            self._prefiller = Prefiller(self.runner, sampling)
-        prefills = self._prefiller.uncaptured(requests, rows)
-        works = [work for _, work in prefills.values()]
-        if self._ready is None or self._ready[0] != (rows, slots, sampling):
-            self._ready = None  # frees the old cache first
-            batch = self.runner.new_batch(rows, slots)
-            step: Work = partial(self.runner.step, batch, sampling)
-            if self.device.type == "cuda" and self.runner.model.can_capture_step:
-                precompile([*works, step], self.device)
-                step = capture(step, self.device)
-            self._ready = (rows, slots, sampling), batch, step
-        else:
-            precompile(works, self.device)
-        self._prefiller.capture(prefills)
-        _, batch, step = self._ready
-        batch.text.done.fill_(True)  # an interrupted run may have left rows unfinished
-        return batch, step
 
-    def _steps_until(self, batch: Batch, step: Work, finished: int) -> Iterator[None]:
-        done = batch.text.done
-        if self.device.type == "cpu":
-            while done.sum() < finished:
-                step()
-                yield
-            return
-        # The host looks at the step before the one that is running, so the GPU never waits for it.
-        # That costs one step too many, which leaves finished rows as they are. The flags travel on
-        # a stream of their own, where they hold up no step.
-        stream, aside = torch.cuda.current_stream(self.device), torch.cuda.Stream(self.device, -1)
-        flags, before = done.cpu().pin_memory(), None
-        view = flags.numpy()
-        while np.count_nonzero(view) < finished:
+def _steps(batch: Batch, step: Work, until: int) -> Iterator[None]:
+    """Step until so many batch slots are done."""
+    done = batch.text.done
+    if done.is_cpu:
+        while done.sum() < until:
             step()
-            aside.wait_stream(stream)
-            with torch.cuda.stream(aside):
-                flags.copy_(done, non_blocking=True)
-            if before is not None:
-                before.synchronize()
-            before = aside.record_event()
             yield
+        return
+    # The host looks at the step before the one that is running, so the GPU never waits for it.
+    # That costs one step too many, which leaves finished sequences as they are. The flags travel on
+    # a stream of their own, where they hold up no step.
+    stream, aside = torch.cuda.current_stream(done.device), torch.cuda.Stream(done.device, -1)
+    flags, before = done.cpu().pin_memory(), None
+    view = flags.numpy()
+    while np.count_nonzero(view) < until:
+        step()
+        aside.wait_stream(stream)
+        with torch.cuda.stream(aside):
+            flags.copy_(done, non_blocking=True)
+        if before is not None:
+            before.synchronize()
+        before = aside.record_event()
+        yield
 
 
-def _finished(batch: Batch, rows: list[int]) -> list[tuple[int, Answer]]:
-    done = batch.text.done.tolist()
-    rows = [row for row in rows if done[row]]
-    at = torch.tensor(rows, dtype=torch.int64, device=batch.seeds.device)
-    fields = (batch.text.tokens, batch.text.ends_step, batch.prompt_lengths, batch.text.lengths)
-    answers = []
-    for tokens, ends_step, start, last in zip(*(x[at].cpu().numpy() for x in fields), strict=True):
+def _streamed_steps(
+    static: StaticBatch,
+    step: Work,
+    until: int,
+    running: Mapping[int, int],
+    unread: dict[int, int],
+    on_tokens: OnTokens,
+) -> Iterator[None]:
+    """As `_steps`, but the host reads each step's tokens, while a GPU takes the next step."""
+    text, reach = static.batch.text, static.runner.depth + 1
+    back = torch.arange(1 - reach, 1, device=text.done.device)
+    while True:
+        lengths = text.lengths[:, None]
+        latest = text.tokens.gather(1, (lengths + back).clamp(min=0))
+        seen = torch.cat([text.done[:, None], lengths, latest], 1).tolist()
+        done = [bool(row[0]) for row in seen]
+        if ahead := not text.done.is_cpu and sum(done) < until:
+            step()
+        for slot, index in running.items():
+            _, last, *tokens = seen[slot]
+            count, unread[slot] = last + 1 - unread[slot], last + 1
+            if count and on_tokens(index, tokens[-count:]):
+                text.done[slot] = done[slot] = True
+        yield
+        if not ahead:
+            if sum(done) >= until:
+                return
+            step()
+
+
+def _finished(batch: Batch, slots: list[int]) -> Iterator[tuple[int, Answer]]:
+    text, done = batch.text, batch.text.done.tolist()
+    slots = [slot for slot in slots if done[slot]]
+    at = torch.tensor(slots, dtype=torch.int64, device=batch.seeds.device)
+    fields = (text.tokens, batch.logprobs, text.ends_step, batch.prompt_lengths, text.lengths)
+    rows = zip(slots, *(x[at].cpu().numpy() for x in fields), strict=True)
+    for slot, tokens, logprobs, ends_step, start, last in rows:
         new = slice(start, last + 1)
-        answers.append(Answer(tokens[new].tolist(), np.diff(ends_step[new].nonzero()[0]).tolist()))
-    return list(zip(rows, answers, strict=True))
+        runs = np.diff(ends_step[new].nonzero()[0]).tolist()
+        yield slot, Answer(tokens[new].tolist(), runs, logprobs[new].tolist())

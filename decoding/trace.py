@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from drafthead.decoding.runner import Batch, Runner
-from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.batch import Batch
+from drafthead.decoding.runner import Runner
+from drafthead.decoding.sampling import SamplingMode
 from drafthead.kernels.structs import Tree
 
 
 class Verified(NamedTuple):
-    """One row's tree without its unused slots, and the nodes that the base model agreed with."""
+    """One sequence's tree without its unused slots, and its accepted path."""
 
     tokens: list[int]
     parents: list[int]
@@ -20,18 +21,18 @@ class Verified(NamedTuple):
 
 
 class Tracer:
-    def __init__(self, runner: Runner, batch: Batch, sampling: Sampling) -> None:
-        self.runner, self.batch, self.sampling = runner, batch, sampling
-        self._rows: dict[int, list[Verified]] = defaultdict(list)
+    def __init__(self, runner: Runner, batch: Batch, mode: SamplingMode) -> None:
+        self.runner, self.batch, self.mode = runner, batch, mode
+        self._trees: dict[int, list[Verified]] = defaultdict(list)
 
     def step(self) -> None:
-        self.runner.step(self.batch, self.sampling, self._note)
+        self.runner.step(self.batch, self.mode, self._record)
 
-    def take(self, row: int) -> list[Verified]:
-        """A finished row's trees, which makes room for its next prompt's."""
-        return self._rows.pop(row, [])
+    def take(self, batch_slot: int) -> list[Verified]:
+        """A finished sequence's trees, which makes room for the next one's."""
+        return self._trees.pop(batch_slot, [])
 
-    def _note(self, tree: Tree, paths: Tensor, depths: Tensor) -> None:
+    def _record(self, tree: Tree, paths: Tensor, depths: Tensor) -> None:
         fields = (self.batch.text.done, tree.tokens, tree.parents, tree.valid, paths, depths)
         rows = zip(*(field.tolist() for field in fields), strict=True)
         probs = None if tree.draft_probs is None else tree.draft_probs.tolist()
@@ -40,7 +41,7 @@ class Tracer:
                 continue
             used = [slot for slot, is_used in enumerate(valid) if is_used]
             node = {slot: index for index, slot in enumerate(used)}
-            self._rows[row].append(
+            self._trees[row].append(
                 Verified(
                     [tokens[slot] for slot in used],
                     [node[parents[slot]] for slot in used],

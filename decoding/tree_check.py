@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import torch
 
 from drafthead.classes import path_of
-from drafthead.decoding.runner import Request, Runner
-from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.batch import Request
+from drafthead.decoding.prefill import prefilled
+from drafthead.decoding.runner import Runner
+from drafthead.decoding.sampling import SamplingMode
 from drafthead.errors import InputError
 from drafthead.kernels.structs import Tree
 
@@ -14,10 +16,7 @@ from drafthead.kernels.structs import Tree
 @torch.no_grad()
 def try_builder(runner: Runner) -> None:
     """A step trusts its tree: a larger one writes past the cache, and a deeper one sees wrongly."""
-    request = Request([0], 1)
-    batch = runner.new_batch(1, runner.slots_for(1, 2))
-    batch.load(batch.seeds.new_zeros(1), runner.prefill([request], Sampling()))
-    tree = runner.draft(batch, Sampling())
+    tree = runner.draft(prefilled(runner, Request([0], 1)), SamplingMode())
     if fault := next(_faults(tree, runner.tree.nodes, runner.depth), None):
         raise InputError(f"The tree builder {path_of(type(runner.tree))} {fault}.")
 

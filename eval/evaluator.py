@@ -15,7 +15,6 @@ from drafthead.eval.live.benchmark import (
     Trial,
     gather_trials,
     run_benchmark,
-    split_into_calls,
 )
 from drafthead.eval.prompts import BenchSettings, QuestionSet
 from drafthead.eval.replay.replayer import KEPT_BYTES, Replayer
@@ -94,11 +93,7 @@ class Evaluator:
             self._baselines.append((key, baseline))
         if (results := self._results(own, decoder, workload)) is None:
             return None
-        last_turn = [trial for trial in own if trial.question.turn == own[-1].question.turn]
-        count = len(split_into_calls([trial.question for trial in last_turn], bench.batch_size)[-1])
-        share = diagnostics.drafting_share(
-            decoder, own[-count:], workload.sampling, workload.max_new_tokens, bench.batch_size
-        )
+        share = diagnostics.drafting_share(decoder, workload.sampling)
         return results | {"baseline_shared": known is not None, "drafting_share": share}
 
     @naming_memory("replaying")

@@ -135,6 +135,7 @@ class Tuner:
         prompts = list(itertools.islice(itertools.cycle(self.prompts), batch_size))
 
         def step_seconds(tokens: int) -> float:
+            decoder.reset_prefix_cache()
             results = decoder.generate(prompts, max_new_tokens=tokens, batch_size=batch_size)
             return decoder.scheduler.timing.decode / max(1, *(result.steps for result in results))
 

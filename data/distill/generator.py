@@ -9,13 +9,13 @@ import torch
 from tqdm.auto import tqdm
 
 from drafthead.data.distill.journal import Journal
+from drafthead.decoding.batch import Request
 from drafthead.decoding.decoder import TreeDecoder
-from drafthead.decoding.runner import Request
 from drafthead.decoding.sampling import Sampling
 from drafthead.models.distributed import ALONE, Processes
 from drafthead.models.loading.pretrained import Pretrained
 
-MOST_ROWS = {"cpu": 256, "cuda": 4096}
+MAX_BATCH_SIZE = {"cpu": 256, "cuda": 4096}
 CPU_CACHE_BYTES = 3 << 30
 SHORT = 512  # texts up to this length share a batch; longer ones go by powers of two
 
@@ -47,13 +47,14 @@ class TextGenerator:
             return []
         context, journal = self.base.model.context_length, self.journal
         seeds = self.random.integers(2**62, size=len(prompts)).tolist()
+        sampling = Sampling(temperature, repetition_penalty=self.base.repetition_penalty)
         texts: dict[int, list[int]] = {}
         requests: dict[int, Request] = {}
         for index in range(self.processes.rank, len(prompts), self.processes.count):
             prompt = prompts[index]
             if (room := min(budgets[index], context - len(prompt))) <= 0:
                 continue
-            request = Request(prompt, room, seeds[index])
+            request = Request(prompt, room, seeds[index], sampling)
             if journal and (text := journal.find(request, temperature)) is not None:
                 texts[index] = text
             else:
@@ -71,33 +72,30 @@ class TextGenerator:
         for index, request in requests.items():
             total = len(request.prompt) + request.max_new_tokens
             groups[(max(total, SHORT) - 1).bit_length()].append(index)
-        sampling = Sampling(temperature, repetition_penalty=self.base.repetition_penalty)
         texts, steps, journal = {}, itertools.count(1), self.journal
         form, quiet = "{l_bar}{bar}| {n}/{total}, {elapsed}{postfix}", not self.processes.is_main
         with tqdm(
             desc=task, total=len(requests), miniters=0, bar_format=form, disable=quiet
         ) as bar:
-
-            def on_step() -> None:  # texts finish in bursts, and the bar must move in between
-                bar.set_postfix_str(f"step {next(steps)}", refresh=False)
-                bar.update(0)
-                if journal:
-                    journal.save()
-
             for indices in groups.values():
                 listed = [requests[index] for index in indices]
-                engine = TreeDecoder(self.base).scheduler  # its cache is freed with it
-                for place, answer in engine.run(listed, sampling, self._rows(listed), on_step):
-                    texts[indices[place]] = answer.token_ids
+                scheduler = TreeDecoder(self.base).scheduler  # its cache is freed with it
+                for finished in scheduler.run(listed, self._batch_size(listed)):
+                    for place, answer in finished.items():
+                        texts[indices[place]] = answer.token_ids
+                        if journal:
+                            journal.add(listed[place], temperature, answer.token_ids)
                     if journal:
-                        journal.add(listed[place], temperature, answer.token_ids)
-                    bar.update()
-                del engine
+                        journal.save()
+                    # Texts finish in bursts, and the bar must move in between.
+                    bar.set_postfix_str(f"step {next(steps)}", refresh=False)
+                    bar.update(len(finished))
+                del scheduler
         if journal:
             journal.save()
         return texts
 
-    def _rows(self, requests: Sequence[Request]) -> int:
+    def _batch_size(self, requests: Sequence[Request]) -> int:
         """As many as half of the free memory holds."""
         model = self.base.model
         if self.batch_size is not None:
@@ -107,5 +105,5 @@ class TextGenerator:
             torch.cuda.empty_cache()
             room = torch.cuda.mem_get_info(model.device)[0] // 2
         slots = max(len(request.prompt) + request.max_new_tokens for request in requests)
-        row_bytes = slots * model.new_cache(1, 1).data.nbytes + 8 * model.spec.vocab_size
-        return min(max(room // row_bytes, 1), MOST_ROWS[model.device.type])
+        sequence_bytes = slots * model.new_cache(1, 1).nbytes + 8 * model.spec.vocab_size
+        return min(max(room // sequence_bytes, 1), MAX_BATCH_SIZE[model.device.type])

@@ -8,7 +8,7 @@ import uuid
 from array import array
 from pathlib import Path
 
-from drafthead.decoding.runner import Request
+from drafthead.decoding.batch import Request
 from drafthead.files import append_line
 
 log = logging.getLogger(__name__)

@@ -5,15 +5,18 @@ import os
 import re
 import sys
 from functools import partial
+from pathlib import Path
 
 from drafthead.commands.common.config import COMMON_KEYS, Config, Figures, check_keys, model_options
 from drafthead.commands.common.launch import run
 from drafthead.commands.common.loading import chosen_head
 from drafthead.errors import InputError, require_flag
+from drafthead.files import read_text
 
 SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
+SETTINGS += ("min_p", "stop", "stop_token_ids", "ignore_eos", "logprobs")
 OPTIONS = ("device", "tree", "lookup", "invariant", "allow_other_base")
-KEYS = (*COMMON_KEYS, *SETTINGS, *OPTIONS, "head", "allow_code")
+KEYS = (*COMMON_KEYS, *SETTINGS, *OPTIONS, "head", "allow_code", "tools")
 NAMES = (*KEYS, "hydra", "--config-dir")
 FOR_HYDRA = re.compile(r"(?!prompt=)([+~]*[A-Za-z_][\w.]*=|--?[a-z][a-z-]*(=|$))")
 TAKES_A_VALUE = re.compile(r"--?(?!(m|multirun|resolve)$)[a-z][a-z-]*")
@@ -46,6 +49,7 @@ def job(config: Config, prompt: str | None) -> Figures:
         prompt = sys.stdin.read().removesuffix("\n")
     if not (prompt and prompt.strip()):
         raise InputError('There is no prompt; give one as in drafthead generate "Why?".')
+    tools = read_text(Path(str(config["tools"])).expanduser()) if config.get("tools") else None
     head, name = chosen_head(config)
     decoder = Decoder.from_pretrained(
         name,
@@ -54,13 +58,16 @@ def job(config: Config, prompt: str | None) -> Figures:
         dtype=config["model"]["dtype"],
         **{key: config[key] for key in OPTIONS},
     )
-    stream = decoder.stream(prompt, **{key: config[key] for key in SETTINGS})
+    settings = {key: config[key] for key in SETTINGS if key in config}
+    stream = decoder.stream(prompt, tools=tools, **settings)
     try:
         while True:
             _show(next(stream))
     except StopIteration as end:
         result = end.value
     _show("\n")
+    for token, logprob in zip(result.token_ids, result.logprobs or (), strict=False):
+        _show(f"{logprob:.6f}\t{token}\t{decoder.base.chat.tokenizer.decode([token])!r}\n")
     seed = f" Seed: {result.seed}." if config["temperature"] else ""
     print(f"{summary(result)} Stopped by: {result.stop_reason}.{seed}", file=sys.stderr)
     return {"tokens_per_step": result.tokens_per_step}

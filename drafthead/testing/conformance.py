@@ -12,10 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from drafthead.classes import path_of
 from drafthead.data.corpus import Corpus
+from drafthead.decoding.batch import Batch, Request
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.expansion import expand
-from drafthead.decoding.runner import Batch, Request, Runner
-from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.prefill import prefilled
+from drafthead.decoding.runner import Runner
+from drafthead.decoding.sampling import SamplingMode
 from drafthead.decoding.trees import BestFirst
 from drafthead.drafters.base import Drafter, call_begin, call_step
 from drafthead.drafters.search import Embed, Roots, reorder
@@ -119,7 +121,7 @@ def capturable(harness: Harness) -> Iterator[str]:
     runner = TreeDecoder(harness.base, harness.head, harness.tree).scheduler.runner
     batch = _started(runner, *harness.text.example(0))
     with ops.using("twins"), _HostReads() as reads:
-        runner.step(batch, Sampling())
+        runner.step(batch, SamplingMode())
     for read in reads.found:
         yield f"reads a tensor's value on the host ({read}), which a CUDA graph cannot capture"
 
@@ -156,9 +158,7 @@ class _RecordingPools(BestFirst):
 
 
 def _started(runner: Runner, prompt: Sequence[int], answer: Sequence[int]) -> Batch:
-    batch, first = runner.new_batch(1, 64), [Request(prompt, len(answer))]
-    batch.load(batch.seeds.new_zeros(1), runner.prefill(first, Sampling()))
-    return batch
+    return prefilled(runner, Request(prompt, len(answer)))
 
 
 @torch.no_grad()
@@ -171,7 +171,7 @@ def consistent(harness: Harness) -> Iterator[str]:
         batch = _started(runner, *harness.text.example(index))
         while not batch.text.done:
             *before, root = batch.text.tokens[0, : int(batch.text.lengths) + 1].tolist()
-            runner.step(batch, Sampling())
+            runner.step(batch, SamplingMode())
             tokens, parents, scores = (x[0].tolist() for x in tree.pools.pop())
             paths = [[root]]
             for token, parent in zip(tokens[1:], parents[1:], strict=True):

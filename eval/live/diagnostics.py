@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from drafthead.data.corpus import Corpus
+from drafthead.decoding.batch import Request, sampling_mode
 from drafthead.decoding.decoder import TreeDecoder
-from drafthead.decoding.runner import Request
 from drafthead.decoding.sampling import Sampling, penalize, truncate
 from drafthead.drafters.base import Drafter, call_begin
 from drafthead.drafters.search import Roots
@@ -81,29 +81,25 @@ def drawn_tree(
 
 
 @torch.no_grad()
-def drafting_share(
-    decoder: TreeDecoder, last_call: Sequence[Trial], sampling: Sampling, tokens: int, rows: int
-) -> float:
+def drafting_share(decoder: TreeDecoder, sampling: Sampling) -> float:
     """Timed on the batch that the decoder's last call left, whose texts a step does not change."""
-    engine, model = decoder.scheduler, decoder.base.model
-    if not engine.runner.depth:
+    static, model = decoder.scheduler.latest, decoder.base.model
+    if not static.runner.depth:
         return 0.0
-    prompts = [trial.question.ids for trial in last_call]
-    requests = [Request(ids, min(tokens, model.context_length - len(ids))) for ids in prompts]
-    batch, _ = engine.prepare(requests, sampling, min(rows, len(requests)))
+    mode = sampling_mode([Request((), 1, sampling=sampling)])
 
     @FROZEN_WEIGHTS.on()
     def draft() -> None:
-        engine.runner.draft(batch, sampling)
+        static.runner.draft(static.batch, mode)
 
     def step() -> None:
-        engine.runner.step(batch, sampling)
+        static.runner.step(static.batch, mode)
 
     return min(_milliseconds(draft, model) / _milliseconds(step, model), 1.0)
 
 
 def _milliseconds(work: Work, model: BaseModel) -> float:
-    """As the engine runs a step: captured if the model allows it, or else launched by the host."""
+    """As the scheduler runs a step: captured if the model allows it, or else eager."""
     repeats = REPEATS[model.device.type]
     if model.can_capture_step:
         return milliseconds(work, model.device, repeats).median

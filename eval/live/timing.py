@@ -37,6 +37,7 @@ def time_decoder(
     batch_size: int = 1,
 ) -> list[Timed]:
     """One call. Each answer is charged the call's time in proportion to its tokens."""
+    decoder.reset_prefix_cache()
     results = decoder.generate(
         prompts, max_new_tokens=tokens, seed=seed, batch_size=batch_size, **vars(sampling)
     )

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from drafthead.decoding.runner import Batch, Runner
-from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.batch import Batch
+from drafthead.decoding.runner import Runner
+from drafthead.decoding.sampling import Sampling, SamplingMode
 from drafthead.decoding.trees import make_tree
 from drafthead.drafters.base import Drafter
 from drafthead.eval.perf.shapes import layer_sizes
@@ -26,7 +27,7 @@ def time_steps(
     context: int,
     repeats: int,
 ) -> Iterator[Row]:
-    device, sampling = model.device, Sampling()
+    device, greedy = model.device, SamplingMode()
     builder = make_tree(tree, device, head, lookup, batch, context)
     frozen = head.for_decoding(model) if builder.nodes > 1 else None
     plain = Runner(model, None, make_tree({"nodes": 1}, device), [])
@@ -35,10 +36,10 @@ def time_steps(
 
     @FROZEN_WEIGHTS.on()
     def draft() -> None:
-        drafting.draft(state, sampling)
+        drafting.draft(state, greedy)
 
     with torch.no_grad():
-        drafted = drafting.draft(state, sampling)
+        drafted = drafting.draft(state, greedy)
     positions = state.text.lengths[:, None] + drafted.depths
 
     @FROZEN_WEIGHTS.on()
@@ -48,20 +49,21 @@ def time_steps(
         )
         model.output.best(hidden, None)
 
+    top_p = SamplingMode(samples=True, truncates=True)
+    numbers = Sampling(0.8, top_p=0.9).as_numbers(model.spec.vocab_size)
+    state.settings.copy_(torch.tensor(numbers)[:, None])  # which a greedy step does not read
     shape = f"{builder.nodes} nodes, depth {builder.depth}" if frozen else "one node"
     works: dict[str, Work] = {
-        "plain step": partial(plain.step, plain_state, sampling),
-        f"step of {shape}": partial(drafting.step, state, sampling),
+        "plain step": partial(plain.step, plain_state, greedy),
+        f"step of {shape}": partial(drafting.step, state, greedy),
         "  drafting": draft,
         "  the base model's pass": verify,
-        "the same step, invariant": partial(invariant.step, state, sampling),
-        "the same step, sampled with top-p": partial(
-            drafting.step, state, Sampling(0.8, None, 0.9)
-        ),
+        "the same step, invariant": partial(invariant.step, state, greedy),
+        "the same step, sampled with top-p": partial(drafting.step, state, top_p),
     }
     times = {name: milliseconds(work, device, repeats) for name, work in works.items()}
     unit = times["plain step"].median
-    text_bytes = batch * context * model.new_cache(1, 1).data.nbytes
+    text_bytes = batch * context * model.new_cache(1, 1).nbytes
     read = _weights(model.spec) * model.dtype.itemsize + text_bytes
     floor = read / bytes_per_millisecond(device)
     for name, spread in times.items():
@@ -73,15 +75,15 @@ def time_steps(
     }
 
 
-def _midway(runner: Runner, rows: int, context: int) -> Batch:
-    """A batch with `context` random tokens in each row. It is finished, so steps do not grow it."""
-    batch = runner.new_batch(rows, runner.slots_for(rows, context + 1))
+def _midway(runner: Runner, size: int, context: int) -> Batch:
+    """Finished sequences of `context` random tokens, which steps do not grow."""
+    batch = runner.new_batch(size, runner.slots_for(size, context + 1))
     batch.cache.data.normal_()
     batch.text.tokens.random_(runner.model.spec.vocab_size)
     batch.text.lengths.fill_(context)
-    if batch.unread:
-        batch.unread.features.normal_()
-        batch.unread.positions.add_(context - 1)
+    if batch.head:
+        batch.head.features.normal_()
+        batch.head.positions.add_(context - 1)
     return batch
 
 

@@ -82,7 +82,7 @@ class Transcript:
         made_by.append(self.base.chat.fingerprint())  # which covers the features of images
         asked = [(q.ids, None if self.sampling.greedy else q.seed) for q in questions]
         text = json.dumps(
-            [made_by, self.base.chat.stop_ids, vars(self.sampling), self.tokens, asked]
+            [made_by, self.base.chat.stop_ids, self.sampling.recorded(), self.tokens, asked]
         )
         return hashlib.sha256(text.encode()).hexdigest()[:24]
 

@@ -96,10 +96,8 @@ def _append_tokens(
     row, places = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_PATH)
     length, limit, finished = tl.load(lengths + row), tl.load(limits + row), tl.load(done + row)
     new = tl.load(tokens + row * PATH + places, places < PATH, -1)
-    first_stop = PATH
-    for i in tl.static_range(STOPS):
-        stop_at = tl.min(tl.where(new == tl.load(stops + i), places, PATH))
-        first_stop = tl.minimum(first_stop, stop_at)
+    stop_ids = tl.load(stops + row * STOPS + tl.arange(0, STOPS))
+    first_stop = tl.min(tl.where(new[:, None] == stop_ids[None, :], places[:, None], PATH))
     count = tl.minimum(tl.minimum(tl.load(depths + row), first_stop) + 1, limit - length - 1)
     count = tl.where(finished, 0, tl.maximum(count, 0))
     at = row * slots + length + 1 + places
@@ -117,5 +115,5 @@ def append_tokens(text: Text, tokens: Tensor, depth: Tensor, stops: Tensor) -> N
     launch(
         _append_tokens, (batch,),
         *text, tokens.contiguous(), depth.contiguous(), stops.contiguous(), text.tokens.shape[1],
-        length, len(stops), next_pow2(length), num_warps=1,
+        length, stops.shape[1], next_pow2(length), num_warps=1,
     )  # fmt: skip

@@ -30,9 +30,12 @@ def commit_kv(cache: Tensor, lengths: Tensor, path: Tensor) -> None:
 
 
 def append_tokens(text: Text, tokens: Tensor, depth: Tensor, stops: Tensor) -> None:
-    """Add `tokens[: depth + 1]` to each unfinished row, up to its limit or its first stop token."""
+    """Add `tokens[: depth + 1]` to each running sequence, up to its limit or first stop token.
+
+    `stops` is [B, K], and K is a power of two.
+    """
     places = torch.arange(tokens.shape[1], device=tokens.device)
-    is_stop = (tokens[..., None] == stops).any(-1)
+    is_stop = (tokens[..., None] == stops[:, None]).any(-1)
     slots = text.lengths[:, None] + 1 + places
     kept = (places <= depth[:, None]) & (slots < text.limits[:, None]) & ~text.done[:, None]
     kept &= is_stop.cumsum(1) - is_stop.long() == 0

@@ -13,10 +13,11 @@ def written(monkeypatch):
 
     def counted(*args):
         for finished in run(*args):
-            if counts["texts"] == counts["limit"]:
-                raise KeyboardInterrupt
-            counts["texts"] += 1
-            yield finished
+            for index, answer in finished.items():
+                if counts["texts"] == counts["limit"]:
+                    raise KeyboardInterrupt
+                counts["texts"] += 1
+                yield {index: answer}
 
     monkeypatch.setattr(Scheduler, "run", counted)
     return counts

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from drafthead import Decoder, InputError
-from drafthead.decoding.runner import Request
-from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.batch import Request
 from drafthead.kernels import ops
 from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import (
@@ -178,12 +177,12 @@ def test_an_interrupted_run_leaves_no_trace(tiny, trained_head):
     prompts, others = random_prompts(6, 7), random_prompts(7, 6)
     expected = decoder.generate(prompts, max_new_tokens=20, seed=0)
 
-    def interrupt():
+    def interrupt(index, tokens):
         raise KeyboardInterrupt
 
     requests = [Request(prompt, 20) for prompt in others]
     with pytest.raises(KeyboardInterrupt):
-        list(decoder.scheduler.run(requests, Sampling(), 2, on_step=interrupt))
+        list(decoder.scheduler.run(requests, 2, on_tokens=interrupt))
     assert decoder.generate(prompts, max_new_tokens=20, seed=0) == expected
 
 

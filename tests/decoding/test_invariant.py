@@ -1,8 +1,10 @@
+from collections import ChainMap
+
 import pytest
 import torch
 
 from drafthead import Decoder
-from drafthead.decoding.runner import Request
+from drafthead.decoding.batch import Request
 from drafthead.decoding.sampling import Sampling
 from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import DEVICE, random_prompts, without_stops
@@ -17,9 +19,9 @@ def half(tiny_folder):
 
 def cache_after(decoder, prompts, sampling):
     """The first prompt's keys and values, which hold every bit that its answer rests on."""
-    requests = [Request(prompt, TOKENS, seed) for seed, prompt in enumerate(prompts)]
-    answers = dict(decoder.scheduler.run(requests, sampling, len(prompts)))
-    batch, _ = decoder.scheduler.prepare(requests, sampling, len(prompts))
+    requests = [Request(prompt, TOKENS, seed, sampling) for seed, prompt in enumerate(prompts)]
+    answers = ChainMap(*decoder.scheduler.run(requests, len(prompts)))
+    batch = decoder.scheduler.latest.batch
     return answers[0], batch.cache.data[:, :, 0, :, : len(prompts[0]) + TOKENS - 1].clone()
 
 

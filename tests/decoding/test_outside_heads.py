@@ -3,8 +3,9 @@ import torch
 from torch import nn
 
 from drafthead import Decoder, Drafter
-from drafthead.decoding.runner import Request
-from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.batch import Request
+from drafthead.decoding.prefill import prefilled
+from drafthead.decoding.sampling import SamplingMode
 from tests.helpers import random_prompts
 
 
@@ -48,16 +49,14 @@ def runner(tiny):
 
 
 @torch.no_grad()
-def test_any_cache_has_the_length_of_the_text_before_the_new_positions(runner):
-    small = runner.prefill([Request(ids, 8) for ids in random_prompts(5, 3)], Sampling())
-    runner.read(small, Sampling())  # again, as a captured prefill is
-    batch = runner.new_batch(2, 32)
-    batch.load(torch.arange(2, device=runner.model.device), small)
+def test_any_cache_has_the_length_of_the_text_before_the_new_positions(runner, monkeypatch):
+    monkeypatch.setattr(runner.model, "prefill_chunk", 3)
+    batch = prefilled(runner, Request(*random_prompts(5), 8))
     for _ in range(3):
-        runner.step(batch, Sampling())
-    lengths, firsts = torch.stack(runner.head.starts, dim=1).tolist()
+        runner.step(batch, SamplingMode())
+    lengths, firsts = torch.cat(runner.head.starts, dim=1).tolist()
     assert lengths == firsts
-    assert lengths[:4] == [[0, 0], [0, 0], [4, 2], [5, 3]]
+    assert lengths[:4] == [0, 3, 4, 5]
 
 
 def test_a_head_is_rounded_only_as_deep_as_it_has_matrices(runner):

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from drafthead import Decoder, InputError
-from drafthead.decoding.result import Detokenizer
 from tests.helpers import chat_of, random_prompts, with_stops, without_stops
 
 TREE = {"nodes": 16}
@@ -91,9 +90,9 @@ def test_paused_streams_go_on_where_they_were(decoder):
 def test_a_stream_uses_the_batch_and_graph_of_generate_and_gives_them_back(decoder):
     (prompt,) = random_prompts(6)
     decoder.generate([prompt], max_new_tokens=20)
-    ready = decoder.scheduler._ready
+    ready = decoder.scheduler.latest
     drain(decoder.stream(prompt, max_new_tokens=20))
-    assert decoder.scheduler._ready is ready
+    assert decoder.scheduler.latest is ready
 
 
 def test_a_bad_setting_is_refused_at_the_call(decoder):
@@ -101,15 +100,3 @@ def test_a_bad_setting_is_refused_at_the_call(decoder):
         decoder.stream("why?", temperature=-1)
     with pytest.raises(InputError, match="The prompt must be"):
         decoder.stream(["why?", "and?"])
-
-
-def test_a_character_is_held_back_until_it_is_whole():
-    class Bytes:
-        stop_ids = ()
-
-        def decode(self, ids):
-            return bytes(ids).decode(errors="replace")
-
-    ids, detokenizer = [*"né 😀".encode(), 0xF0], Detokenizer(Bytes())
-    pieces = [detokenizer.piece(ids[: n + 1], last=n + 1 == len(ids)) for n in range(len(ids))]
-    assert pieces == ["n", "", "é", " ", "", "", "", "😀", "\ufffd"]

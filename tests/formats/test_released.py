@@ -11,7 +11,7 @@ from safetensors.torch import load, load_file, save_file
 from drafthead import Decoder, InputError, load_head
 from drafthead.data.corpus import Corpus
 from drafthead.data.distill.journal import Journal
-from drafthead.decoding.runner import Request
+from drafthead.decoding.batch import Request
 from drafthead.drafters.storage.loading import built_in_kinds
 from drafthead.drafters.storage.tuned_trees import NAME, read_tuned
 from drafthead.eval.results_format import read_results

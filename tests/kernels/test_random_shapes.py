@@ -180,7 +180,7 @@ def test_the_best_tokens_and_the_cutoff_agree_with_the_twins(draw):
 def test_selecting_walking_and_keeping_a_path_agree_with_the_twins(draw):
     batch, size, depth = draw.size(3), draw.size(140), draw.size(32)
     pool, nodes = random_pool(draw, batch, size, depth), draw.size(size)
-    chosen, stops = (randint(8, batch, nodes) == 0).long(), randint(12, draw.size(3))
+    chosen, stops = (randint(8, batch, nodes) == 0).long(), randint(24, batch, 1 << draw.size(3))
     slots = 10 + max(nodes, depth + 2)
     cache = draw.tensor(draw.size(3), 2, batch, draw.size(3), slots, draw.size(70))
     tokens, lengths = randint(9, batch, slots), randint(9, batch)

@@ -106,7 +106,9 @@ def test_append_ends_at_a_stop_token_or_the_limit(
     tokens = row(1, 1, *[0] * 7)
     text = Text(tokens, row(1)[0], row(limit)[0], row(done)[0], tokens < 0)
     with ops.using(backend):
-        ops.append_tokens(text, row(5, 6, 7, 8), row(depth)[0], row(*stops)[0])
+        ops.append_tokens(
+            text, row(5, 6, 7, 8), row(depth)[0], row(*stops, *[-1] * (4 - len(stops)))
+        )
     assert text.tokens.tolist() == [[1, 1, *added] + [0] * (7 - len(added))]
     assert (text.lengths.item(), text.done.item()) == (1 + len(added), finished)
     assert text.ends_step[0].nonzero().flatten().tolist() == [1 + len(added)] * bool(added)

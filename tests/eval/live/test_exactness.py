@@ -30,8 +30,8 @@ def accept_near_misses(monkeypatch, slack=1.0):
     """A lenient rule: a node takes its first child's token if that is nearly its best."""
     choose = runner.Runner._choose
 
-    def lenient(self, batch, tree, hidden, positions, sampling):
-        chosen = choose(self, batch, tree, hidden, positions, sampling)
+    def lenient(self, batch, mode, tree, hidden, positions):
+        chosen = choose(self, batch, mode, tree, hidden, positions)
         nodes = torch.arange(chosen.shape[1], device=chosen.device)
         children = (tree.parents[:, None] == nodes[:, None]) & (nodes > 0)
         drafted = tree.tokens.gather(1, children.byte().argmax(-1))

@@ -1,0 +1,45 @@
+import pytest
+
+from drafthead.models.chat.detokenizer import Detokenizer
+
+
+def from_bytes(ids):
+    return bytes(ids).decode(errors="replace")
+
+
+def pieces(detokenizer, ids):
+    return [(detokenizer.push([token]), detokenizer.take())[1] for token in ids]
+
+
+def test_a_character_is_held_back_until_it_is_whole():
+    ids = [*"né 😀".encode(), 0xF0]
+    assert pieces(Detokenizer(from_bytes), ids) == ["n", "", "é", " ", "", "", "", "😀", ""]
+
+
+def test_a_word_keeps_its_space_after_a_token_without_text():
+    def sentencepiece(ids):
+        return "".join(["", " to", " be", " "][i] for i in ids).removeprefix(" ")
+
+    ids = [1, 0, 0, 2, 3, 1]
+    assert "".join(pieces(Detokenizer(sentencepiece), ids)) == sentencepiece(ids) == "to be  to"
+
+
+def test_what_may_begin_a_stop_string_is_held_back_until_it_cannot():
+    detokenizer = Detokenizer(from_bytes, ["abc"])
+    assert pieces(detokenizer, b"xabaab") == ["x", "", "", "ab", "a", ""]
+    assert detokenizer.push(b"cd")
+    assert detokenizer.text == "xaba"
+
+
+@pytest.mark.parametrize("stop", [["bc", "abcd"], ["abcd", "bc"]])
+def test_the_text_ends_before_the_earliest_stop_string(stop):
+    detokenizer = Detokenizer(from_bytes, stop)
+    assert detokenizer.push(b"xabcd")
+    assert detokenizer.text == "x"
+
+
+def test_a_long_answer_is_decoded_a_few_tokens_at_a_time():
+    lengths = []
+    detokenizer = Detokenizer(lambda ids: lengths.append(len(ids)) or from_bytes(ids), ["zz"])
+    assert "".join(pieces(detokenizer, ("né😀" * 500).encode())) == "né😀" * 500
+    assert max(lengths) <= 6
