@@ -64,7 +64,7 @@ class GraphPool:
     def borrow(self, runner: Runner, size: int, slots: int, stop_ids: int) -> Iterator[StaticBatch]:
         """A batch of this shape. While a paused stream holds it, another call gets another."""
         key = runner.tree, size, slots, stop_ids
-        static = next((static for static in self.idle if static.key == key), None)
+        static = next((static for static in reversed(self.idle) if static.key == key), None)
         if static:
             self.idle.remove(static)
         else:

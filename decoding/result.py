@@ -24,7 +24,7 @@ class Step:
     tokens: list[int] = field(repr=False)  # each node's
     labels: list[str] = field(repr=False)  # those tokens as text
     parents: list[int] = field(repr=False)
-    draft_probs: list[float] | None = field(repr=False)  # given the parent; 1 for the root
+    draft_probs: list[float] | None = field(default=None, repr=False)  # given the parent
 
     def _repr_html_(self) -> str:
         return drawing.tree(self.labels, self.parents, self.accepted)

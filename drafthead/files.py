@@ -122,14 +122,17 @@ def write_json(path: Path, value: object, keep_earlier: bool = False) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n", keep_earlier)
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Any:
     try:
-        value = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16
+        return json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {first_line(error)}.") from error
-    if not isinstance(value, dict):
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    if not isinstance(value := read_json(path), dict):
         raise InputError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
     return value
 

@@ -11,7 +11,7 @@ from drafthead.commands.common.config import COMMON_KEYS, Config, Figures, check
 from drafthead.commands.common.launch import run
 from drafthead.commands.common.loading import chosen_head
 from drafthead.errors import InputError, require_flag
-from drafthead.files import read_text
+from drafthead.files import read_json
 
 SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
 SETTINGS += ("min_p", "stop", "stop_token_ids", "ignore_eos", "logprobs")
@@ -49,7 +49,7 @@ def job(config: Config, prompt: str | None) -> Figures:
         prompt = sys.stdin.read().removesuffix("\n")
     if not (prompt and prompt.strip()):
         raise InputError('There is no prompt; give one as in drafthead generate "Why?".')
-    tools = read_text(Path(str(config["tools"])).expanduser()) if config.get("tools") else None
+    tools = read_json(Path(str(config["tools"])).expanduser()) if config.get("tools") else None
     head, name = chosen_head(config)
     decoder = Decoder.from_pretrained(
         name,

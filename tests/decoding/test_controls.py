@@ -78,14 +78,14 @@ def test_a_stream_gives_what_it_held_back_if_no_stop_string_comes(decoder):
 
 @pytest.mark.parametrize("others", [0, 20], ids=["one", "many"])
 def test_extra_stop_tokens_and_ignore_eos(tiny, plain, trained_head, others):
-    (prompt,) = random_prompts(4)
-    ids = plain.generate([prompt], max_new_tokens=TOKENS)[0].token_ids
+    (prompt,), sampled = random_prompts(4), {"max_new_tokens": 20, "temperature": 2, "seed": 0}
+    ids = plain.generate([prompt], **sampled)[0].token_ids
     eos, extra = list(dict.fromkeys(ids))[1:3]
     decoder = Decoder(with_stops(tiny, [eos]), trained_head)
     unused = [token for token in range(48) if token not in ids][:others]
 
     def answer(**settings):
-        return decoder.generate([prompt], max_new_tokens=TOKENS, **settings)[0]
+        return decoder.generate([prompt], **sampled, **settings)[0]
 
     assert answer(stop_token_ids=[*unused, extra]).token_ids == ids[: ids.index(eos) + 1]
     assert answer(ignore_eos=True).token_ids == ids
