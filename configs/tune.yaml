@@ -23,5 +23,6 @@ data:
   conversations: ${by_device:12,128}
   limit: ${by_device:12,128}
   answer_tokens: ${by_device:64,256}
+  reasoning_tokens: 0
   sampled: 0
   seed: 1 # training's is 0

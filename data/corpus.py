@@ -1,5 +1,6 @@
 """Training text as tokens: examples that are each a prompt and one answer."""
 
+import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,8 +22,8 @@ Example = tuple[Sequence[int], Sequence[int]]  # a prompt and its answer
 @dataclass(frozen=True)
 class Corpus:
     tokens: np.ndarray  # int32
-    spans: np.ndarray  # [examples, 3]: in `tokens`, each one's start, its answer's start, its end
-    sampled: int = 0  # so many of the last answers are not what greedy decoding would write
+    spans: np.ndarray  # [examples, 3]: offsets into `tokens` of the prompt, the answer and the end
+    sampled: int = 0  # how many answers, at the end, were sampled and not decoded greedily
 
     @classmethod
     def of(cls, examples: Iterable[Example]) -> "Corpus":
@@ -47,19 +48,25 @@ class Corpus:
         return self.tokens[start:answer].tolist(), self.tokens[answer:end].tolist()
 
     def split(self, held_out: int) -> tuple["Corpus", "Corpus"]:
-        """Examples to train on, and `held_out` unsampled others, always the same ones."""
+        """The training set, and a fixed validation set of `held_out` greedy examples."""
         chosen = np.random.default_rng(0).permutation(len(self) - self.sampled)[:held_out]
         rest = Corpus(self.tokens, np.delete(self.spans, chosen, axis=0), self.sampled)
         return rest, Corpus(self.tokens, self.spans[chosen])
 
     def frequent_tokens(self, count: int, vocab_size: int) -> Tensor:
-        """The ids of the answers' `count` commonest tokens, ascending.
+        """The ids of the answers' `count` most frequent tokens, ascending.
 
-        A tie goes to the lower id, which a BPE tokenizer gives to the commoner token.
+        A tie goes to the lower id, which a BPE tokenizer gives to the more frequent token.
         """
         answers = np.concatenate([self.tokens[start:end] for _, start, end in self.spans])
         ranked = np.argsort(-np.bincount(answers, minlength=vocab_size), kind="stable")
         return torch.from_numpy(np.sort(ranked[:count]))
+
+    def fingerprint(self) -> str:
+        """Checkpoints record it."""
+        digest = hashlib.sha256(np.ascontiguousarray(self.tokens).data)
+        digest.update(self.spans.tobytes())
+        return digest.hexdigest()[:16]
 
     def save(self, path: Path) -> None:
         tensors = {name: torch.as_tensor(array) for name, array in vars(self).items()}

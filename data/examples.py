@@ -1,167 +1,153 @@
-"""Conversations to examples, one for each answer: kept as written, or written again."""
+"""Conversations to training examples, one for each recorded answer."""
 
-from collections import Counter
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
+from drafthead.data import stats as causes
 from drafthead.data.corpus import Example
-from drafthead.data.distill.generator import TextGenerator
-from drafthead.data.distill.repetition import loops
-from drafthead.data.masks import Answers, first_stop
+from drafthead.data.masks import AnswerEncoder, EncodedAnswer, first_stop, has_reasoning
 from drafthead.data.readers.conversations import Conversation
+from drafthead.data.stats import DataStats
 from drafthead.errors import InputError
-from drafthead.models.chat.template import Messages, message
+from drafthead.models.chat.reasoning import reasoning_format
+from drafthead.models.chat.template import ChatTemplateError, Messages
 from drafthead.models.chat.tokenizer import Chat
 
-# Why an answer is skipped
-NO_ROOM = "whose prompt fills data.max_length or the context"
-TOO_SHORT = "of fewer than two tokens"
-LOOPING = "that loop"
-NO_TEXT = "with no text"
-UNASKED = "that come before any question"
-REFUSED = "whose prompt the chat template refuses"
-# Why one is truncated
-AT_LENGTH = "at data.max_length or the context"
-AT_BUDGET = "at data.answer_tokens"
-AT_STOP = "at a stop token in their text"
+CALL_ENDINGS = (">", "}", "]", ")", "`")  # of a tool call that is written out in the content
 
 
-@dataclass
-class Tally:
-    """What became of the records and their answers, each by cause."""
+def chat_for(chat: Chat, conversation: Conversation) -> Chat:
+    """`chat` with the record's tools and template variables."""
+    chat = chat.with_options(conversation.tools, conversation.chat_template_kwargs)
+    question = next((each for each in conversation.messages if each["role"] == "user"), None)
+    if question and chat.template.is_rendered(question["content"]):
+        raise InputError(
+            "The text is already in the model's chat template, which would be applied twice, so "
+            "give it as messages, or as input_ids with a loss_mask."
+        )
+    return chat
 
-    records: Counter[str] = field(default_factory=Counter)
-    skipped: Counter[str] = field(default_factory=Counter)
-    truncated: Counter[str] = field(default_factory=Counter)
+
+def tokenized_examples(
+    chat: Chat, conversation: Conversation, limit: int
+) -> Iterator[Example | None]:
+    """Each run of learned tokens with all before it, or None if it starts at `limit` or later."""
+    ids, end = conversation.input_ids or [], 0
+    if (largest := max(ids, default=0)) >= len(chat.tokenizer):
+        raise InputError(f"The token id {largest} is not in the model's vocabulary.")
+    for learned, run in itertools.groupby(conversation.loss_mask or []):
+        start, end = max(end, 1), end + len(list(run))  # nothing predicts the first token
+        if learned:
+            yield (ids[:start], ids[start:end]) if start < limit else None
 
 
-def listed(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count:,} {cause}" for cause, count in counts.items())
+def has_question(messages: Messages) -> bool:
+    return any(each["role"] in ("user", "tool") for each in messages)
 
 
 @dataclass(frozen=True)
-class Examples:
-    """Makes them for one model and length limit, and counts what it leaves out."""
+class ExampleBuilder:
+    """Builds examples for one model, and counts what it leaves out."""
 
     chat: Chat
     max_length: int
-    tally: Tally
-    skip_refused: bool = False
+    max_length_with_reasoning: int
+    stats: DataStats
+    skip_broken: bool = False
 
-    def kept(self, conversations: Iterable[Conversation]) -> Iterator[Example]:
-        answers = Answers(self.chat)
-        for conversation in conversations:
-            yield from self._kept(conversation, answers)
-
-    def _kept(self, conversation: Conversation, answers: Answers) -> Iterator[Example]:
-        messages, skipped = conversation.messages, self.tally.skipped
-        # With no question at all, a system message is the prompt.
-        asked, full = messages[0]["role"] == "system" and not _asks(messages), False
-        for turn, said in enumerate(messages):
-            if said["role"] != "assistant":
-                asked = asked or _asks([said])
-            elif not said["content"].strip():
-                skipped[NO_TEXT] += 1
-            elif not asked or full:
-                skipped[NO_ROOM if full else UNASKED] += 1
-            elif (opened := self._rendered(messages[:turn], conversation.place)) is not None:
-                (prompt,) = self.chat.encode_rendered([opened])
-                if (room := self.max_length - len(prompt)) < 2:
-                    skipped[NO_ROOM] += 1
-                    # Later prompts are longer, unless they drop the reasoning between tool calls.
-                    full = messages[turn - 1]["role"] == "user"
-                    continue
-                # Where a tool replies, the answer went on with a call, and did not stop here.
-                calls = any(later["role"] == "tool" for later in messages[turn + 1 : turn + 2])
-                text = answers.encode(messages[:turn], opened, said["content"])
-                answer, cut = self._fitted(text, [] if calls else answers.ending, room)
-                if len(answer) < 2 or not prompt:
-                    skipped[TOO_SHORT if prompt else UNASKED] += 1
-                    continue
-                self.tally.truncated.update(cut)
-                yield prompt, answer
-
-    def _fitted(self, text: list[int], ending: list[int], room: int) -> tuple[list[int], list[str]]:
-        """The answer, and why it was cut if it was. A cut one gets no stop token."""
-        stop = first_stop(text, self.chat.stop_ids)
-        answer = text + ending if stop is None else text[: stop + 1]
-        if len(answer) > room:
-            return answer[:room], [AT_LENGTH]
-        return answer, [AT_STOP] if self.chat.decode(text[len(answer) :]).strip() else []
-
-    def _rendered(self, messages: Messages, place: str) -> str | None:
+    @contextmanager
+    def naming_record(self, place: str) -> Iterator[None]:
+        """An `InputError` within is raised with the record's place, or else counted."""
         try:
-            return self.chat.render(messages)
+            yield
         except InputError as error:
-            if not self.skip_refused:
-                cause = str(error).removeprefix("The ").rstrip(".")
-                raise InputError(
-                    f"{place}: the {cause}; data.skip_broken=true skips it."
-                ) from error
-            self.tally.skipped[REFUSED] += 1
-            return None
+            if not self.skip_broken:
+                cause = str(error)[0].lower() + str(error)[1:].rstrip(".")
+                raise InputError(f"{place}: {cause}; data.skip_broken=true skips it.") from error
+            refused = isinstance(error, ChatTemplateError)
+            self.stats.skipped[causes.REFUSED if refused else causes.UNUSABLE] += 1
 
-    def written(
-        self, opened: Sequence[str], writer: TextGenerator, tokens: int, temperature: float = 0.0
-    ) -> list[Example | None]:
-        """The base model's answer to each rendered prompt, or None where it is of no use."""
-        prompts = self.chat.encode_rendered(opened)
-        budgets = [min(tokens, self.max_length - len(ids)) if ids else 0 for ids in prompts]
-        answers = writer.complete(prompts, budgets, temperature, task="Writing answers")
-        examples: list[Example | None] = []
-        for prompt, budget, answer in zip(prompts, budgets, answers, strict=True):
-            short = NO_ROOM if prompt and budget < 2 else TOO_SHORT
-            fault = short if len(answer) < 2 else LOOPING if loops(answer) else None
-            examples.append(None if fault else (prompt, answer))
-            if fault:
-                self.tally.skipped[fault] += 1
-            elif answer[-1] not in self.chat.stop_ids:
-                self.tally.truncated[AT_BUDGET if budget == tokens else AT_LENGTH] += 1
-        return examples
+    def build(self, conversations: Iterable[Conversation]) -> Iterator[Example]:
+        encoder = None
+        for conversation in conversations:
+            chat = None
+            with self.naming_record(conversation.place):
+                if conversation.loss_mask is None:
+                    chat = chat_for(self.chat, conversation)
+                else:
+                    yield from self._from_tokens(conversation)
+            if chat is not None:
+                if encoder is None or encoder.chat.template != chat.template:
+                    encoder = AnswerEncoder(chat)  # which probes the template, so it is reused
+                yield from self._from_messages(conversation, encoder)
 
-    def regenerated(
-        self, conversations: Iterable[Conversation], writer: TextGenerator, tokens: int
+    def _from_tokens(self, conversation: Conversation) -> Iterator[Example]:
+        limit = self.max_length_with_reasoning if reasoning_format(self.chat) else self.max_length
+        for example in tokenized_examples(self.chat, conversation, limit - 1):
+            if example is None or len(example[1]) < 2:
+                self.stats.skipped[causes.TOO_SHORT if example else causes.NO_ROOM] += 1
+                continue
+            prompt, answer = example
+            if len(prompt) + len(answer) > limit:
+                self.stats.truncated[causes.AT_LENGTH] += 1
+            yield prompt, answer[: limit - len(prompt)]
+
+    def _from_messages(
+        self, conversation: Conversation, encoder: AnswerEncoder
     ) -> Iterator[Example]:
-        """Turn by turn, so that a later answer follows the base model's own earlier ones."""
-        going: list[tuple[str, Messages, list[Messages]]]  # a place, its history, the turns to come
-        going = [(each.place, [], _turns(each.messages)) for each in conversations]
-        while going:
-            asked = [
-                (opened, place, said, turns[1:])
-                for place, history, turns in going
-                if turns
-                and (opened := self._rendered(said := [*history, *turns[0]], place)) is not None
-            ]
-            examples = self.written([opened for opened, *_ in asked], writer, tokens)
-            yield from filter(None, examples)
-            going = [
-                (place, [*said, as_message(example, self.chat)], turns)
-                for (_, place, said, turns), example in zip(asked, examples, strict=True)
-                if example and turns
-            ]
+        messages, skipped = conversation.messages, self.stats.skipped
+        reasons = reasoning_format(encoder.chat) and any(map(has_reasoning, messages))
+        limit = self.max_length_with_reasoning if reasons else self.max_length
+        # With no question at all, a system message is the prompt.
+        asked, full = messages[0]["role"] == "system" and not has_question(messages), False
+        for turn, answer in enumerate(messages):
+            if answer["role"] != "assistant":
+                asked = asked or has_question([answer])
+            elif _is_empty(answer):
+                skipped[causes.NO_TEXT] += 1
+            elif not asked or full:
+                skipped[causes.NO_ROOM if full else causes.BEFORE_QUESTION] += 1
+            else:
+                with self.naming_record(conversation.place):
+                    text = encoder.chat.render(messages[:turn])
+                    (prompt,) = encoder.chat.encode_rendered([text], limit)
+                    if (room := limit - len(prompt)) < 2 or not prompt:
+                        skipped[causes.NO_ROOM if prompt else causes.BEFORE_QUESTION] += 1
+                        # Later prompts are longer, unless they drop the reasoning between calls.
+                        full = bool(prompt) and messages[turn - 1]["role"] == "user"
+                        continue
+                    encoded = encoder.encode(messages[:turn], text, answer, room + 1)
+                    if _lacks_its_call(answer, messages[turn + 1 : turn + 2]):
+                        encoded = encoded._replace(ending=[])
+                    if learned := self._fit(encoded, room):
+                        yield prompt, learned
+
+    def _fit(self, encoded: EncodedAnswer, room: int) -> list[int] | None:
+        """The tokens to learn, if there are enough. A truncated answer gets no stop token."""
+        text, stop = encoded.text, first_stop(encoded.text, self.chat.stop_ids)
+        answer = text + encoded.ending if stop is None else text[: stop + 1]
+        if len(answer) < 2:
+            cause = causes.UNSUPPORTED_CALL if encoded.lost_calls else causes.TOO_SHORT
+            self.stats.skipped[cause] += 1
+            return None
+        self.stats.lost_reasoning += encoded.lost_reasoning
+        if len(answer) > room:
+            self.stats.truncated[causes.AT_LENGTH] += 1
+        elif self.chat.decode(text[len(answer) :]).strip():
+            self.stats.truncated[causes.AT_STOP] += 1
+        elif encoded.lost_calls:
+            self.stats.truncated[causes.AT_CALL] += 1
+        return answer[:room]
 
 
-def as_message(example: Example, chat: Chat) -> dict[str, str]:
-    return message("assistant", chat.decode(example[1]))
+def _is_empty(answer: Mapping[str, Any]) -> bool:
+    return not (answer["content"].strip() or answer.get("tool_calls") or has_reasoning(answer))
 
 
-def _turns(messages: Messages) -> list[Messages]:
-    """What is said before each answer. With no answers at all, every user message gets one."""
-    answered = any(each["role"] == "assistant" for each in messages)
-    turns: list[Messages] = []
-    said: list[Mapping[str, str]] = []
-    for each in messages:
-        if each["role"] == "assistant" and _asks(said):
-            turns.append(said)
-            said = []
-            continue
-        if each["role"] != "assistant" or not turns:  # an opening greeting is part of a prompt
-            said.append(each)
-        if each["role"] == "user" and not answered:
-            turns.append(said)
-            said = []
-    return [*turns, said] if _asks(said) else turns
-
-
-def _asks(messages: Messages) -> bool:
-    return any(each["role"] in ("user", "tool") for each in messages)
+def _lacks_its_call(answer: Mapping[str, Any], following: Sequence[Mapping[str, Any]]) -> bool:
+    """A tool replies to a call that the record left out, so the turn did not stop here."""
+    has_call = answer.get("tool_calls") or answer["content"].rstrip().endswith(CALL_ENDINGS)
+    return not has_call and any(each["role"] == "tool" for each in following)

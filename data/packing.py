@@ -10,8 +10,8 @@ from torch import Tensor
 
 from drafthead.data.corpus import Corpus
 
-ROW_TOKENS = {"cpu": 1024, "cuda": 16384}  # where no training batch sets them
-LOOKAHEAD = 32  # examples that are tried for the end of a row
+ROW_TOKENS = {"cpu": 1024, "cuda": 16384}  # outside training, which has train.batch_tokens
+LOOKAHEAD = 32  # how many later examples are tried for the space left in a row
 
 
 class Packed(NamedTuple):
@@ -45,16 +45,16 @@ def assign_rows(
     sizes = np.stack([corpus.lengths, corpus.answer_lengths - 1], axis=1).tolist()
     waiting = deque(order)
     while waiting:
-        (tokens, starts), row, passed = shape, [], list[int]()
-        while waiting and len(passed) < LOOKAHEAD:
+        (tokens, starts), row, deferred = shape, [], list[int]()
+        while waiting and len(deferred) < LOOKAHEAD:
             index = waiting.popleft()
             length, drafts = sizes[index]
             if length <= tokens and drafts <= starts:
                 row.append(index)
                 tokens, starts = tokens - length, starts - drafts
             else:
-                passed.append(index)
-        waiting.extendleft(reversed(passed))
+                deferred.append(index)
+        waiting.extendleft(reversed(deferred))
         yield row
 
 

@@ -6,10 +6,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from drafthead.data.distill.questions import check_mix
 from drafthead.data.readers.conversations import Conversation, read_counting
 from drafthead.errors import InputError, require_count, require_flag, require_number
+
+MAX_LENGTH = 2048  # where data.max_length is null
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,14 @@ class DataSettings:
     prompt_tokens: int
     document_tokens: int
     answer_tokens: int
-    max_length: int
+    max_length: int | None
     batch_size: int | None
     seed: int
     cache_dir: str
+    # A config that lacks these keys gets no such feature.
     encoding: str | None = None
+    reasoning_tokens: int = 0
+    thinking_modes: Sequence[Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         for name in ("conversations", "prompt_tokens", "document_tokens"):
@@ -43,7 +49,8 @@ class DataSettings:
             if getattr(self, name) is not None:
                 require_count(f"data.{name}", getattr(self, name))
         require_count("data.answer_tokens", self.answer_tokens, least=2)
-        require_count("data.max_length", self.max_length, least=3)
+        require_count("data.reasoning_tokens", self.reasoning_tokens, least=0)
+        require_count("data.max_length", self.max_lengths[0], least=3)
         require_count("data.seed", self.seed, least=0)
         require_flag("data.regenerate", self.regenerate)
         require_flag("data.skip_broken", self.skip_broken)
@@ -52,6 +59,24 @@ class DataSettings:
         if not self.cache_dir:
             raise InputError("data.cache_dir must name a folder.")
         check_mix(self.mix)
+        modes = [] if self.thinking_modes is None else self.thinking_modes
+        if not isinstance(modes, list | tuple) or not all(isinstance(m, Mapping) for m in modes):
+            raise InputError(
+                "data.thinking_modes must be a list of chat_template_kwargs, as in "
+                f"[{{enable_thinking:true}},{{enable_thinking:false}}], not {modes!r}."
+            )
+        if modes and not self.is_generated:
+            raise InputError(
+                "data.thinking_modes is for answers that the model writes, so set "
+                "data.regenerate=true, or use model.chat_template_kwargs."
+            )
+
+    @property
+    def max_lengths(self) -> tuple[int, int]:
+        """The most tokens of an example: without reasoning, and with it."""
+        if self.max_length is None:
+            return MAX_LENGTH, MAX_LENGTH + self.reasoning_tokens
+        return self.max_length, self.max_length
 
     @property
     def is_generated(self) -> bool:

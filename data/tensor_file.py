@@ -1,4 +1,4 @@
-"""Tensors in one safetensors file, stamped with a format version and a checksum."""
+"""Tensors in one safetensors file, with a format version and a checksum."""
 
 import zlib
 from collections.abc import Mapping
@@ -12,14 +12,14 @@ from drafthead.models.loading.weights import read_file, write_file
 
 
 def write_versioned(path: Path, tensors: Mapping[str, Tensor], version: int) -> None:
-    stamp = {"format_version": version, "checksum": _checksum(tensors)}
-    write_file(path, {**tensors, **{name: torch.tensor(n) for name, n in stamp.items()}})
+    metadata = {"format_version": version, "checksum": _checksum(tensors)}
+    write_file(path, {**tensors, **{name: torch.tensor(n) for name, n in metadata.items()}})
 
 
 def read_versioned(
     path: Path, what: str, newest: int, needs_checksum: bool = True
 ) -> dict[str, Tensor]:
-    """The tensors without their stamp, mapped from disk."""
+    """The tensors without the version and checksum, memory-mapped from disk."""
     tensors = read_file(path)
     version, checksum = (_number(tensors.pop(n, None)) for n in ("format_version", "checksum"))
     if version is not None:

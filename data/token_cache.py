@@ -4,39 +4,41 @@ import hashlib
 import json
 import logging
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 from drafthead.data.corpus import Corpus
-from drafthead.data.distill.questions import OPENERS
+from drafthead.data.distill.questions import OPENERS, end_of_question
 from drafthead.data.readers.conversations import source_fingerprint, source_suffixes
 from drafthead.data.settings import DataSettings
 from drafthead.errors import InputError
-from drafthead.files import read_json_object
+from drafthead.files import make_folder, read_json_object, write_json
+from drafthead.models.chat.reasoning import reasoning_format
+from drafthead.models.chat.template import DATE_KEY
+from drafthead.models.chat.tokenizer import Chat
 from drafthead.models.loading.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 
+RULES_VERSION = 2  # raise it when the same inputs come to give other tokens
+JOURNAL_SUFFIX = ".unfinished"
+# The settings in the keys of version 1. Later ones belong in `_later_inputs`.
+SETTINGS_V1 = ("split", "subset", "columns", "skip_broken", "limit", "regenerate", "answer_tokens")
 SELF_WRITTEN = ("conversations", "mix", "sampled", "follow_ups", "prompt_tokens", "document_tokens")
-UNFINISHED = ".unfinished"  # the suffix of a cache's journal
 
 
-def cache_path(base: Pretrained, settings: DataSettings) -> Path:
-    """Where this corpus is cached, or will be. One under its first name is moved there."""
-    folder = Path(settings.cache_dir).expanduser()
+class CachePaths(NamedTuple):
+    current: Path
+    older: list[Path]  # the same data's under the rules of version 1, the newer key first
+
+
+def cache_paths(base: Pretrained, settings: DataSettings) -> CachePaths:
     first = _first_key(base, settings)
-    earlier, path = (
-        folder / f"{key}.safetensors" for key in (first, _hash(first, _more(base, settings)))
-    )
-    for suffix in (path.suffix, UNFINISHED):
-        if earlier.with_suffix(suffix).exists() and not path.with_suffix(suffix).exists():
-            with suppress(OSError):
-                earlier.with_suffix(suffix).rename(path.with_suffix(suffix))
-                log.warning(
-                    "An earlier release made %s; delete it to have it made by today's rules.",
-                    path.with_suffix(suffix),
-                )
-    return earlier if earlier.exists() and not path.exists() else path  # a read-only folder
+    second = hash_key(first, _other_inputs(base, settings))
+    later = _later_inputs(base.chat, settings)
+    keys = hash_key(second, later) if later else second, second, first
+    current, *older = (Path(settings.cache_dir).expanduser() / f"{k}.safetensors" for k in keys)
+    return CachePaths(current, older)
 
 
 def read_cache(path: Path, what: str) -> Corpus | None:
@@ -51,15 +53,39 @@ def read_cache(path: Path, what: str) -> Corpus | None:
     return None
 
 
+def find_cache(paths: CachePaths, fingerprint: str | None) -> Corpus | None:
+    """The current cache, or an older one if a resumed run's `fingerprint` says that it used it."""
+    for path in paths.older if fingerprint else ():
+        with suppress(InputError):
+            if path.exists() and (corpus := Corpus.load(path)).fingerprint() == fingerprint:
+                log.info("Using the run's own tokens, cached in %s.", path)
+                return corpus
+    return read_cache(paths.current, "tokens")
+
+
+def cached_date(chat: Chat, path: Path) -> str | None:
+    """The date for a template that writes one: the user's, or else that of `path`'s first use."""
+    date = chat.template.date
+    if date is None or chat.template.kwargs.get(DATE_KEY):
+        return date
+    with suppress(InputError):  # absent or damaged
+        stored = chat.with_options(None, {DATE_KEY: read_json_object(path).get(DATE_KEY)})
+        return stored.template.date
+    with suppress(InputError):  # a read-only folder may still hold what a resumed run needs
+        make_folder(path.parent)
+        write_json(path, {DATE_KEY: date})
+    return date
+
+
+def hash_key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
 def _first_key(base: Pretrained, settings: DataSettings) -> str:
-    """The whole name in the first releases, whose runs need their caches to resume."""
-    described = asdict(settings)
-    del described["cache_dir"], described["batch_size"]
-    if settings.encoding is None:
-        del described["encoding"]
-    described["path"] = OPENERS
+    names = SETTINGS_V1 + (SELF_WRITTEN if settings.path is None else ())
+    described = {name: getattr(settings, name) for name in (*names, "seed")}
+    described |= {"max_length": settings.max_lengths[0], "path": OPENERS}
     if settings.path is not None:
-        described = {key: value for key, value in described.items() if key not in SELF_WRITTEN}
         described["path"] = source_fingerprint(
             str(settings.path), split=settings.split, subset=settings.subset
         )
@@ -70,20 +96,26 @@ def _first_key(base: Pretrained, settings: DataSettings) -> str:
         str(model.dtype) + (model.quant or ""),
         base.repetition_penalty,
     ]
-    return _hash(described, made_by, base.chat.fingerprint())
+    return hash_key(described, made_by, base.chat.fingerprint())
 
 
-def _more(base: Pretrained, settings: DataSettings) -> list[object]:
+def _other_inputs(base: Pretrained, settings: DataSettings) -> list[object]:
     """What changes the tokens too, and is in no weight, vocabulary, template or file content."""
     tokenizer = base.chat.tokenizer
-    more = [tokenizer.special_tokens_map, getattr(tokenizer, "split_special_tokens", False)]
+    inputs = [tokenizer.special_tokens_map, getattr(tokenizer, "split_special_tokens", False)]
     if settings.path is not None:
-        more.append(source_suffixes(str(settings.path), settings.split, settings.subset))
+        inputs.append(source_suffixes(str(settings.path), settings.split, settings.subset))
     if settings.is_generated and base.folder and (base.folder / "config.json").exists():
-        config = read_json_object(base.folder / "config.json")  # such as rope's settings
-        more.append(config | {"transformers_version": None})
-    return more
+        config = read_json_object(base.folder / "config.json")  # such as RoPE's settings
+        inputs.append(config | {"transformers_version": None})
+    return inputs
 
 
-def _hash(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+def _later_inputs(chat: Chat, settings: DataSettings) -> list[object]:
+    """Empty for the self-written data that version 1 got right, so that its caches stay in use."""
+    options = [chat.template.kwargs, settings.thinking_modes]
+    is_plain = not (any(options) or chat.template.date or reasoning_format(chat))
+    if settings.path is None and is_plain and end_of_question(chat) in (None, *chat.stop_ids):
+        return []
+    lengths = settings.reasoning_tokens, settings.max_lengths
+    return [RULES_VERSION, options, lengths, settings.encoding]

@@ -1,11 +1,12 @@
 """Running an evaluation, live or by replay, and caching what a sweep's points share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from drafthead.data.readers.conversations import Conversation
+from drafthead.data.token_cache import cached_date, hash_key
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling
 from drafthead.drafters.base import Drafter
@@ -16,11 +17,12 @@ from drafthead.eval.live.benchmark import (
     gather_trials,
     run_benchmark,
 )
-from drafthead.eval.prompts import BenchSettings, QuestionSet
+from drafthead.eval.prompts import BenchSettings, QuestionSet, count_turns, with_date
 from drafthead.eval.replay.replayer import KEPT_BYTES, Replayer
 from drafthead.eval.replay.transcript import Transcript
 from drafthead.eval.results import collect
 from drafthead.memory import naming_memory
+from drafthead.models.chat.template import DATE_KEY
 from drafthead.models.distributed import ALONE, Processes
 from drafthead.models.loading.pretrained import Pretrained, load_pretrained
 
@@ -84,6 +86,8 @@ class Evaluator:
     @naming_memory("evaluating")
     def live(self, decoder: TreeDecoder, workload: Workload) -> dict[str, Any] | None:
         """Decode and time the prompts. Only the main process gets the results."""
+        date = self.processes.on_main(lambda: decoder.base.chat.template.date)
+        workload = replace(workload, prompts=with_date(workload.prompts, date))
         bench, key = workload.bench, (self._key(workload), workload.bench)
         known = next((b for k, b in self._baselines if k == key and bench.share_baseline), None)
         baseline = known or {}
@@ -101,6 +105,11 @@ class Evaluator:
         self, decoder: TreeDecoder, workload: Workload, cache: Path
     ) -> dict[str, Any] | None:
         """Count the steps that the decoder would take on plain decoding's cached answers."""
+        chat = decoder.base.chat
+        if chat.template.date:  # that of the cached answers, if there are any
+            name = hash_key(chat.fingerprint(), [each.messages for each in workload.prompts])
+            date = self.processes.on_main(lambda: cached_date(chat, cache / f"answers-{name}.date"))
+            workload = replace(workload, prompts=with_date(workload.prompts, date))
         key, transcripts = (self._key(workload), workload.seed), self._transcripts
         if (transcript := next((t for k, t in transcripts if k == key), None)) is None:
             while sum(t.replayer.nbytes for _, t in transcripts if t.replayer) > KEPT_BYTES // 2:
@@ -131,6 +140,9 @@ class Evaluator:
             "rejection_sampling_acceptance": self._rejection_rate(trials, decoder, workload),
             "samples": diagnostics.samples(trials, decoder.base.chat),
             "drawn_tree": diagnostics.drawn_tree(trials, decoder, workload.sampling, replayer),
+            "skipped_prompts": count_turns(workload.prompts) - len(trials),
+            "chat_template_kwargs": dict(decoder.base.chat.template.kwargs),
+            "template_date": (trials[0].question.prompt.chat_template_kwargs or {}).get(DATE_KEY),
             "seed": workload.seed,
             "processes": self.processes.count,
         }

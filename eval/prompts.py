@@ -1,14 +1,22 @@
 """Benchmark prompts: the built-in set, a data set on the Hub, or a user's file."""
 
 import itertools
+import logging
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import as_file, files
+from typing import Any
 
+from drafthead.data.examples import chat_for, tokenized_examples
 from drafthead.data.readers.conversations import Conversation, read_conversations
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.errors import InputError, require_count, require_flag
+from drafthead.models.chat.reasoning import parse_answer
+from drafthead.models.chat.template import DATE_KEY, message
 from drafthead.models.distributed import ALONE, Processes
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,7 @@ class Question:
     prompt: Conversation  # up to this turn, with the model's own answers to the earlier ones
     ids: list[int]
     seed: int
-    conversation: int  # its place in the benchmark, from 0
+    conversation: int  # its index in the benchmark, from 0
     turn: int  # from 1
 
 
@@ -68,16 +76,39 @@ def load_prompts(settings: BenchSettings) -> list[Conversation]:
 
 
 def _user_side(conversation: Conversation, turns: int) -> Conversation:
-    roles = [message["role"] for message in conversation.messages]
+    if not conversation.messages:  # pre-tokenized
+        return conversation
+    roles = [each["role"] for each in conversation.messages]
     if "user" not in roles:
         raise InputError(f"{conversation.place} has no user message to answer.")
-    asked = [message for message in conversation.messages if message["role"] == "user"]
-    messages = conversation.messages[: roles.index("user")] + asked[:turns]
-    return Conversation(messages, conversation.category, conversation.place)
+    questions = [each for each in conversation.messages if each["role"] == "user"]
+    messages = conversation.messages[: roles.index("user")] + questions[:turns]
+    return replace(conversation, messages=messages)
+
+
+def with_date(prompts: Sequence[Conversation], date: str | None) -> Sequence[Conversation]:
+    """Fix the date that the chat template writes, in the records that name none."""
+    if date is None:
+        return prompts
+    return [
+        replace(each, chat_template_kwargs={DATE_KEY: date, **(each.chat_template_kwargs or {})})
+        for each in prompts
+    ]
+
+
+def count_turns(prompts: Sequence[Conversation]) -> int:
+    return sum(max(len(_user_indices(conversation)), 1) for conversation in prompts)
+
+
+def _user_indices(conversation: Conversation) -> list[int]:
+    return [index for index, each in enumerate(conversation.messages) if each["role"] == "user"]
 
 
 class QuestionSet:
-    """The questions of a benchmark, a turn at a time: each turn needs the answers to the last."""
+    """A benchmark's questions, a turn at a time, since each turn needs the previous answers.
+
+    A conversation ends at a prompt that leaves no room for an answer in the model's context.
+    """
 
     def __init__(
         self,
@@ -87,28 +118,46 @@ class QuestionSet:
         processes: Processes = ALONE,
     ) -> None:
         self.decoder, self.prompts, self.seed = decoder, prompts, seed
-        everyone = [self._ask(number, self._opening(number), 1) for number in range(len(prompts))]
-        self.first_turn = everyone[processes.rank :: processes.count]
+        questions = []
+        for number, conversation in enumerate(prompts):
+            first = min(_user_indices(conversation), default=0)
+            questions += self._ask(number, conversation.messages[: first + 1], turn=1)
+        if prompts and not questions:
+            raise InputError(
+                f"The prompt at {prompts[0].place} leaves no room for an answer in the model's "
+                f"context of {decoder.base.model.context_length} tokens, and no other one does."
+            )
+        self.first_turn = questions[processes.rank :: processes.count]
 
     def next_turn(self, answered: Sequence[tuple[Question, Sequence[int]]]) -> list[Question]:
         """The next turn of those conversations that have one."""
-        following, chat = [], self.decoder.base.chat
-        for question, ids in answered:
+        questions = []
+        for question, answer in answered:
             number, turn = question.conversation, question.turn
-            if later := self.prompts[number].messages[len(self._opening(number)) + turn - 1 :]:
-                text = chat.decode(ids[:-1] if ids[-1] in chat.stop_ids else ids)
-                reply = {"role": "assistant", "content": text}
-                messages = [*question.prompt.messages, reply, later[0]]
-                following.append(self._ask(number, messages, turn + 1))
-        return following
+            if later := _user_indices(self.prompts[number])[turn:]:
+                reply = parse_answer(self.decoder.base.chat, question.ids, answer).message
+                follow_up = self.prompts[number].messages[later[0]]
+                questions += self._ask(
+                    number, [*question.prompt.messages, reply, follow_up], turn + 1
+                )
+        return questions
 
-    def _opening(self, number: int) -> list[dict[str, str]]:
-        messages = self.prompts[number].messages
-        return messages[: [message["role"] for message in messages].index("user") + 1]
-
-    def _ask(self, number: int, messages: list[dict[str, str]], turn: int) -> Question:
-        source = self.prompts[number]
-        name = f"The prompt at {source.place}" + f", turn {turn}," * (turn > 1)
+    def _ask(self, number: int, messages: list[dict[str, Any]], turn: int) -> list[Question]:
+        """The question, or none if it is too long."""
+        prompt, base = replace(self.prompts[number], messages=messages), self.decoder.base
+        name = f"The prompt at {prompt.place}" + f", turn {turn}," * (turn > 1)
+        context = base.model.context_length
+        try:
+            if messages:
+                (ids,) = chat_for(base.chat, prompt).encode_prompts([messages], context)
+            else:  # the tokens before the first learned one
+                examples = tokenized_examples(base.chat, prompt, sys.maxsize)
+                ids = list((next(examples, None) or [prompt.input_ids or []])[0])
+                prompt = replace(prompt, messages=[message("user", base.chat.decode(ids))])
+        except InputError as error:
+            raise InputError(f"{prompt.place}: {str(error)[0].lower()}{str(error)[1:]}") from error
+        if len(ids) >= context:
+            log.warning("%s fills the model's context of %d tokens, and is skipped.", name, context)
+            return []
         seed = self.seed + (turn - 1) * len(self.prompts) + number
-        prompt = Conversation(messages, source.category, source.place)
-        return Question(prompt, self.decoder.encode(messages, name), seed, number, turn)
+        return [Question(prompt, self.decoder.encode(ids, name), seed, number, turn)]

@@ -69,6 +69,8 @@ def _answer(trial: Trial) -> dict[str, Any]:
         "group": trial.group,
         "seed": question.seed,
         "prompt": question.prompt.messages[-1]["content"],
+        "tools": question.prompt.tools,
+        "chat_template_kwargs": question.prompt.chat_template_kwargs,
         "text": trial.text,
         **asdict(trial.speculative),
         "plain_steps": plain and len(plain.runs),

@@ -28,6 +28,8 @@ DEFINITIONS = {
     "tokens_per_step_without_loops": "tokens_per_step, leaving out the looping_answers.",
     "looping_answers": "Answers where three quarters of the last 64 8-grams came earlier.",
     "prompts": "How many answers were written: one for each turn of each conversation.",
+    "skipped_prompts": "Turns that were not asked, since their prompt or an earlier one of their "
+    "conversation fills the model's context.",
     "equal_to_plain": "How many of them have plain decoding's tokens.",
     "new_tokens": "The answers' tokens, with their first ones and their stop tokens.",
     "steps": "Base-model passes after the prefill, summed over the answers.",

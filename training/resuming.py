@@ -1,17 +1,14 @@
 """Resuming from a checkpoint: the settings that must match, and the RNG state."""
 
-import hashlib
 import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from drafthead.data.corpus import Corpus
 from drafthead.errors import InputError
 from drafthead.models.distributed import Processes
 
@@ -20,12 +17,6 @@ log = logging.getLogger(__name__)
 MAY_CHANGE = ("train.max_steps", "train.max_seconds", "optimizer.lr", "optimizer.adamw_lr")
 HASHED = {"model": "another base model", "data": "other data"}
 STEP_TOKENS = "train.batch_tokens * train.accumulate * processes"
-
-
-def fingerprint(corpus: Corpus) -> str:
-    digest = hashlib.sha256(np.ascontiguousarray(corpus.tokens).data)
-    digest.update(corpus.spans.tobytes())
-    return digest.hexdigest()[:16]
 
 
 def dotted(**groups: Mapping[str, Any]) -> dict[str, Any]:

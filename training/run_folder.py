@@ -4,6 +4,7 @@ import logging
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ from drafthead.drafters.storage.saving import CONFIG, save_head
 from drafthead.errors import InputError
 from drafthead.eval.loggers import Logger
 from drafthead.files import read_json_object, remove_partial, set_aside, write_text
+from drafthead.models.chat.template import DATE_KEY
 from drafthead.models.loading.weights import WEIGHTS, read_weights
 from drafthead.training.checkpoints import Checkpoint, Checkpoints, TrainState
 from drafthead.training.resuming import check_same
 
 log = logging.getLogger(__name__)
 
-RUN_CONFIG = "config.yaml"  # a record for people, which nothing reads back
+RUN_CONFIG = "config.yaml"  # a record for people; only its template date is read back
 
 
 class RunFolder:
@@ -39,9 +41,24 @@ class RunFolder:
         self.head, self.checkpoints = path / "head", Checkpoints(path / "checkpoints")
         self.best: dict[str, Any] = {}  # the saved head's metrics, once that is this run's
 
+    @cached_property
+    def _checkpoint(self) -> Checkpoint | None:
+        return self.checkpoints.load() if self.resume else None
+
+    def resumed_data(self) -> tuple[str | None, str | None]:
+        """Of a resumed run: its corpus's fingerprint, and the date that its chat template wrote."""
+        if self._checkpoint is None:
+            return None, None
+        date = None
+        with suppress(OSError, yaml.YAMLError, LookupError, TypeError):  # it recorded none
+            recorded = yaml.safe_load((self.path / RUN_CONFIG).read_bytes())
+            date = recorded["model"]["chat_template_kwargs"][DATE_KEY]
+        return self._checkpoint.settings.get("data"), date
+
     def start(self, settings: Mapping[str, Any]) -> tuple[TrainState, Checkpoint | None]:
         """The state to start from, and its checkpoint if any. A refused resume changes no file."""
-        checkpoint = self.checkpoints.load() if self.resume else None
+        checkpoint = self._checkpoint
+        del self._checkpoint  # so that the caller can free it
         if checkpoint is None:
             if self.resume:
                 log.warning("%s has no checkpoint, so the run starts at step 0.", self.path)

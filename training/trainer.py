@@ -73,7 +73,7 @@ class Trainer:
             "drafter": kind_of(head),
             "seed": seed,
             "model.quant": model.quant,
-            "data": resuming.fingerprint(corpus),
+            "data": corpus.fingerprint(),
             resuming.STEP_TOKENS: step_tokens,
         } | resuming.dotted(
             drafter=head.options,

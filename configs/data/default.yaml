@@ -25,7 +25,11 @@ prompt_tokens: ${by_device:24,110} # the most that the model writes of a user's 
 document_tokens: 1280 # the most text to summarize or read
 
 answer_tokens: ${by_device:128,320} # the most that the model writes of an answer
-max_length: 2048 # of a prompt with its answer
+reasoning_tokens: ${by_device:2048,4096} # so many more for an answer that reasons
+# chat_template_kwargs that each get an equal share of the conversations, such as
+# [{enable_thinking:true},{enable_thinking:false}]; null is model.chat_template_kwargs alone
+thinking_modes: null
+max_length: null # of a prompt with its answer; null is 2048, plus reasoning_tokens if it reasons
 batch_size: null # texts written at once; null is what the memory holds
 seed: 0
 cache_dir: outputs/cache

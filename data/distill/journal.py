@@ -1,4 +1,4 @@
-"""The texts written so far, kept on disk so that writing goes on where it was stopped."""
+"""The texts written so far, kept on disk so that an interrupted run can resume."""
 
 import hashlib
 import json
@@ -19,26 +19,28 @@ FORMAT_VERSION = 1  # part of every key, so that the texts of another version ar
 class Journal:
     """A folder of JSON lines, each a key and its tokens, with one file for each process."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *older: Path) -> None:
+        """The texts in the `older` folders are only read."""
         self.folder, self.path = folder, folder / f"{uuid.uuid4().hex}.jsonl"
-        self.earlier: dict[str, array[int]] = {}
+        self.saved: dict[str, array[int]] = {}
         self.unsaved: list[str] = []
-        for path in folder.glob("*.jsonl"):
-            self._read(path)
-        if self.earlier:
-            log.info("Going on from the %s texts in %s.", f"{len(self.earlier):,}", folder)
+        for each in dict.fromkeys([folder, *older]):
+            for path in each.glob("*.jsonl"):
+                self._read(path)
+        if self.saved:
+            log.info("Resuming with the %s texts in %s.", f"{len(self.saved):,}", folder.parent)
 
     def _read(self, path: Path) -> None:
         try:
             with path.open("rb") as lines:
                 for line in lines:
                     key, tokens = json.loads(line)
-                    self.earlier[key] = array("i", tokens)
+                    self.saved[key] = array("i", tokens)
         except (OSError, ValueError, TypeError, OverflowError):
             pass  # a kill cut the last line short; whatever is missing is written again
 
     def find(self, request: Request, temperature: float) -> list[int] | None:
-        tokens = self.earlier.get(_key(request, temperature)) if self.earlier else None
+        tokens = self.saved.get(_key(request, temperature)) if self.saved else None
         return None if tokens is None else tokens.tolist()
 
     def add(self, request: Request, temperature: float, tokens: list[int]) -> None:
@@ -50,7 +52,7 @@ class Journal:
             self.unsaved.clear()
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)  # another process may be at it too
+        shutil.rmtree(self.folder, ignore_errors=True)  # another process may be deleting it too
 
 
 def _key(request: Request, temperature: float) -> str:

@@ -10,8 +10,8 @@ from drafthead.errors import require_count
 
 if TYPE_CHECKING:
     from drafthead.data.corpus import Corpus
-    from drafthead.data.examples import Tally
     from drafthead.data.settings import DataSettings
+    from drafthead.data.stats import DataStats
     from drafthead.models.chat.tokenizer import Chat
 
 log = logging.getLogger(__name__)
@@ -27,37 +27,37 @@ def main() -> None:
 def job(config: Config) -> Figures:
     from rich.console import Console
 
-    from drafthead.data.examples import Tally
     from drafthead.data.prepare import require_answers
     from drafthead.data.preview import count_lines, example_lines
     from drafthead.data.readers.conversations import FOUND
     from drafthead.data.settings import DataSettings
+    from drafthead.data.stats import DataStats
 
     check_keys(config, KEYS)
     require_count("examples", config["examples"], least=0)
-    data, tally = settings_of(DataSettings, config, "data"), Tally()
+    data, stats = settings_of(DataSettings, config, "data"), DataStats()
     data.check_source()
-    most = SAMPLE if data.regenerate and data.limit is None else None
-    corpus, chat = _corpus(config, data, tally, most)
-    sample = most if most and tally.records[FOUND] > most else None
+    limit = SAMPLE if data.regenerate and data.limit is None else None
+    corpus, chat = _corpus(config, data, stats, limit)
+    sample = limit if limit and stats.records[FOUND] > limit else None
     lines = []
     for index in range(min(config["examples"], len(corpus))):
         lines += [*example_lines(corpus, index, chat), ("", "")]
-    lines += count_lines(corpus, tally, sample)
+    lines += count_lines(corpus, stats, sample)
     console, encoding = Console(highlight=False), sys.stdout.encoding or "utf-8"
     for style, text in lines:
         console.out(text.encode(encoding, "backslashreplace").decode(encoding), style=style)
     if sample is None:
-        require_answers(corpus, data, tally)
+        require_answers(corpus, data, stats)
     return {"examples": len(corpus), "learned_tokens": int(corpus.answer_lengths.sum())}
 
 
 def _corpus(
-    config: Config, data: "DataSettings", tally: "Tally", most: int | None
+    config: Config, data: "DataSettings", stats: "DataStats", limit: int | None
 ) -> tuple["Corpus", "Chat"]:
-    """Made afresh, since a cache does not know what was left out of it."""
+    """Built without the token cache, which does not record what was skipped."""
     from drafthead.data.distill.generator import TextGenerator
-    from drafthead.data.prepare import kept_corpus, written_corpus
+    from drafthead.data.prepare import generated_corpus, recorded_corpus
     from drafthead.models.loading.pretrained import load_chat, load_pretrained
 
     model = config["model"]
@@ -65,13 +65,12 @@ def _corpus(
     if not data.is_generated:
         chat, context_length = load_chat(name, model["tokenizer"], model["images"])
         chat = chat.with_options(chat_template_kwargs=model.get("chat_template_kwargs"))
-        return kept_corpus(chat, context_length, data, tally), chat
+        return recorded_corpus(chat, context_length, data, stats), chat
     if data.path is None:
         count, advice = data.conversations, "data.conversations=N asks for fewer"
     else:
         count, advice = data.limit or SAMPLE, "data.regenerate=false shows their own answers"
     log.info("The model answers up to %s conversations, as in training; %s.", f"{count:,}", advice)
     base = load_pretrained(name, model["dtype"], config["device"], **model_options(config))
-    return written_corpus(
-        TextGenerator(base, data.seed, data.batch_size), data, tally, most
-    ), base.chat
+    generator = TextGenerator(base, data.seed, data.batch_size)
+    return generated_corpus(generator, data, stats, limit), base.chat

@@ -27,9 +27,12 @@ from drafthead.errors import InputError, first_line, require_count, require_flag
 from drafthead.files import write_text
 
 if TYPE_CHECKING:
+    from drafthead.data.corpus import Corpus
+    from drafthead.data.settings import DataSettings
     from drafthead.drafters.base import Drafter
     from drafthead.models.base import ModelSpec
     from drafthead.models.distributed import Processes
+    from drafthead.models.loading.pretrained import Pretrained
     from drafthead.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -72,7 +75,6 @@ def _train(
 ) -> "RunFolder":
     import torch  # here, like the rest, so that --help need not wait for it
 
-    from drafthead.data.prepare import prepare_corpus
     from drafthead.data.settings import DataSettings
     from drafthead.decoding.trees import make_tree
     from drafthead.loading import load_head
@@ -108,7 +110,7 @@ def _train(
     folder = open_folder(processes)
 
     started = time.perf_counter()
-    corpus = prepare_corpus(base, data, processes)
+    corpus = _prepare_data(config, base, data, folder, processes)
     prepared = time.perf_counter()
     log.info(
         "Data: %s answers, %s answer tokens, in %.0f s. Head: %.1fM parameters.",
@@ -127,6 +129,26 @@ def _train(
             f"{best['tokens_per_step']:.2f} tokens per step on held-out text, is in {folder.head}"
         )
     return folder
+
+
+def _prepare_data(
+    config: Config,
+    base: "Pretrained",
+    data: "DataSettings",
+    folder: "RunFolder",
+    processes: "Processes",
+) -> "Corpus":
+    """A date that the chat template writes is recorded, and a resumed run keeps its own."""
+    from drafthead.data.prepare import corpus_date, prepare_corpus
+    from drafthead.models.chat.template import DATE_KEY
+
+    fingerprint, date = processes.on_main(folder.resumed_data)
+    kwargs = base.chat.template.kwargs
+    if base.chat.template.date and not kwargs.get(DATE_KEY):
+        dated = {DATE_KEY: date or processes.on_main(lambda: corpus_date(base, data))}
+        config["model"]["chat_template_kwargs"] = {**kwargs, **dated}
+        base = base.with_template_kwargs(dated)
+    return prepare_corpus(base, data, processes, fingerprint)
 
 
 def _finish(folder: "RunFolder", evals: Mapping[str, Config]) -> Figures:

@@ -72,6 +72,8 @@ def print_results(results: Mapping[str, Any]) -> None:
 def _remarks(results: Mapping[str, Any]) -> Iterator[str]:
     if rates := results["acceptance_by_depth"][:10]:
         yield "Acceptance by depth: " + ", ".join(_shown(rate, "{:.2f}") for rate in rates) + "."
+    if skipped := results.get("skipped_prompts"):
+        yield f"Prompts left out as too long for the model's context: {skipped}."
     if looping := results["looping_answers"]:
         rest = _shown(results["tokens_per_step_without_loops"], "{:.2f}")
         yield f"Answers that loop: {looping}. Tokens per step without them: {rest}."

@@ -7,6 +7,7 @@ silently, so short probe conversations find out what each one keeps.
 import datetime
 import hashlib
 import inspect
+import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +28,7 @@ SEPARATOR = "\n\n"  # between joined messages, and between all for a model with 
 PLACEHOLDER = "DRAFTHEAD0TEXT"  # stands for a message's text, to find where a template puts it
 DATE_KEY = "today"  # in chat_template_kwargs: the ISO date that `strftime_now` gives
 DATE_CALL = re.compile(r"""strftime_now\(\s*((["']).*?\2)\s*\)""")
+MARKER = re.compile(r"<[^<>\s]+>|\[[^][\s]+\]")  # such as <|im_end|> or [/INST]
 CALL_ID_LENGTH = 9  # the only one that Mistral's templates accept
 # What a Jinja program raises on input that it was not written for
 TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError, ArithmeticError)
@@ -126,6 +128,22 @@ class ChatTemplate:
                         return text
             raise
 
+    def around_question(self) -> tuple[str, str]:
+        """A prompt's text before and after its one user message."""
+        probe = [message("user", PLACEHOLDER)]
+        with suppress(ChatTemplateError):
+            before, _, after = self.render(probe).partition(PLACEHOLDER)
+            return before, after
+        return "", ""
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether `text` opens as this template's prompts do, and closes a user's turn."""
+        bos = self.tokenizer.bos_token or ""
+        before, after = self.probe("question", self.around_question)
+        opening, closing = _first_marker(before.removeprefix(bos)), _first_marker(after)
+        start = text[:200].lstrip().removeprefix(bos).lstrip()
+        return bool(opening and closing) and start.startswith(opening) and closing in text
+
     def probe(self, name: str, run: Callable[[], Probed]) -> Probed:
         """What `run` finds out about the template, computed once for each name."""
         key = name, bool(self.tools)
@@ -187,6 +205,12 @@ def _iso_date(value: object) -> str:
         ) from None
 
 
+def _first_marker(text: str) -> str:
+    """Or the first word, for a template in plain text."""
+    word = "".join(text.split()[:1])
+    return found[0] if (found := MARKER.match(word)) else word
+
+
 def _is_tool(tool: object) -> bool:
     return isinstance(tool, dict) or inspect.isroutine(tool)
 
@@ -234,13 +258,32 @@ def _with_short_call_ids(messages: Messages) -> Messages:
             return call_id
         return hashlib.sha256(repr(call_id).encode()).hexdigest()[:CALL_ID_LENGTH]
 
-    copies = [dict(each) for each in messages]
-    for each in copies:
-        if each.get("tool_calls"):
-            each["tool_calls"] = [{**c, "id": short(c.get("id"))} for c in each["tool_calls"]]
-        if each["role"] == "tool":
-            each["tool_call_id"] = short(each.get("tool_call_id"))
-    return copies
+    return [
+        {**each, "tool_call_id": short(each.get("tool_call_id"))}
+        if each["role"] == "tool"
+        else each
+        for each in _map_calls(messages, lambda call: call | {"id": short(call.get("id"))})
+    ]
+
+
+def _with_json_arguments(messages: Messages) -> Messages:
+    def as_text(function: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = function.get("arguments")
+        text = (
+            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        )
+        return {**function, "arguments": text}
+
+    return _map_calls(messages, lambda call: call | {"function": as_text(call.get("function", {}))})
+
+
+def _map_calls(messages: Messages, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Messages:
+    return [
+        {**each, "tool_calls": [*map(change, each["tool_calls"])]}
+        if each.get("tool_calls")
+        else each
+        for each in messages
+    ]
 
 
 def _without_call_preambles(messages: Messages) -> Messages:
@@ -254,6 +297,7 @@ def _without_call_preambles(messages: Messages) -> Messages:
 # Tried in this order on a conversation that the template refuses, each with its warning
 REPAIRS: list[tuple[Callable[[Messages], Messages], str]] = [
     (_with_short_call_ids, f"needs call ids of {CALL_ID_LENGTH} characters, so they are replaced"),
+    (_with_json_arguments, "needs a tool call's arguments as text, so they are given as JSON"),
     (_without_call_preambles, "refuses text between reasoning and a tool call, so it is left out"),
     (
         lambda messages: _alternating(_with_short_call_ids(messages), {"later system", "tool"}),

@@ -1,20 +1,25 @@
+import copy
 import dataclasses
 import errno
 import hashlib
 import json
+import logging
 import shutil
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-import torch
-from safetensors.torch import save_file
 
 from drafthead import InputError
 from drafthead.data import prepare
+from drafthead.data.corpus import Corpus
+from drafthead.data.distill.generator import TextGenerator
+from drafthead.data.distill.questions import OPENERS
 from drafthead.data.prepare import prepare_corpus
 from drafthead.data.settings import DataSettings
+from drafthead.data.token_cache import SELF_WRITTEN
 from drafthead.decoding.scheduler import Scheduler
+from drafthead.models.chat.tokenizer import Chat
 from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import (
     DEVICE,
@@ -27,6 +32,7 @@ from tests.helpers import (
     without_stops,
     write_jsonl,
 )
+from tests.models.chat.templates import AGENT, ScriptedModel, chat_with
 
 CHATS = [{"messages": chat_of(f"question {i}", f"answer number {i}")} for i in range(4)]
 
@@ -120,29 +126,70 @@ def test_the_same_bytes_under_another_suffix_are_read_again(tiny, settings, tmp_
         assert len(found) == count
 
 
-@pytest.mark.parametrize("movable", [True, False], ids=["writable", "read-only"])
-def test_a_cache_of_the_first_releases_is_found_and_used(
-    tiny, settings, tmp_path, monkeypatch, movable
-):
-    def digest(value):
-        return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+def digest(*parts):
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
-    content = digest([hashlib.sha256((tmp_path / "chats.jsonl").read_bytes()).hexdigest()])
-    described = {"path": content, "split": None, "subset": None, "columns": None, "limit": None}
+
+def save_old_cache(tiny, tmp_path, described, other_inputs=None):
+    """Under the name that version 1 of the rules gave it. Returns its fingerprint."""
+    described = described | {"split": None, "subset": None, "columns": None, "limit": None}
     described |= {"skip_broken": False, "regenerate": False, "seed": 0}
     described |= {"answer_tokens": 10, "max_length": 2048}
     made_by = [tiny.model.spec.fingerprint, 384, "torch.float32", 1.0]
-    name = digest([described, made_by, tiny.chat.fingerprint()])[:24]
-    arrays = {"format_version": 1, "tokens": torch.tensor([1, 5, 6, 2], dtype=torch.int32)}
-    arrays |= {"spans": [[0, 2, 4]], "sampled": 0}
-    (tmp_path / "cache").mkdir()
-    save_file(
-        {k: torch.as_tensor(v) for k, v in arrays.items()}, tmp_path / f"cache/{name}.safetensors"
-    )
-    if not movable:
-        monkeypatch.setattr(Path, "rename", Mock(side_effect=PermissionError))
-    for _ in range(2):
-        assert examples(tiny, settings()) == [([1, 5], [6, 2])]
+    name = digest(described, made_by, tiny.chat.fingerprint())[:24]
+    if other_inputs is not None:
+        name = digest(name, [tiny.chat.tokenizer.special_tokens_map, False, other_inputs])[:24]
+    corpus = Corpus.of([([1, 5], [6, 2])])
+    (tmp_path / "cache").mkdir(exist_ok=True)
+    corpus.save(tmp_path / f"cache/{name}.safetensors")
+    return corpus.fingerprint()
+
+
+@pytest.mark.parametrize("suffixes", [None, [".jsonl"]], ids=["first key", "second key"])
+def test_an_older_cache_of_a_file_serves_only_the_run_that_used_it(
+    tiny, settings, tmp_path, suffixes
+):
+    content = digest(hashlib.sha256((tmp_path / "chats.jsonl").read_bytes()).hexdigest())
+    old = save_old_cache(tiny, tmp_path, {"path": content}, suffixes)
+    new = prepare_corpus(tiny, settings())
+    assert len(new) == len(CHATS)
+    for fingerprint in (old, new.fingerprint()):
+        assert prepare_corpus(tiny, settings(), resumed=fingerprint).fingerprint() == fingerprint
+
+
+def test_an_older_cache_of_self_written_data_serves_unless_the_rules_changed(
+    tiny, settings, tmp_path
+):
+    own = settings(path=None)
+    described = {name: getattr(own, name) for name in SELF_WRITTEN} | {"path": OPENERS}
+    config = json.loads((tiny.folder / "config.json").read_bytes()) | {"transformers_version": None}
+    old = save_old_cache(tiny, tmp_path, described, config)
+    assert prepare_corpus(tiny, own).fingerprint() == old
+    assert prepare_corpus(tiny.with_template_kwargs({"a": 1}), own).fingerprint() != old
+
+
+def test_self_written_data_covers_each_thinking_mode(tiny, settings):
+    tokenizer = copy.deepcopy(tiny.chat.tokenizer)
+    tokenizer.chat_template = "{{ mode }}" + TEMPLATE
+    base = dataclasses.replace(tiny, chat=Chat(tokenizer, []))
+    for modes in ("xy", "z"):
+        options = {"thinking_modes": [{"mode": mode} for mode in modes], "follow_ups": 1}
+        found = examples(base, settings(path=None, **options))
+        assert {base.chat.decode(prompt)[0] for prompt, _ in found} == set(modes)
+
+
+@pytest.mark.parametrize(
+    ("budget", "share"), [(1, "0% finish their reasoning; raise"), (300, "100%")]
+)
+def test_the_share_that_finishes_its_reasoning_is_reported(
+    tiny, settings, caplog, monkeypatch, budget, share
+):
+    caplog.set_level(logging.INFO)
+    chat = chat_with(AGENT, markers=["<think>", "</think>"])
+    monkeypatch.setattr(TextGenerator, "complete", ScriptedModel(chat).complete)
+    options = {"regenerate": True, "answer_tokens": 2, "reasoning_tokens": budget}
+    prepare_corpus(dataclasses.replace(tiny, chat=chat), settings(**options))
+    assert f"Of the 4 answers that reason, {share}" in caplog.text
 
 
 def test_a_large_corpus_takes_four_bytes_a_token_on_disk(tiny, settings, tmp_path):
@@ -188,7 +235,15 @@ def test_nothing_to_learn_is_an_error_that_gives_the_cause(tiny, settings, tmp_p
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("conversations", 0), ("answer_tokens", 1), ("follow_ups", 2), ("regenerate", "maybe")],
+    [
+        ("conversations", 0),
+        ("answer_tokens", 1),
+        ("follow_ups", 2),
+        ("regenerate", "maybe"),
+        ("reasoning_tokens", -1),
+        ("thinking_modes", [True]),
+        ("thinking_modes", [{"enable_thinking": True}]),
+    ],
 )
 def test_a_bad_setting_is_refused_by_name(settings, name, value):
     with pytest.raises(InputError, match=f"data.{name}"):

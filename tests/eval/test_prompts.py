@@ -1,3 +1,4 @@
+import dataclasses
 import sys
 from collections import Counter
 from unittest.mock import Mock
@@ -7,6 +8,7 @@ import pytest
 from drafthead import Decoder, InputError
 from drafthead.eval.prompts import BenchSettings, QuestionSet, load_prompts
 from tests.helpers import STOP, chat_of, composed, shared, write_jsonl
+from tests.models.chat.templates import AGENT, TOOLS, chat_with
 
 
 def load(**changes):
@@ -88,3 +90,35 @@ def test_a_named_benchmark_asks_its_questions_and_shows_no_answer(bench, monkeyp
     assert opened.call_args.args == (name, subset)
     assert prompt.place == f"{name}, split {splits[-1]}, row 1"
     assert prompt.messages == [{"role": "user", "content": text} for text in asked]
+
+
+def test_a_records_tools_and_thinking_mode_reach_every_turn_with_a_clients_history(tiny, tmp_path):
+    chat = chat_with(AGENT, markers=["<think>", "</think>"])
+    decoder = Mock(base=dataclasses.replace(tiny, chat=chat), encode=lambda ids, name: ids)
+    record = {"messages": chat_of("one", "theirs", "two"), "tools": TOOLS}
+    records = [record, record | {"chat_template_kwargs": {"enable_thinking": False}}]
+    prompts = load(path=str(write_jsonl(tmp_path / "a.jsonl", records)), turns=2)
+    question_set = QuestionSet(decoder, prompts, seed=0)
+    answers = chat.encode_continuations(["<think>hm</think>ours</s>", "ours</s>"])
+    second = question_set.next_turn(list(zip(question_set.first_turn, answers, strict=True)))
+    text = "[tool]look[user]one</s>[assistant]ours</s>[user]two</s>[assistant]"
+    assert [chat.tokenizer.decode(q.ids) for q in second] == [text, f"{text}<think></think>"]
+
+
+def test_a_prompt_that_fills_the_context_is_skipped_and_the_others_keep_their_seeds(
+    tiny, tmp_path, caplog
+):
+    records = [{"prompt": text} for text in ("a", "b" * 400, "c")]
+    prompts = load(path=str(write_jsonl(tmp_path / "a.jsonl", records)))
+    assert [q.seed for q in QuestionSet(Decoder(tiny), prompts, seed=10).first_turn] == [10, 12]
+    assert "line 2 fills the model's context" in caplog.text
+    with pytest.raises(InputError, match="line 2 leaves no room"):
+        QuestionSet(Decoder(tiny), prompts[1:2], seed=0)
+
+
+def test_a_pre_tokenized_prompt_is_asked_as_it_is_and_templated_text_is_refused(tiny, tmp_path):
+    records = [{"input_ids": [1, 5, 6, 7], "loss_mask": [0, 0, 1, 1]}, {"text": "<s>u:hi</s>\na:"}]
+    prompts = load(path=str(write_jsonl(tmp_path / "a.jsonl", records)))
+    assert [q.ids for q in QuestionSet(Decoder(tiny), prompts[:1], seed=0).first_turn] == [[1, 5]]
+    with pytest.raises(InputError, match="line 2: the text is already in"):
+        QuestionSet(Decoder(tiny), prompts, seed=0)

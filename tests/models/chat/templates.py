@@ -66,9 +66,59 @@ PICKY = template(each=refusing("'taboo' in m.content"))
 ALL = {name: text for name, text in dict(vars()).items() if name.isupper() and "{%" in text}
 
 
-def chat_with(template, stops=("</s>",), spaced=False, added="<s> $A"):
+# Templates that know tools, reasoning or the date, in the manner of the family that each names
+SCHEMAS = "{% for tool in tools or [] %}[tool]{{ tool.function.name }}{% endfor %}"
+CALLS = "{% for c in m.tool_calls %}<call>{{ c.function | tojson }}{% endfor %}"
+SWITCH = "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
+AGENT = (  # Qwen3: only the last turn keeps its reasoning
+    SCHEMAS + "{% for m in messages %}[{{ m.role }}]{% if m.role == 'assistant' and loop.last %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}" + CALLS + "</s>"
+    "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}" + SWITCH
+)  # fmt: skip
+# SmolLM3: it describes reasoning and calls, and writes neither field
+DESCRIBES = "Use <think></think> and <tool_call>." + SCHEMAS + PLAIN + SWITCH
+CHANNELS = (  # gpt-oss
+    SCHEMAS + "{% for m in messages %}[{{ m.role }}]{% if m.role != 'assistant' %}"
+    "{{ m.content }}<end>{% else %}" + refusing("m.tool_calls and m.content and m.thinking")
+    + "{% if m.thinking and (loop.last or m.tool_calls) %}"
+    "<plan>{{ m.thinking }}<end>[assistant]{% endif %}"
+    "{% if m.tool_calls %}{{ m.tool_calls[0].function.name }}<call>"
+    "{% else %}<final>{{ m.content }}{{ '</s>' if loop.last else '<end>' }}{% endif %}"
+    "{% endif %}{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+)  # fmt: skip
+
+
+def with_calls(call, check="false"):
+    """Its calls take the place of the content, as in Llama 3.1 and Mistral."""
+    each = "{% for c in m.tool_calls %}" + refusing(check) + "{% endfor %}"
+    return SCHEMAS + template(f"({call}) if m.tool_calls else m.content", each=each)
+
+
+ONE_CALL = with_calls("m.tool_calls[0].function.name", check="loop.index > 1")
+SHORT_IDS = with_calls("m.tool_calls[0].function.name + m.tool_calls[0].id", "c.id | length != 9")
+TEXT_ARGUMENTS = with_calls("m.tool_calls[0].function.name + m.tool_calls[0].function.arguments")
+DATED = template(before="{{ strftime_now('%d %b %Y') }}")
+
+TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
+ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
+UNTIDY = ("s:Rule.", "a:Hello.", "u:One", "u:Two", "a:", "t:Dry", "a:No.", "s:Later.", "u:Three")
+
+
+def said(*texts):
+    return [{"role": ROLES[text[0]], "content": text[2:]} for text in texts]
+
+
+def tool_use(content="", calls=1, **fields):
+    """A question, a call of `look`, its result and the answer."""
+    call = {"type": "function", "id": "c1", "function": {"name": "look", "arguments": {"at": 1}}}
+    question, calling, result, answer = said("u:Rain?", f"a:{content}", "t:Dry", "a:No.")
+    calling |= {"tool_calls": [call] * calls, **fields}
+    return [question, calling, result | {"tool_call_id": "c1"}, answer]
+
+
+def chat_with(template, stops=("</s>",), spaced=False, added="<s> $A", markers=()):
     """Single characters, but for two line breaks. With `spaced`, a text starts with a space."""
-    special = ["<unk>", "<s>", "</s>", "<end>"]
+    special = ["<unk>", "<s>", "</s>", "<end>", *markers]
     symbols = [*special, *string.printable, "▁", "\n\n"]
     backend = Tokenizer(
         models.BPE({s: i for i, s in enumerate(symbols)}, [("\n", "\n")], unk_token="<unk>")
@@ -85,3 +135,19 @@ def chat_with(template, stops=("</s>",), spaced=False, added="<s> $A"):
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
     )
     return Chat(tokenizer, [symbols.index(stop) for stop in stops])
+
+
+class ScriptedModel:
+    """Reasons about the question by repeating it, unless the prompt rules reasoning out."""
+
+    def __init__(self, chat):
+        self.chat = chat
+
+    def complete(self, prompts, budgets, temperature, task):
+        return [self._answer(ids)[: max(n, 0)] for ids, n in zip(prompts, budgets, strict=True)]
+
+    def _answer(self, ids):
+        history, _, written = self.chat.tokenizer.decode(ids).rpartition("</s>[assistant]")
+        thought = "" if written == "<think></think>" else history.rpartition("]")[2]
+        text = f"<think>{thought}</think>So.</s>".removeprefix(written)
+        return self.chat.encode_continuations([text])[0]

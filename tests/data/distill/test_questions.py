@@ -5,16 +5,17 @@ from transformers import AutoTokenizer
 
 from drafthead import InputError
 from drafthead.data.distill.generator import TextGenerator
-from drafthead.data.distill.questions import KINDS, OPENERS, STEERED, Asker, check_mix
+from drafthead.data.distill.questions import KINDS, OPENERS, STEERED, QuestionWriter, check_mix
 from drafthead.models.chat.template import PLACEHOLDER
 from drafthead.models.chat.tokenizer import Chat
 from tests.helpers import chat_of, composed
+from tests.models.chat.templates import CHANNELS, chat_with
 
 
 def ask(base, mix, seed=0, count=8):
-    return Asker(TextGenerator(base, seed), prompt_tokens=8, document_tokens=16).first_turns(
-        count, mix
-    )
+    return QuestionWriter(
+        TextGenerator(base, seed), prompt_tokens=8, document_tokens=16
+    ).first_turns(count, mix)
 
 
 def test_the_config_lists_every_kind():
@@ -44,12 +45,12 @@ def test_a_model_with_no_template_asks_too(tiny):
     assert len(ask(base, dict.fromkeys(KINDS, 1), count=24)) >= 16
 
 
-def test_a_follow_up_adds_one_user_message(tiny):
-    history = chat_of("hi", "hello")
-    conversations = Asker(TextGenerator(tiny, 0), 8, 16).next_turns([history] * 4)
-    assert conversations
-    for *earlier, last in conversations:
-        assert (earlier, last["role"]) == (history, "user")
+def test_a_question_ends_with_the_users_turn_even_if_that_is_no_stop_token(tiny, monkeypatch):
+    base = dataclasses.replace(tiny, chat=chat_with(CHANNELS))
+    generator = TextGenerator(base, 0)
+    written = base.chat.encode_continuations(["And?<end>[assistant]<final>No."])
+    monkeypatch.setattr(generator, "complete", lambda *_: written)
+    assert QuestionWriter(generator, 8, 16).follow_ups([chat_of("hi", "hello")]) == ["And?"]
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,14 @@ import torch
 
 from drafthead import Decoder, load_head
 from drafthead.data.corpus import Corpus
-from drafthead.data.preview import harmless
+from drafthead.data.preview import escape
 from drafthead.data.readers.conversations import read_conversations
 from drafthead.eval.prompts import QuestionSet
 from drafthead.models.loading.pretrained import load_chat, load_pretrained
 from tests.commands.running import CHATS, assert_one_sentence, command, succeed, train
-from tests.data.templates import DEFAULT_SYSTEM, NO_SYSTEM, chat_with
 from tests.helpers import chat_of, save_tiny_model, write_jsonl
 from tests.models import families
+from tests.models.chat.templates import DEFAULT_SYSTEM, NO_SYSTEM, chat_with
 
 OWN = ("data.path=chats.jsonl", "data.regenerate=false")
 
@@ -79,7 +79,7 @@ def test_the_model_answers_only_a_sample_of_a_long_file_unless_told(tiny_folder,
 
 
 def test_slow_reading_shows_a_count(weightless, tmp_path, monkeypatch):
-    monkeypatch.setattr("drafthead.data.prepare.PATIENCE", 0)
+    monkeypatch.setattr("drafthead.data.prepare.PROGRESS_DELAY", 0)
     write_jsonl(tmp_path / "chats.jsonl", CHATS)
     assert "20 conversations" in succeed(tmp_path, "inspect", f"model.name={weightless}", *OWN).err
 
@@ -100,7 +100,7 @@ def test_a_users_text_can_neither_steer_the_terminal_nor_pass_for_learned(weight
     lines = inspect(tmp_path, model, *OWN).splitlines()
     assert lines[1].endswith("[user][red]:cat:\\r\\x0c\\n")
     assert lines[2].startswith("  masked  |   LEARNED | no")
-    assert harmless("\x1b[2J\x9b\u202eé\u2028") == "\\x1b[2J\\x9b\\u202eé\\u2028"
+    assert escape("\x1b[2J\x9b\u202eé\u2028") == "\\x1b[2J\\x9b\\u202eé\\u2028"
 
 
 @pytest.mark.parametrize("name", ["inspect", "train"])
@@ -110,7 +110,7 @@ def test_with_nothing_to_learn_it_fails_and_no_run_starts(tiny_folder, tmp_path,
     outcome = command(tmp_path, name, *options)
     assert outcome.status == 1
     assert re.search(r"Error: chats.jsonl has nothing to learn.*20 whose prompt fills", outcome.err)
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["chats.jsonl"]
+    assert [path.name for path in tmp_path.rglob("[!.]*") if path.is_file()] == ["chats.jsonl"]
 
 
 @pytest.mark.parametrize("setting", ["examples=-1", "+data.pth=a", "model.name=./missing"])
