@@ -76,7 +76,7 @@ def file_records(
     path: Path, label: str, columns: Sequence[str], encoding: str | None
 ) -> Iterator[Record]:
     """The content decides the format where it can, because files are often misnamed."""
-    with reading(label), path.open("rb", buffering=SAMPLE) as file:
+    with reading(label), io.BufferedReader(io.FileIO(path), SAMPLE) as file:
         compressed = file.peek(2).startswith(b"\x1f\x8b")
         stream: Any = io.BufferedReader(BoundedGzip(file, label), SAMPLE) if compressed else file
         start, suffix = stream.peek(8), suffix_of(path)

@@ -1,7 +1,7 @@
 """Stream the records of JSON Lines, or of a JSON array of any size.
 
-An array is parsed an item at a time by the standard library's `raw_decode`. ijson would give up
-on the whole file at one bad byte or NaN, and gives no line numbers.
+An array is parsed an item at a time by the standard library's `raw_decode`. ijson gives up on
+the whole file at one bad byte or NaN, and its errors have no line number.
 """
 
 import json

@@ -1,4 +1,7 @@
-"""Stream the rows of a CSV or TSV file, finding its separator and its header."""
+"""Stream the rows of a CSV or TSV file, finding its separator and its header.
+
+The `csv` module parses the rows. Its `Sniffer` cannot find a header below a title.
+"""
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
@@ -71,8 +74,8 @@ def _find_header(lines: Sequence[str], columns: Sequence[str], separators: str) 
             if isinstance(cells, InputError) or not (filled := sum(bool(c.strip()) for c in cells)):
                 continue
             # Keys ignore punctuation, so ";prompt" would pass for a name under the wrong separator.
-            whole = [cell for cell in cells if cell == cell.strip(SEPARATORS)]
-            known = len(wanted.intersection(map(key_of, whole)))
+            clean = [cell for cell in cells if cell == cell.strip(SEPARATORS)]
+            known = len(wanted.intersection(map(key_of, clean)))
             # Below a row as full as its own, one known word (such as "user") is only data.
             if columns or known > 1 or filled > widest or widest == 1:
                 header = _Header(number, separator, cells, known)
@@ -91,14 +94,14 @@ def _rows(
 ) -> Iterator[tuple[int, list[str] | InputError]]:
     """Each row's first line and its cells. Quoting is strict, or one quote could swallow rows."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))  # csv has only a global setting
-    latest, size, at_end = "", 0, False
+    last_line, size, at_end = "", 0, False
 
     def source() -> Iterator[str]:
-        nonlocal latest, size, at_end
-        for latest in lines:
-            if (size := size + len(latest)) > MAX_RECORD:
+        nonlocal last_line, size, at_end
+        for last_line in lines:
+            if (size := size + len(last_line)) > MAX_RECORD:
                 raise _FatalRowError(TOO_LONG)
-            yield latest
+            yield last_line
         at_end = True
 
     reader = csv.reader(source(), delimiter=separator, skipinitialspace=padded, strict=True)
@@ -118,7 +121,7 @@ def _rows(
                     "a quote opens a cell and never closes"
                 )
             elif separator in ("\t", NO_SEPARATOR) and one_line:
-                cells = latest.rstrip("\n").split(separator)  # such files often have no quoting
+                cells = last_line.rstrip("\n").split(separator)  # such files often have no quoting
             else:
                 span = "" if one_line else f" (this row runs to line {first + reader.line_num - 1})"
                 cells = InputError(f'a quote inside a quoted cell must be doubled, as ""{span}')

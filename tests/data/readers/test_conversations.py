@@ -79,7 +79,7 @@ def test_a_good_sample_gives_the_same_when_saved_in_every_other_way(path, expect
 
 @needs_shared
 @pytest.mark.parametrize(("path", "words"), sample_cases("error_names"))
-def test_a_bad_sample_names_its_fault(path, words):
+def test_a_bad_sample_names_its_error(path, words):
     with pytest.raises(InputError) as error:
         prompts(path)
     assert all(word in str(error.value) for word in words)
@@ -88,7 +88,7 @@ def test_a_bad_sample_names_its_fault(path, words):
 @needs_shared
 @pytest.mark.parametrize(("path", "words"), sample_cases("error_names"))
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_bad_sample_names_its_fault_when_saved_again(path, words, encoding, tmp_path):
+def test_a_bad_sample_names_its_error_when_saved_again(path, words, encoding, tmp_path):
     data = path.read_text("utf-8-sig").replace("\n", "\r\n").encode(encoding)
     with pytest.raises(InputError) as error:
         read_back(tmp_path / f"{path.name}.gz", gzip.compress(data))

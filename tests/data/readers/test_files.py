@@ -21,7 +21,7 @@ FILES = {
     "no_suffix": JSONL,
     "array.JSON": json.dumps(RECORDS, ensure_ascii=False),
     "indented.jsonl": json.dumps(RECORDS, indent=2),
-    "strung.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "concatenated.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}, indent=2),
     "commas.json": JSONL.strip().replace("\n", ",\n"),
     "leading_commas.json": '{"data": [\n' + JSONL.replace("\n", "\n,", 1) + "]}",
@@ -78,7 +78,7 @@ def test_a_list_inside_a_record_is_not_taken_for_a_wrapper(read):
         read("a.jsonl", line * 2)
 
 
-FAULTS = {
+DAMAGED = {
     "comma.json": ('[\n{"prompt": "a"},\n{"prompt": "b"\n"answer": "c"}]', "line 4: .*not valid"),
     "cut.json": ('[\n{"prompt": "a"},', "line 2: the file is cut off"),
     "deep.jsonl": ('{"x": ' + "[" * 100 + "]" * 100 + "}", "line 1: .*limit of 100 levels"),
@@ -91,8 +91,8 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", DAMAGED)
 def test_a_damaged_file_gets_one_line_with_its_name_and_the_cause(read, name):
-    data, cause = FAULTS[name]
+    data, cause = DAMAGED[name]
     with pytest.raises(InputError, match=rf"^{name}.*{cause}.*\.$"):
         read(name, data)

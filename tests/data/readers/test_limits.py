@@ -46,7 +46,7 @@ def test_a_parquet_row_over_the_size_limit_is_refused(tmp_path):
         read_back(tmp_path / "data", data)
 
 
-def test_parquet_rows_that_must_be_too_long_are_not_unpacked(tmp_path, monkeypatch):
+def test_parquet_rows_that_must_be_too_long_are_not_decompressed(tmp_path, monkeypatch):
     monkeypatch.setattr("drafthead.data.readers.parquet.MAX_RECORD", 1000)
     with pytest.raises(InputError, match=f"row 1 or soon after: .*{TOO_LONG}"):
         read_back(tmp_path / "data", parquet({"prompt": ["a" * 5000]}))

@@ -13,7 +13,7 @@ from drafthead import InputError
 from tests.data.readers.file_variants import ENCODINGS, FORMATS, LINE_ENDS, Variant, read_back
 
 configuration.set_hypothesis_home_dir(Path(tempfile.gettempdir()) / "hypothesis")
-quick = settings(
+SETTINGS = settings(
     max_examples=100,
     derandomize=True,
     database=None,
@@ -39,11 +39,11 @@ def pair(prompt, answer):
     return {"prompt": prompt, "answer": answer}, [["user", prompt], ["assistant", answer]]
 
 
-def dialogue(said):
-    roles = [("human", "user"), ("gpt", "assistant")] * len(said)
-    turns = [{"from": name, "value": text} for (name, _), text in zip(roles, said, strict=False)]
+def dialogue(lines):
+    roles = [("human", "user"), ("gpt", "assistant")] * len(lines)
+    turns = [{"from": name, "value": text} for (name, _), text in zip(roles, lines, strict=False)]
     return {"conversations": turns}, [
-        [role, text] for (_, role), text in zip(roles, said, strict=False)
+        [role, text] for (_, role), text in zip(roles, lines, strict=False)
     ]
 
 
@@ -91,45 +91,45 @@ def read_or_refusal(path, data, **options):
     return None
 
 
-@quick
+@SETTINGS
 @given(contents, variants())
 def test_a_file_gives_back_its_conversations_however_it_was_saved(folder, content, variant):
     records, expected = content
     assert read_back(folder / variant.name, variant.encode(records)) == expected
 
 
-@quick
+@SETTINGS
 @given(contents, variants(compressed=[False]), st.booleans(), st.data())
-def test_any_damage_gives_conversations_or_a_refusal(folder, content, variant, skip, more):
-    data = more.draw(damaged(variant.encode(content[0])))
+def test_any_damage_gives_conversations_or_a_refusal(folder, content, variant, skip, draws):
+    data = draws.draw(damaged(variant.encode(content[0])))
     for found in read_or_refusal(folder / variant.name, data, skip_broken=skip) or []:
         assert all(text.encode().decode() == text for _, text in found)
 
 
-@quick
+@SETTINGS
 @given(contents, variants(compressed=[True]), st.data())
-def test_a_damaged_gzip_file_is_never_read_as_other_content(folder, content, variant, more):
+def test_a_damaged_gzip_file_is_never_read_as_other_content(folder, content, variant, draws):
     records, expected = content
-    data = more.draw(damaged(variant.encode(records)))
+    data = draws.draw(damaged(variant.encode(records)))
     assert read_or_refusal(folder / variant.name, data) in (None, expected)
 
 
-@quick
+@SETTINGS
 @given(contents, variants(FORMATS[:5], compressed=[False]), st.integers(0, 1000))
-def test_a_file_cut_anywhere_gives_only_whole_records(folder, content, variant, share):
+def test_a_file_cut_anywhere_gives_only_whole_records(folder, content, variant, permille):
     """Only JSON Lines can be cut between two records without a trace."""
     expected, data = content[1], variant.encode(content[0])
-    found = read_or_refusal(folder / variant.name, data[: len(data) * share // 1001])
+    found = read_or_refusal(folder / variant.name, data[: len(data) * permille // 1001])
     assert found is None or (variant.format == "jsonl" and found == expected[: len(found)])
 
 
-@quick
+@SETTINGS
 @given(contents, st.data())
-def test_a_broken_line_is_named_and_skipping_it_keeps_all_others(folder, content, more):
+def test_a_broken_line_is_named_and_skipping_it_keeps_all_others(folder, content, draws):
     (records, expected), path = content, folder / "data.jsonl"
     lines = [json.dumps(record) for record in records * 2]
-    index = more.draw(st.integers(0, len(lines) - 1))
-    lines[index] = lines[index][: more.draw(st.integers(1, len(lines[index]) - 1))]
+    index = draws.draw(st.integers(0, len(lines) - 1))
+    lines[index] = lines[index][: draws.draw(st.integers(1, len(lines[index]) - 1))]
     data = "\n".join(lines).encode()
     with pytest.raises(InputError, match=rf"^data\.jsonl, line {index + 1}: "):
         read_back(path, data)
@@ -148,7 +148,7 @@ values = st.recursive(
 )
 
 
-@quick
+@SETTINGS
 @given(values)
 def test_any_json_value_gives_messages_of_text_or_a_refusal(folder, value):
     data = f'"first"\n{json.dumps(value)}'.encode()

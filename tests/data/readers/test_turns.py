@@ -16,7 +16,7 @@ CALLED = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 RESULT = {"role": "tool", "content": "14:05"}
 
 
-def said(*pairs):
+def sharegpt(*pairs):
     return [{"from": role, "value": text} for role, text in pairs]
 
 
@@ -25,7 +25,7 @@ REASONING = {
     "reasoning": [ANSWERED | {"reasoning": "R"}],
     "thinking": [ANSWERED | {"Thinking": "R"}],
     "block": [ANSWERED | {"content": [{"type": "thinking", "thinking": "R"}, {"text": "A"}]}],
-    "channel roles": said(("assistant_analysis", "R"), ("assistant_final", "A")),
+    "channel roles": sharegpt(("assistant_analysis", "R"), ("assistant_final", "A")),
     "harmony": [
         {"role": "assistant", "channel": "analysis", "content": "R"},
         ANSWERED | {"channel": "final"},
@@ -48,8 +48,8 @@ CALLS = {
         {"role": "assistant", "function_call": FUNCTION},
         {"role": "function", "content": "14:05"},
     ],
-    "llama-factory": said(("function_call", json.dumps(FUNCTION)), ("observation", "14:05")),
-    "ms-swift": said(("tool_call", json.dumps([FUNCTION])), ("tool_response", "14:05")),
+    "llama-factory": sharegpt(("function_call", json.dumps(FUNCTION)), ("observation", "14:05")),
+    "ms-swift": sharegpt(("tool_call", json.dumps([FUNCTION])), ("tool_response", "14:05")),
     "anthropic": [
         ANSWERED | {"content": [{"type": "tool_use", "name": "tides", "input": ARGUMENTS}]},
         ASKED | {"content": [{"type": "tool_result", "content": "14:05"}]},
@@ -77,7 +77,7 @@ def test_a_call_and_its_result_take_openais_form(turns):
 
 def test_reasoning_text_and_parallel_calls_in_separate_turns_are_one_message():
     call = ("function_call", json.dumps(FUNCTION))
-    turns = said(("assistant_analysis", "R"), ("assistant_commentary", "A"), call, call)
+    turns = sharegpt(("assistant_analysis", "R"), ("assistant_commentary", "A"), call, call)
     assert messages_of(turns)[0] == [THOUGHT | {"tool_calls": [CALL, CALL]}]
 
 
@@ -91,7 +91,7 @@ def test_whole_assistant_messages_are_not_merged():
 
 
 def test_a_call_in_a_models_own_syntax_stays_text():
-    (message,), _ = messages_of(said(("function_call", "tides(port='Eastquay')")))
+    (message,), _ = messages_of(sharegpt(("function_call", "tides(port='Eastquay')")))
     assert message == {"role": "assistant", "content": "tides(port='Eastquay')"}
 
 
@@ -107,7 +107,7 @@ def test_a_result_stays_linked_to_its_call():
 
 
 def test_a_reasoning_effort_turn_is_a_template_switch():
-    turns = [*said(("assistant_reasoning_effort", "High")), ASKED]
+    turns = [*sharegpt(("assistant_reasoning_effort", "High")), ASKED]
     conversation = conversation_of({"conversations": turns}, "", [])
     assert conversation.messages == [ASKED]
     assert conversation.chat_template_kwargs == {"reasoning_effort": "high"}
