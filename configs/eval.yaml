@@ -23,4 +23,8 @@ max_new_tokens: ${by_device:64,256}
 temperature: 0.0
 top_k: null
 top_p: null
+min_p: null
 repetition_penalty: null # that of the model's generation config
+stop: null # a string or a list; an answer ends at the first
+stop_token_ids: null # besides the model's own
+ignore_eos: false # go on past the model's own stop tokens

@@ -33,6 +33,16 @@ peers: ${by_device:[eager,prompt_lookup],[eager,compiled,prompt_lookup]} # also:
 peer_prompts: 4
 assistant: null # for assisted: a smaller model with the same tokenizer
 
+# Sampling, in peers and batches
+temperature: 0.0
+top_k: null
+top_p: null
+min_p: null
+repetition_penalty: 1.0
+stop: null # a string or a list; an answer ends at the first
+stop_token_ids: null # besides the model's own
+ignore_eos: false # go on past the model's own stop tokens
+
 batch_sizes: ${by_device:[1,4],[1,4,16,64]}
 contexts: [0] # prompts are lengthened to so many tokens; 0 leaves them as they are
 fills: 4 # prompts for each batch slot

@@ -19,7 +19,11 @@ max_new_tokens: ${by_device:32,128} # in the two tests of equality
 temperature: 1.0 # in the two tests that sample
 top_k: null
 top_p: null
+min_p: null
 repetition_penalty: null # that of the model's generation config
+stop: null # a string or a list; an answer ends at the first
+stop_token_ids: null # besides the model's own
+ignore_eos: false # go on past the model's own stop tokens
 
 verify:
   samples: ${by_device:24,256} # continuations in the test of fit; more find a smaller bias

@@ -24,7 +24,7 @@ DEFINITIONS = {
     "rejection_sampling_acceptance": "When sampling, the chance that classic rejection sampling "
     "accepts one token drawn from the head at depth 1: the sum over the vocabulary of min(p, q), "
     "averaged over the positions of a sample of the answers. Both distributions have the run's "
-    "temperature, top-k and top-p; only the base model's has the repetition penalty.",
+    "temperature and truncation; only the base model's has the repetition penalty.",
     "tokens_per_step_without_loops": "tokens_per_step, leaving out the looping_answers.",
     "looping_answers": "Answers where three quarters of the last 64 8-grams came earlier.",
     "prompts": "How many answers were written: one for each turn of each conversation.",

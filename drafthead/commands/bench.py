@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from drafthead.commands.common.config import (
     COMMON_KEYS,
+    SAMPLING_KEYS,
     Config,
     Figures,
     check_keys,
     model_options,
+    sampling_of,
     settings_of,
 )
 from drafthead.commands.common.folders import output_folder
@@ -75,7 +77,8 @@ def job(config: Config) -> Figures:
 def checked(config: Config) -> Config:
     from drafthead.eval.perf import decoders, shapes
 
-    check_keys(config, (*COMMON_KEYS, *COUNTS, *LISTS, *GROUPS, *OTHERS))
+    check_keys(config, (*COMMON_KEYS, *COUNTS, *LISTS, *GROUPS, *SAMPLING_KEYS, *OTHERS))
+    sampling_of(config)
     check_keys(config["shape"], shapes.KEYS, "shape")
     for key, least in COUNTS.items():
         require_count(key, config[key], least)
@@ -103,6 +106,7 @@ class Bench:
         from drafthead.models.hardware import pick_device, pick_dtype
 
         self.config, self.device = config, pick_device(config["device"])
+        self.sampling = sampling_of(config)
         self.dtype = pick_dtype(config["model"]["dtype"], self.device)
 
     def _get(self, *keys: str) -> list[Any]:
@@ -182,7 +186,7 @@ class Bench:
         tokens, modes, name = self._get("max_new_tokens", "peers", "assistant")
         prompts = self._prompts(self.config["peer_prompts"])
         assistant = load_pretrained(name, self.dtype, self.device) if "assisted" in modes else None
-        return time_peers(self.decoder, prompts, tokens, modes, assistant)
+        return time_peers(self.decoder, prompts, tokens, modes, assistant, self.sampling)
 
     def batches(self) -> Iterator["Row"]:
         from drafthead.eval.perf.decoders import time_batches
@@ -190,7 +194,9 @@ class Bench:
         tokens, sizes, fills = self._get("max_new_tokens", "batch_sizes", "fills")
         for context in self.config["contexts"]:
             prompts = self._prompts(None, context)
-            yield from time_batches(self.decoder, prompts, tokens, sizes, context, fills)
+            yield from time_batches(
+                self.decoder, prompts, tokens, sizes, context, fills, self.sampling
+            )
 
     def startup(self) -> Iterable["Row"]:
         from drafthead.eval.perf.startup import time_startup

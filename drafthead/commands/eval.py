@@ -7,8 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from drafthead.commands.common.config import COMMON_KEYS, Config, Figures, check_keys, settings_of
-from drafthead.commands.common.folders import in_sweep, output_folder
+from drafthead.commands.common.config import (
+    COMMON_KEYS,
+    SAMPLING_KEYS,
+    Config,
+    Figures,
+    check_keys,
+    sampling_of,
+    settings_of,
+)
+from drafthead.commands.common.folders import in_sweep, output_folder, refuse_if_locked
 from drafthead.commands.common.launch import run
 from drafthead.commands.common.loading import load_decoder
 from drafthead.errors import InputError, require_count, require_flag
@@ -26,7 +34,6 @@ if TYPE_CHECKING:
     from drafthead.loading import Decoder
 
 HEADLINE = ("tokens_per_step", "tokens_per_second", "speedup", "equal_to_plain", "prompts")
-SAMPLING_KEYS = ("temperature", "top_k", "top_p", "repetition_penalty")
 DECODING_KEYS = (
     *COMMON_KEYS,
     *SAMPLING_KEYS,
@@ -70,7 +77,6 @@ def check(config: Config) -> tuple["BenchSettings", list["Conversation"], "Sampl
 
 
 def check_decoding(config: Config) -> tuple["BenchSettings", list["Conversation"], "Sampling"]:
-    from drafthead.decoding.sampling import Sampling
     from drafthead.decoding.trees import make_tree
     from drafthead.eval.prompts import BenchSettings, load_prompts
     from drafthead.models.hardware import pick_device
@@ -80,7 +86,7 @@ def check_decoding(config: Config) -> tuple["BenchSettings", list["Conversation"
     require_count("max_new_tokens", config["max_new_tokens"], least=2)
     require_count("seed", config["seed"], least=0)
     make_tree(config["tree"], pick_device(config["device"]), lookup=config["lookup"])
-    sampling = Sampling(**{key: config[key] for key in SAMPLING_KEYS if config[key] is not None})
+    sampling = sampling_of(config)
     bench = settings_of(BenchSettings, config, "bench")
     return bench, load_prompts(bench), sampling
 
@@ -91,6 +97,7 @@ def job(config: Config, evaluator: "Evaluator | None" = None) -> Figures:
 
     evaluator = evaluator or Evaluator()
     bench, prompts, sampling = check(config)
+    evaluator.processes.on_main(lambda: refuse_if_locked(config, "eval"))
     decoder = load_decoder(config, evaluator)
     sampling = with_model_defaults(sampling, config, decoder)
     workload = Workload(prompts, bench, sampling, config["max_new_tokens"], config["seed"])

@@ -20,7 +20,7 @@ from drafthead.commands.common.config import (
     resolved,
     settings_of,
 )
-from drafthead.commands.common.folders import LATEST_HEAD, output_folder
+from drafthead.commands.common.folders import LATEST_HEAD, output_folder, refuse_if_locked
 from drafthead.commands.common.launch import run
 from drafthead.commands.common.override_errors import HYDRA_ERRORS
 from drafthead.errors import InputError, first_line, require_count, require_flag
@@ -66,6 +66,7 @@ def job(config: Config) -> Figures:
         with launched(config["device"]) as processes:
             if not processes.is_main:
                 logging.getLogger("drafthead").setLevel(logging.ERROR)
+            processes.on_main(lambda: refuse_if_locked(config, "train"))
             folder = _train(config, processes, open_folder)
         return _finish(folder, evals) if processes.is_main else {}
 

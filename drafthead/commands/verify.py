@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from drafthead.commands.common.config import Config, Figures, check_keys, settings_of
-from drafthead.commands.common.folders import output_folder
+from drafthead.commands.common.folders import output_folder, refuse_if_locked
 from drafthead.commands.common.launch import run
 from drafthead.commands.common.loading import load_decoder
 from drafthead.commands.eval import DECODING_KEYS, check_decoding, with_model_defaults
@@ -31,6 +31,7 @@ def job(config: Config) -> Figures:
     bench, prompts, sampling = check_decoding(config)
     if sampling.greedy:
         raise InputError("temperature is for the tests that sample, so it must be above 0.")
+    refuse_if_locked(config, "verify")
     decoder = load_decoder(config, Evaluator())
     sampling = with_model_defaults(sampling, config, decoder)
     questions = QuestionSet(decoder, prompts, config["seed"]).first_turn

@@ -144,7 +144,12 @@ def reference_probs(
 
     Independent of the decoder: one forward pass with no tree, and transformers' logits processors.
     """
-    from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
+    from transformers import (
+        MinPLogitsWarper,
+        RepetitionPenaltyLogitsProcessor,
+        TopKLogitsWarper,
+        TopPLogitsWarper,
+    )
 
     tokens: Any = torch.tensor([prompt + answer[:-1]], device=model.device)
     hidden, _ = model.forward(tokens, torch.arange(tokens.shape[1], device=model.device)[None])
@@ -160,4 +165,6 @@ def reference_probs(
         kept = TopPLogitsWarper(sampling.top_p or 1)(tokens, scores) > -math.inf
         last = scores.masked_fill(~kept, math.inf).amin(1, keepdim=True)
         scores = scores.masked_fill(scores < last, -math.inf)  # transformers cuts a tie anywhere
+    if sampling.min_p:
+        scores = MinPLogitsWarper(sampling.min_p)(tokens, scores)
     return logits, scores.double().softmax(-1)

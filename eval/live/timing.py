@@ -77,10 +77,18 @@ class Transformers:
                 first_token.append(clock(self.device))
             return ids.new_zeros(1, dtype=torch.bool)
 
+        def has_stop_string(ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
+            text = self.base.chat.tokenizer.decode(ids[0, len(prompt) :])
+            return ids.new_full((1,), any(stop in text for stop in sampling.stop), dtype=torch.bool)
+
         settings: dict[str, Any] = {"do_sample": not sampling.greedy, "num_beams": 1}
         if not sampling.greedy:
             settings["temperature"] = float(sampling.temperature)
             settings |= {"top_k": sampling.top_k or 0, "top_p": sampling.top_p or 1.0}
+            settings["min_p"] = sampling.min_p
+        if sampling.stop_token_ids or sampling.ignore_eos:
+            settings["eos_token_id"] = list(sampling.stop_ids(self.base.chat.stop_ids)) or None
+        criteria = [note_first_token, has_stop_string] if sampling.stop else [note_first_token]
         ids = torch.tensor([prompt], device=self.device)
         torch.manual_seed(seed)
         started = clock(self.device)
@@ -89,7 +97,7 @@ class Transformers:
             attention_mask=torch.ones_like(ids),
             max_new_tokens=min(tokens, self.base.model.context_length - len(prompt)),
             repetition_penalty=float(sampling.repetition_penalty),
-            stopping_criteria=StoppingCriteriaList([note_first_token]),
+            stopping_criteria=StoppingCriteriaList(criteria),
             pad_token_id=0,
             **settings,
         )

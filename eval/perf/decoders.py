@@ -28,7 +28,6 @@ PEERS = {
     "assisted": "transformers, assisted by a smaller model",
 }
 WARM_UP_TOKENS = 4
-GREEDY = Sampling()
 
 
 class Peer(Transformers):
@@ -62,6 +61,7 @@ def time_peers(
     tokens: int,
     modes: Sequence[str],
     assistant: Pretrained | None,
+    sampling: Sampling,
 ) -> Iterator[Row]:
     """All take turns on each prompt. A first call, timed apart, warms each up."""
     base = decoder.base
@@ -70,7 +70,7 @@ def time_peers(
         tokens = max(min(tokens, room), 2)
 
     def ours(side: TreeDecoder, prompt: list[int], count: int) -> Timed:
-        return time_decoder(side, [prompt], count, GREEDY, 0)[0]
+        return time_decoder(side, [prompt], count, sampling, 0)[0]
 
     sides: dict[str, Callable[[list[int], int], Timed]] = {
         "plain": partial(ours, TreeDecoder(base))
@@ -82,7 +82,7 @@ def time_peers(
         modes = ()
     for mode in modes:
         peer = Peer(base, mode, assistant, max(map(len, prompts)) + max(tokens, WARM_UP_TOKENS))
-        sides[PEERS[mode]] = partial(peer.time, sampling=GREEDY, seed=0)
+        sides[PEERS[mode]] = partial(peer.time, sampling=sampling, seed=0)
     startup = {}
     # Ours come last: torch.compile frees every cuBLAS workspace, even one that a graph points into.
     for name, side in reversed(sides.items()):
@@ -109,13 +109,14 @@ def time_batches(
     sizes: Sequence[int],
     context: int,
     fills: int,
+    sampling: Sampling,
 ) -> Iterator[Row]:
     """Each size gets `fills` times as many prompts as it has rows, and no fewer than eight."""
     plain = TreeDecoder(decoder.base)
     for size in sizes:
         asked = list(itertools.islice(itertools.cycle(prompts), max(fills * size, 8)))
         ours, baseline = (
-            time_decoder(side, asked, tokens, GREEDY, 0, size) for side in (decoder, plain)
+            time_decoder(side, asked, tokens, sampling, 0, size) for side in (decoder, plain)
         )
         straight = [run for answer in ours if not loops(answer.token_ids) for run in answer.runs]
         rate, plain_rate = decode_rate(ours), decode_rate(baseline)

@@ -90,3 +90,10 @@ def test_the_floor_counts_every_matrix_that_a_step_reads(tiny_folder, tiny):
 )
 def test_a_bad_setting_is_named(tmp_path, setting, named):
     assert_one_sentence(command(tmp_path, "bench", *SMALL, setting), named)
+
+
+def test_every_decoder_gets_the_generation_controls(folder):
+    settings = ["head=head", "parts=[peers,batches]", "peers=eager", "peer_prompts=1"]
+    results = bench(folder, *settings, "batch_sizes=1", f"stop_token_ids={list(range(48))}")
+    rows = results["peers"] + results["batches"]  # each answer ends at its first token
+    assert [row["tokens/s"] for row in rows] == [None] * 4

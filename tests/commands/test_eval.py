@@ -1,10 +1,11 @@
 import json
 
 import pytest
+from omegaconf import OmegaConf
 
 from tests.commands.forking import finish, start_two
-from tests.commands.running import EVAL, assert_one_sentence, command, evaluate
-from tests.helpers import save_apple_head, save_tiny_model, write_jsonl
+from tests.commands.running import EVAL, assert_one_sentence, command, evaluate, succeed
+from tests.helpers import composed, save_apple_head, save_tiny_model, write_jsonl
 
 
 def test_no_head_scores_exactly_one_token_per_step(tiny_folder, tmp_path):
@@ -73,3 +74,30 @@ def test_two_processes_give_the_answers_and_steps_of_one(folder, mode, limit):
     for key in ("place", "turn", "seed", "token_ids", "runs"):
         assert [a[key] for a in two["answers"]] == [a[key] for a in one["answers"]]
     assert "tokens" not in (folder / "log1.txt").read_text()
+
+
+@pytest.mark.parametrize("mode", ["live", "replay"])
+def test_the_generation_controls_decide_the_answers(folder, tiny, mode):
+    def first_answer(*controls):
+        results, _ = evaluate(folder, "head=head", "bench.limit=1", f"mode={mode}", *controls)
+        assert results["equal_to_plain"] in (1, None)
+        return results["answers"][0]["token_ids"]
+
+    free = first_answer("ignore_eos=true")
+    assert len(free) == 16
+    assert first_answer("ignore_eos=true", "temperature=1", "min_p=1") == free
+    stopped = first_answer("ignore_eos=true", f"stop_token_ids=[{free[5]}]")
+    assert stopped == free[: free.index(free[5]) + 1]
+    text = tiny.chat.decode(free[4:8])
+    stopped = first_answer("ignore_eos=true", f"stop='{text}'")
+    assert len(stopped) <= 8
+    assert tiny.chat.decode(stopped).endswith(text)
+
+
+def test_a_users_yaml_without_the_generation_controls_runs(folder):
+    config = composed("eval")
+    for key in ("min_p", "stop", "stop_token_ids", "ignore_eos"):
+        del config[key]
+    OmegaConf.save(config | {"hydra": {"run": {"dir": "."}}}, folder / "mine.yaml")
+    arguments = ["--config-dir", str(folder), "--config-name", "mine", "head=head", *EVAL]
+    assert "2 prompts" in succeed(folder, "eval", *arguments).out

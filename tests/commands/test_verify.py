@@ -16,3 +16,9 @@ def test_verify_passes_the_real_rule_and_fails_a_biased_one(folder, monkeypatch)
     assert "logit margin" in outcome.out
     files = [folder / "run" / name for name in ("verify.1.json", "verify.json")]
     assert [json.loads(path.read_bytes())["passed"] for path in files] == [True, False]
+
+
+def test_verify_passes_under_the_generation_controls(folder):
+    controls = ["min_p=0.3", "ignore_eos=true", "verify.samples=16"]
+    succeed(folder, "verify", "head=head", *VERIFY, *controls)
+    assert json.loads((folder / "run/verify.json").read_bytes())["fit"]["tokens"] == 16 * 8

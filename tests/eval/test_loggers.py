@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.commands.running import EVAL, assert_one_sentence, command, train
-from tests.training.runs import figures, killed_after
+from tests.training.runs import killed_after, logged_metrics
 
 BLOCK, HEADER = 32768, 7
 
@@ -68,7 +68,7 @@ def test_wandb_gets_the_config_figures_head_and_table_of_one_run_across_a_kill(
 
     *history, table = (as_dict(row.item) for row in of_kind(before + after, "history"))
     assert [row["step"] for row in history] == [2, 4]
-    for sent, local in zip(history, figures(tmp_path / "run"), strict=True):
+    for sent, local in zip(history, logged_metrics(tmp_path / "run"), strict=True):
         assert (sent["loss"], sent["tokens_per_step"]) == (local["loss"], local["tokens_per_step"])
         assert [sent[f"loss_by_depth/{d}"] for d in (1, 2, 3)] == local["loss_by_depth"]
         assert sent["acceptance_by_depth/1"] == local["acceptance_by_depth"][0]
@@ -86,7 +86,7 @@ def test_without_wandb_the_default_works_and_its_logger_says_what_to_install(
 ):
     monkeypatch.setitem(sys.modules, "wandb", None)
     train(tmp_path, tiny_folder)
-    assert [record["step"] for record in figures(tmp_path / "run")] == [2, 4]
+    assert [record["step"] for record in logged_metrics(tmp_path / "run")] == [2, 4]
     assert_one_sentence(command(tmp_path, "train", "logger=wandb"), "pip install wandb")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, fields
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -10,12 +10,25 @@ from omegaconf.errors import OmegaConfBaseException
 from drafthead.commands.common.folders import hydra_folder
 from drafthead.errors import InputError, first_line
 
+if TYPE_CHECKING:
+    from drafthead.decoding.sampling import Sampling
+
 Config = dict[str, Any]
 Figures = dict[str, float | None]  # a run's row in a sweep's table
 Settings = TypeVar("Settings")
 
 COMMON_KEYS = ("device", "seed", "output_dir", "model", "tree")
 MODEL_OPTIONS = ("quant", "tokenizer", "images", "device_map", "chat_template_kwargs")
+SAMPLING_KEYS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+)
 PATH_KEYS = (
     "head",
     "init_head",
@@ -73,6 +86,13 @@ def resolved(composed: DictConfig) -> Config:
 
 def model_options(config: Config) -> dict[str, Any]:
     return {key: config["model"].get(key) for key in MODEL_OPTIONS}
+
+
+def sampling_of(config: Config) -> "Sampling":
+    """A key that is null, or that a user's own YAML lacks, has its default."""
+    from drafthead.decoding.sampling import Sampling
+
+    return Sampling(**{key: config[key] for key in SAMPLING_KEYS if config.get(key) is not None})
 
 
 def check_keys(given: object, known: Collection[str], group: str = "") -> None:

@@ -47,6 +47,14 @@ def new_folder(command: str) -> Path:
     return folder
 
 
+def refuse_if_locked(config: dict[str, Any], command: str) -> None:
+    """For before a model is loaded, which would take time and the other run's memory."""
+    given = config["output_dir"]
+    if given is not None and (folder := Path(str(given)).expanduser()).is_dir():
+        with locked(folder, command):
+            pass
+
+
 @contextmanager
 def output_folder(config: dict[str, Any], command: str) -> Iterator[Path]:
     """Create and lock the config's `output_dir`. If it has none, a new one is recorded in it.

@@ -17,7 +17,7 @@ from tests.eval.evaluating import PROMPTS
 from tests.helpers import DEVICE, reference_model
 
 SETTINGS = VerifySettings(samples=48, sample_tokens=24, significance=0.001)
-WARM, CUT = Sampling(1.0), Sampling(0.8, top_k=10, top_p=0.9, repetition_penalty=1.3)
+WARM, CUT = Sampling(1.0), Sampling(0.8, top_k=10, top_p=0.9, repetition_penalty=1.3, min_p=0.2)
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_a_near_tie_is_reported_and_forgiven(checker, monkeypatch):
 def test_the_reference_probabilities_are_those_that_transformers_samples_from(tiny):
     prompt = torch.tensor([[5, 6, 7]], device=DEVICE)
     settings = {"do_sample": True, "output_scores": True, "return_dict_in_generate": True}
-    out = reference_model(tiny).generate(prompt, max_new_tokens=5, **settings, **vars(CUT))
+    out = reference_model(tiny).generate(prompt, max_new_tokens=5, **settings, **CUT.recorded())
     _, probs = reference_probs(tiny.model, [5, 6, 7], out.sequences[0, 3:].tolist(), CUT)
     torch.testing.assert_close(probs.float(), torch.cat(out.scores).softmax(-1), atol=1e-4, rtol=0)
 
