@@ -1,4 +1,4 @@
-"""The linear kernels as one public op, which checks its arguments."""
+"""`drafthead.linear`: the public form of the linear op, which validates its arguments."""
 
 import torch
 from torch import Tensor
@@ -22,9 +22,9 @@ def linear(
 ) -> Tensor:
     """`activation(x @ weight.T + bias) + residual`, for x [..., inputs].
 
-    The weight [outputs, inputs] has x's dtype, or is the result of `quantize`, or is fp32, and so
-    then is the result. The activation is None, "gelu", "relu" or "silu". With `max_blocks`, the
-    kernel is persistent, and keeps to that many thread blocks.
+    The weight [outputs, inputs] has x's dtype, comes from `quantize`, or is fp32, which makes the
+    result fp32 too. The activation is None, "gelu", "relu" or "silu". With `max_blocks`, the
+    kernel is persistent, and launches at most that many thread blocks.
     """
     if activation not in (None, "gelu", "relu", "silu"):
         raise InputError(f"The activation must be None, gelu, relu or silu, not {activation!r}.")
@@ -32,17 +32,17 @@ def linear(
         require_count("max_blocks", max_blocks)
     dtype = _result_dtype(x, weight)
     shape = (*x.shape[:-1], weight.shape[0])
-    _check("bias", bias, shape[-1:], x.device, {dtype, x.dtype})
-    _check("residual", residual, shape, x.device, {dtype, x.dtype})
-    _check("out", out, shape, x.device, {dtype})
+    _check_tensor("bias", bias, shape[-1:], x.device, {dtype, x.dtype})
+    _check_tensor("residual", residual, shape, x.device, {dtype, x.dtype})
+    _check_tensor("out", out, shape, x.device, {dtype})
     inputs = [t for t in (x, weight, bias, residual) if isinstance(t, Tensor)]
     if out is not None and torch.is_grad_enabled() and any(t.requires_grad for t in [*inputs, out]):
         raise InputError("out= cannot be used where a gradient is needed.")
 
-    # One block would overwrite what another has yet to read.
+    # If `out` aliases an input, one thread block would overwrite what another has yet to read.
     in_place = out is not None and residual is not None and residual.is_set_to(out)
-    read = [t for t in (x, weight, bias, None if in_place else residual) if isinstance(t, Tensor)]
-    shared = out is not None and any(_memory(t) == _memory(out) for t in read)
+    reads = [t for t in (x, weight, bias, None if in_place else residual) if isinstance(t, Tensor)]
+    aliased = out is not None and any(_storage(t) == _storage(out) for t in reads)
     with torch.autocast(x.device.type, enabled=False):
         result = ops.linear(
             x,
@@ -50,13 +50,13 @@ def linear(
             None if bias is None else bias.to(dtype),
             activation=activation,
             residual=residual,
-            out=None if shared else out,
+            out=None if aliased else out,
             max_blocks=max_blocks,
         )
-    return out.copy_(result) if out is not None and shared else result
+    return out.copy_(result) if out is not None and aliased else result
 
 
-def _memory(tensor: Tensor) -> int:
+def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
@@ -76,7 +76,7 @@ def _result_dtype(x: Tensor, weight: Weight) -> torch.dtype:
     return weight.dtype
 
 
-def _check(
+def _check_tensor(
     name: str,
     given: Tensor | None,
     shape: tuple[int, ...],

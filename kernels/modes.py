@@ -1,12 +1,12 @@
-"""What a caller tells the ops about the work that they are part of."""
+"""Thread-local flags with which a caller tells the ops what they may assume."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 
-class Switch:
-    """True inside `with switch.on():`, in that thread alone."""
+class Flag:
+    """True inside `with flag.on():`, in that thread only."""
 
     def __init__(self, name: str) -> None:
         self._value = ContextVar(name, default=False)
@@ -23,10 +23,10 @@ class Switch:
             self._value.reset(token)
 
 
-# No weight changes. So a kernel may start, and fetch its weights, before the one ahead has ended,
-# and a CPU may keep them packed.
-FROZEN_WEIGHTS = Switch("chained")
-# The tree's shape will not be used for long, so no kernel is worth compiling for it alone.
-ONE_OFF_TREE = Switch("passing_tree")
-# A node's result must be the same to the bit, whatever tree and batch it is in.
-INVARIANT = Switch("invariant")
+# The weights do not change. So PDL may prefetch them before the previous kernel has finished, and a
+# CPU may keep them prepacked.
+FROZEN_WEIGHTS = Flag("frozen_weights")
+# The tree's shape is used only briefly, so the tree ops run their twins and compile nothing for it.
+ONE_OFF_TREE = Flag("one_off_tree")
+# Batch invariance: a node's result is bitwise the same in any tree and any batch.
+INVARIANT = Flag("invariant")

@@ -1,6 +1,8 @@
-"""The ops that the rest of the code calls, and the one choice between a kernel and its twin.
+"""The ops that the rest of the code calls. Each dispatches to a Triton kernel or its PyTorch twin.
 
-Shape letters, here and everywhere: B batch, T time, N nodes, H hidden, V vocabulary, D head size,
+The twin, in twins/, documents the op. The kernel, in fused/, has the same name and signature.
+
+Shape letters, here and everywhere: B batch, T time, N nodes, H hidden, V vocabulary, D head dim,
 S cache slots, P nodes on a path (depth + 1), W frontier width, C candidates, R rows.
 """
 
@@ -66,7 +68,7 @@ def _triton_runs_on(device: torch.device) -> bool:
 
 @cache
 def _import_kernels() -> None:
-    """At the first launch, since Triton may not be installed."""
+    """Deferred to the first launch, since Triton may not be installed."""
     global fused
     from drafthead.kernels import fused
 
@@ -92,12 +94,12 @@ def _op(
 def _tree_op(
     twin: Callable[Args, Out], kernel: Callable[[], Callable[Args, Out]]
 ) -> Callable[Args, Out]:
-    """An op whose kernel is compiled for each shape of tree, and equals its twin exactly."""
-    usual = _op(twin, kernel)
+    """An op whose kernel is compiled for each tree shape, and whose twin can stand in exactly."""
+    dispatch = _op(twin, kernel)
 
     @wraps(twin)
     def op(*args: Args.args, **kwargs: Args.kwargs) -> Out:
-        return (twin if ONE_OFF_TREE else usual)(*args, **kwargs)
+        return (twin if ONE_OFF_TREE else dispatch)(*args, **kwargs)
 
     return op
 
@@ -112,7 +114,7 @@ qkv_rope_cache = _op(rope.qkv_rope_cache, lambda: fused.qkv_rope_cache)
 tree_kv_span = _op(tree.tree_kv_span, lambda: fused.tree_kv_span)
 tree_attention = _op(attention.tree_attention, lambda: fused.tree_attention)
 
-# A head and its loss, forward and backward
+# A drafter and its loss, forward and backward
 gather_nodes = _op(gather_scatter.gather_nodes, lambda: fused.gather_nodes)
 norm_concat = _op(gather_scatter.norm_concat, lambda: fused.norm_concat)
 write_kv = _op(gather_scatter.write_kv, lambda: fused.write_kv)

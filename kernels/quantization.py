@@ -1,4 +1,4 @@
-"""Weight-only quantization: symmetric, and rounded to the nearest value."""
+"""Weight-only quantization: symmetric, round-to-nearest."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -9,13 +9,13 @@ from torch import Tensor
 
 from drafthead.errors import InputError
 
-GROUP = 64  # int4 weights that share a scale; int8 and fp8 have one scale for each row
+GROUP_SIZE = 64  # int4 weights that share a scale; int8 and fp8 have one scale for each row
 QMAX = {"int8": 127, "int4": 7, "fp8": 448}
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """A matrix [outputs, inputs]. In int4, two groups share their bytes, the first one low."""
+    """A matrix [outputs, inputs]. int4 packs two groups into the low and high nibbles."""
 
     kind: str
     values: Tensor
@@ -33,7 +33,7 @@ class Quantized:
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         values = self.values
         if self.kind == "int4":
-            values = values.view(len(values), -1, GROUP)
+            values = values.view(len(values), -1, GROUP_SIZE)
             values = torch.stack([values << 4 >> 4, values >> 4], dim=2)
         groups = values.float().view(*self.scales.shape, -1) * self.scales[..., None]
         return groups.flatten(1)[:, : self.shape[1]].to(dtype)
@@ -49,16 +49,16 @@ def quantize(weight: Tensor, kind: str) -> Quantized:
     is_matrix = isinstance(weight, Tensor) and weight.ndim == 2 and weight.numel() > 0
     if not (is_matrix and weight.is_floating_point()):
         raise InputError("quantize takes a floating-point matrix that is not empty.")
-    (outputs, inputs), wide = weight.shape, weight.detach().float().contiguous()
-    groups = wide[:, None]
+    (outputs, inputs), weight32 = weight.shape, weight.detach().float().contiguous()
+    groups = weight32[:, None]
     if kind == "int4":
-        groups = F.pad(wide, (0, -inputs % (2 * GROUP))).view(outputs, -1, GROUP)
+        groups = F.pad(weight32, (0, -inputs % (2 * GROUP_SIZE))).view(outputs, -1, GROUP_SIZE)
     scales = groups.abs().amax(-1).clamp(min=1e-30) / QMAX[kind]
     if not scales.isfinite().all():
         raise InputError("A matrix with NaN or infinite values cannot be quantized.")
     values = (groups / scales[..., None]).flatten(1).clamp(-QMAX[kind], QMAX[kind])
     values = values.to(torch.float8_e4m3fn) if kind == "fp8" else values.round().to(torch.int8)
     if kind == "int4":
-        low, high = values.view(outputs, -1, 2, GROUP).unbind(2)
+        low, high = values.view(outputs, -1, 2, GROUP_SIZE).unbind(2)
         values = (low & 15 | high << 4).flatten(1)
     return Quantized(kind, values, scales, (outputs, inputs))

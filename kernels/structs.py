@@ -1,4 +1,4 @@
-"""The bundles of tensors that ops take and return. Integers are int64 unless stated."""
+"""The named tuples that the ops take and return. Integers are int64 unless stated."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,9 +13,9 @@ class Tree(NamedTuple):
     tokens: Tensor  # [B, N]
     parents: Tensor  # [B, N]
     depths: Tensor  # [B, N]
-    valid: Tensor  # [B, N] bool; an unused slot hangs from the root and is never accepted
+    valid: Tensor  # [B, N] bool; a padding node is a child of the root, and never accepted
     mask: Tensor  # [B, N, N] bool: whether node j is node i or one of its ancestors
-    # [B, N] fp32: a node's draft probability, given its parent; 1 for the root, 0 if unused
+    # [B, N] fp32: a node's draft probability, given its parent; 1 for the root, 0 for padding
     draft_probs: Tensor | None = None
 
 
@@ -24,40 +24,40 @@ class Candidates(NamedTuple):
 
     tokens: Tensor  # [B, C]
     parents: Tensor  # [B, C]
-    scores: Tensor  # [B, C] fp32: the log-probability of the whole path; -inf withdraws it
+    scores: Tensor  # [B, C] fp32: the log-probability of the whole path; -inf excludes it
 
 
 class KVSpan(NamedTuple):
-    """A query sees the cache slots `first <= s < end`, and those that `recent` lists."""
+    """A query attends to the cache slots `first <= s < end`, and those that `recent` lists."""
 
     end: Tensor  # [B, N]
     first: Tensor | None = None  # [B, N]; 0 if absent
-    recent: Tensor | None = None  # [B, N, M] int32, M is 8, 16 or 32; negative is none
+    recent: Tensor | None = None  # [B, N, M] int32, M is 8, 16 or 32; a negative entry is ignored
 
     @classmethod
     def causal(cls, positions: Tensor) -> "KVSpan":
-        """Slot t sees its own sequence up to itself; `positions` [B, T] restart with each one."""
+        """Causal attention over packed sequences, whose `positions` [B, T] each start at 0."""
         slots = torch.arange(positions.shape[1], device=positions.device).expand_as(positions)
         return cls(slots + 1, slots - positions)
 
 
 class Norm(NamedTuple):
-    """An RMSNorm, for an op that applies it on the way."""
+    """An RMSNorm, for an op to fuse."""
 
     weight: Tensor | None  # None where the gain has been folded into the matrix that follows
     eps: float
-    squares: Tensor | None = None  # [rows, M]: parts of each row's sum of squares, if known
+    squares: Tensor | None = None  # [R, M]: each row's partial sums of squares, from `add_linear`
 
 
 class Affine(NamedTuple):
-    """`x * scale + shift`, channel by channel."""
+    """`x * scale + shift`, per channel."""
 
     scale: Tensor
     shift: Tensor
 
 
 class History(NamedTuple):
-    """The verified text of R roots in each row: `tokens[first : root + 1]`."""
+    """What lookup searches for each of R roots: the tokens `tokens[first : root + 1]`."""
 
     tokens: Tensor  # [B, S]
     first: Tensor  # [B, R]
@@ -97,7 +97,7 @@ class Truncation(NamedTuple):
 
 
 class Teacher(NamedTuple):
-    """The base model's logits, in a form that can be computed a few rows at a time."""
+    """The base model's logits, as hidden states that are projected one chunk at a time."""
 
     hidden: Tensor  # [R, H]
     project: Callable[[Tensor], Tensor]  # [R, H] -> [R, V]

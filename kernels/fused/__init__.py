@@ -1,4 +1,4 @@
-"""The Triton kernels. Each has the name and the signature of its twin."""
+"""The Triton implementation of each op, with the name and the signature of its twin."""
 
 from drafthead.kernels.fused.attention.tree_attention import tree_attention
 from drafthead.kernels.fused.gather_scatter import gather_nodes, norm_concat, window_span, write_kv

@@ -1,4 +1,4 @@
-"""RMSNorm.
+"""RMSNorm, forward and backward.
 
 With r = rsqrt(mean(x²) + eps), n = x r, and g the gradient of the output:
     dx = r (g w - n mean(g w n)),  dw = sum over rows of g n
@@ -15,47 +15,47 @@ from drafthead.kernels.fused.common import Int, as_rows, needs_grad, next_pow2
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
 
-BACKWARD_PROGRAMS = 512  # each sums its rows' part of dw
+BACKWARD_PROGRAMS = 512  # each writes a partial sum of dw
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _forward(
+def _rms_norm_kernel(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, rows: Int, x_stride: Int, eps: float,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
     cols = tl.arange(0, BLOCK)[None, :]
-    inside = (row < rows) & (cols < WIDTH)
+    mask = (row < rows) & (cols < WIDTH)
     scale = 1.0 if weight is None else tl.load(weight + cols, cols < WIDTH).to(tl.float32)
     pdl_sync(PDL)
-    value = tl.load(x + row * x_stride + cols, inside, 0.0).to(tl.float32)
+    value = tl.load(x + row * x_stride + cols, mask, 0.0).to(tl.float32)
     value *= tl.rsqrt(tl.sum(value * value, 1) / WIDTH + eps)[:, None]
-    tl.store(out + row * WIDTH + cols, value * scale, inside)
+    tl.store(out + row * WIDTH + cols, value * scale, mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _backward(
+def _rms_norm_backward_kernel(
     x: tl.tensor, weight: tl.tensor, grad: tl.tensor, dx: tl.tensor, dw: tl.tensor, rows: Int,
     x_stride: Int, eps: float, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     cols = tl.arange(0, BLOCK)
     scale = tl.load(weight + cols, cols < WIDTH, 0.0).to(tl.float32)[None, :]
-    weight_sum = tl.zeros([ROWS, BLOCK], tl.float32)
+    dw_acc = tl.zeros([ROWS, BLOCK], tl.float32)
     for start in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         row = (start + tl.arange(0, ROWS))[:, None].to(tl.int64)
-        at, inside = row * WIDTH + cols[None, :], (row < rows) & (cols[None, :] < WIDTH)
-        value = tl.load(x + row * x_stride + cols[None, :], inside, 0.0).to(tl.float32)
-        g = tl.load(grad + at, inside, 0.0).to(tl.float32)
+        offs, mask = row * WIDTH + cols[None, :], (row < rows) & (cols[None, :] < WIDTH)
+        value = tl.load(x + row * x_stride + cols[None, :], mask, 0.0).to(tl.float32)
+        g = tl.load(grad + offs, mask, 0.0).to(tl.float32)
         r = tl.rsqrt(tl.sum(value * value, 1) / WIDTH + eps)[:, None]
         normed = value * r
-        weight_sum += g * normed
+        dw_acc += g * normed
         result = r * (g * scale - normed * (tl.sum(g * scale * normed, 1) / WIDTH)[:, None])
-        tl.store(dx + at, result, inside)
-    tl.store(dw + tl.program_id(0) * WIDTH + cols, tl.sum(weight_sum, 0), cols < WIDTH)
+        tl.store(dx + offs, result, mask)
+    tl.store(dw + tl.program_id(0) * WIDTH + cols, tl.sum(dw_acc, 0), cols < WIDTH)
 
 
-def _tiles(width: int) -> dict[str, int]:
-    """Narrow rows, such as attention heads, share a program."""
+def _tile_options(width: int) -> dict[str, int]:
+    """One program takes several narrow rows, such as attention heads."""
     block = next_pow2(width)
     rows = max(1024 // block, 1)
     return {
@@ -66,35 +66,35 @@ def _tiles(width: int) -> dict[str, int]:
     }
 
 
-def _norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    rows, out, tiles = as_rows(x), x.new_empty(x.shape), _tiles(x.shape[-1])
-    grid = (triton.cdiv(len(rows), tiles["ROWS"]),)
+def _forward(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    rows, out, options = as_rows(x), x.new_empty(x.shape), _tile_options(x.shape[-1])
+    grid = (triton.cdiv(len(rows), options["ROWS"]),)
     gain = None if weight is None else weight.contiguous()
-    launch(_forward, grid, rows, gain, out, len(rows), rows.stride(0), eps, **tiles)
+    launch(_rms_norm_kernel, grid, rows, gain, out, len(rows), rows.stride(0), eps, **options)
     return out
 
 
-class _Norm(torch.autograd.Function):
+class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.eps = eps
-        return _norm(x, weight, eps)
+        return _forward(x, weight, eps)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        rows, dx, tiles = as_rows(x), x.new_empty(x.shape), _tiles(len(weight))
-        programs = min(triton.cdiv(len(rows), tiles["ROWS"]), BACKWARD_PROGRAMS)
+        rows, dx, options = as_rows(x), x.new_empty(x.shape), _tile_options(len(weight))
+        programs = min(triton.cdiv(len(rows), options["ROWS"]), BACKWARD_PROGRAMS)
         dw = x.new_empty(programs, len(weight), dtype=torch.float32)
-        _backward[(programs,)](
+        _rms_norm_backward_kernel[(programs,)](
             rows, weight.contiguous(), grad.contiguous(), dx, dw, len(rows), rows.stride(0),
-            ctx.eps, **tiles,
+            ctx.eps, **options,
         )  # fmt: skip
         return dx, dw.sum(0), None
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     if needs_grad(x, weight):
-        return _Norm.apply(x, x.new_ones(x.shape[-1]) if weight is None else weight, eps)
-    return _norm(x, weight, eps)
+        return _RMSNorm.apply(x, x.new_ones(x.shape[-1]) if weight is None else weight, eps)
+    return _forward(x, weight, eps)

@@ -1,4 +1,4 @@
-"""The gate of a SwiGLU block.
+"""SwiGLU's activation, `silu(gate) * up`, forward and backward.
 
 With s = sigmoid(gate), and g the gradient of the output:
     d gate = g up s (1 + gate (1 - s)),  d up = g gate s
@@ -17,30 +17,30 @@ BLOCK = 1024
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _silu_mul(
+def _silu_mul_kernel(
     gate_up: tl.tensor, grad: tl.tensor, out: tl.tensor, rows: Int, stride: Int,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The product, or with `grad` the gradient of `gate_up`."""
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    row, col = at // WIDTH, at % WIDTH
-    inside = row < rows
-    gate = tl.load(gate_up + row * stride + col, inside).to(tl.float32)
-    up = tl.load(gate_up + row * stride + WIDTH + col, inside).to(tl.float32)
+    """The forward pass, or with `grad` the backward pass."""
+    offs = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row, col = offs // WIDTH, offs % WIDTH
+    mask = row < rows
+    gate = tl.load(gate_up + row * stride + col, mask).to(tl.float32)
+    up = tl.load(gate_up + row * stride + WIDTH + col, mask).to(tl.float32)
     s = tl.sigmoid(gate)
     if grad is None:
-        tl.store(out + at, gate * s * up, inside)
+        tl.store(out + offs, gate * s * up, mask)
     else:
-        g = tl.load(grad + at, inside).to(tl.float32)
-        tl.store(out + row * 2 * WIDTH + col, g * up * s * (1 + gate * (1 - s)), inside)
-        tl.store(out + row * 2 * WIDTH + WIDTH + col, g * gate * s, inside)
+        g = tl.load(grad + offs, mask).to(tl.float32)
+        tl.store(out + row * 2 * WIDTH + col, g * up * s * (1 + gate * (1 - s)), mask)
+        tl.store(out + row * 2 * WIDTH + WIDTH + col, g * gate * s, mask)
 
 
 def _launch(gate_up: Tensor, grad: Tensor | None = None) -> Tensor:
     rows, width = as_rows(gate_up), gate_up.shape[-1] // 2
     out = rows.new_empty(*gate_up.shape[:-1], width if grad is None else 2 * width)
     grid = (triton.cdiv(len(rows) * width, BLOCK),)
-    _silu_mul[grid](rows, grad, out, len(rows), rows.stride(0), width, BLOCK)
+    _silu_mul_kernel[grid](rows, grad, out, len(rows), rows.stride(0), width, BLOCK)
     return out
 
 

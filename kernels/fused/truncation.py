@@ -1,6 +1,6 @@
-"""Top-k, top-p and min-p without a sort: a bisection on the value at which each cuts a row.
+"""Top-k, top-p and min-p without a sort: a binary search for the logit at which each cuts a row.
 
-Each pass moves the bounds on to the nearest logits, so a search takes few of them.
+Every iteration snaps the bounds to the nearest logits, so the search ends after a few.
 """
 
 import torch
@@ -13,52 +13,52 @@ from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
 from drafthead.kernels.structs import Truncation
 
-LARGE = tl.constexpr(1e30)  # stands for infinity, so that every midpoint is a number
+LARGE = tl.constexpr(1e30)  # replaces infinity, so that every midpoint is finite
 
 
 @triton.jit
-def _read(logits: tl.tensor, col: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+def _load_clamped(logits: tl.tensor, col: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
     x = tl.load(logits + col, col < VOCAB, -float("inf")).to(tl.float32)
     return tl.minimum(tl.where(x > -LARGE, x, -LARGE), LARGE)
 
 
 @triton.jit
-def _survey(
-    logits: tl.tensor, pivot: tl.tensor, top: tl.tensor, temperature: tl.tensor,
+def _partition_stats(
+    logits: tl.tensor, pivot: tl.tensor, row_max: tl.tensor, temperature: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The weight above the pivot, the least logit above it, and the greatest that is not.
+    """The mass above the pivot, the smallest logit above it, and the largest that is not.
 
-    A logit weighs its unnormalised probability, or 1 where there is no temperature.
+    A logit's mass is its unnormalized probability (top-p), or 1 without a temperature (top-k).
     """
-    weight = tl.zeros([BLOCK], tl.float32)
-    over, under = tl.full([BLOCK], LARGE, tl.float32), tl.full([BLOCK], -LARGE, tl.float32)
+    mass = tl.zeros([BLOCK], tl.float32)
+    above, below = tl.full([BLOCK], LARGE, tl.float32), tl.full([BLOCK], -LARGE, tl.float32)
     for start in range(0, VOCAB, BLOCK):
-        x = _read(logits, start + tl.arange(0, BLOCK), VOCAB)
-        each = 1.0 if temperature is None else tl.exp((x - top) * (1 / temperature))
-        weight += tl.where(x > pivot, each, 0.0)
-        over = tl.minimum(over, tl.where(x > pivot, x, LARGE))
-        under = tl.maximum(under, tl.where(x > pivot, -LARGE, x))
-    return tl.sum(weight), tl.min(over), tl.max(under)
+        x = _load_clamped(logits, start + tl.arange(0, BLOCK), VOCAB)
+        x_mass = 1.0 if temperature is None else tl.exp((x - row_max) * (1 / temperature))
+        mass += tl.where(x > pivot, x_mass, 0.0)
+        above = tl.minimum(above, tl.where(x > pivot, x, LARGE))
+        below = tl.maximum(below, tl.where(x > pivot, -LARGE, x))
+    return tl.sum(mass), tl.min(above), tl.max(below)
 
 
 @triton.jit
-def _lowest_kept(
-    logits: tl.tensor, low: tl.tensor, top: tl.tensor, limit: tl.tensor, temperature: tl.tensor,
+def _search_threshold(
+    logits: tl.tensor, low: tl.tensor, row_max: tl.tensor, limit: tl.tensor, temperature: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The lowest logit from `low` on that has less than `limit` of weight above it."""
-    high = top
+    """The smallest logit, from `low` up, with less than `limit` of mass above it."""
+    high = row_max
     while low < high:
         pivot = tl.maximum(0.5 * low + 0.5 * high, high - 64)  # `low` may be far below the rest
         pivot = tl.where(pivot < high, pivot, low)
-        weight, over, under = _survey(logits, pivot, top, temperature, VOCAB, BLOCK)
-        low, high = tl.where(weight < limit, low, over), tl.where(weight < limit, under, high)
+        mass, above, below = _partition_stats(logits, pivot, row_max, temperature, VOCAB, BLOCK)
+        low, high = tl.where(mass < limit, low, above), tl.where(mass < limit, below, high)
     return high
 
 
 @triton.jit(do_not_specialize=["nodes"])
-def _truncation_threshold(
+def _truncation_threshold_kernel(
     logits: tl.tensor, out: tl.tensor, stride: Int, nodes: Int, truncation: Struct,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -68,29 +68,28 @@ def _truncation_threshold(
     temperature = tl.load(truncation.temperature + row // nodes)
     k, p = tl.load(truncation.top_k + row // nodes), tl.load(truncation.top_p + row // nodes)
     min_p = tl.load(truncation.min_p + row // nodes)
-    floor, ceiling = tl.full([], -LARGE, tl.float32), tl.full([], LARGE, tl.float32)
-    _, _, top = _survey(logits, ceiling, ceiling, None, VOCAB, BLOCK)
+    threshold, ceiling = tl.full([], -LARGE, tl.float32), tl.full([], LARGE, tl.float32)
+    _, _, row_max = _partition_stats(logits, ceiling, ceiling, None, VOCAB, BLOCK)
     if k < VOCAB:
-        floor = _lowest_kept(logits, floor, top, k, None, VOCAB, BLOCK)
+        threshold = _search_threshold(logits, threshold, row_max, k, None, VOCAB, BLOCK)
     if p < 1:
-        total = tl.zeros([BLOCK], tl.float32)
+        mass = tl.zeros([BLOCK], tl.float32)
         for start in range(0, VOCAB, BLOCK):
-            x = _read(logits, start + tl.arange(0, BLOCK), VOCAB)
-            total += tl.where(x >= floor, tl.exp((x - top) * (1 / temperature)), 0.0)
-        floor = _lowest_kept(logits, floor, top, p * tl.sum(total), temperature, VOCAB, BLOCK)
+            x = _load_clamped(logits, start + tl.arange(0, BLOCK), VOCAB)
+            mass += tl.where(x >= threshold, tl.exp((x - row_max) * (1 / temperature)), 0.0)
+        limit = p * tl.sum(mass)
+        threshold = _search_threshold(logits, threshold, row_max, limit, temperature, VOCAB, BLOCK)
     if min_p > 0:
-        floor = tl.maximum(floor, top + temperature * tl.log(min_p))
-    tl.store(out + row, tl.where(floor > -LARGE, floor, -float("inf")))
+        threshold = tl.maximum(threshold, row_max + temperature * tl.log(min_p))
+    tl.store(out + row, tl.where(threshold > -LARGE, threshold, -float("inf")))
 
 
 def truncation_threshold(logits: Tensor, truncation: Truncation) -> Tensor:
     rows, (batch, nodes, vocab) = as_rows(logits), logits.shape
-    out, block = (
-        rows.new_empty(batch, nodes, 1, dtype=torch.float32),
-        min(next_pow2(vocab, 128), 8192),
-    )
+    out = rows.new_empty(batch, nodes, 1, dtype=torch.float32)
+    block = min(next_pow2(vocab, 128), 8192)
     launch(
-        _truncation_threshold, (len(rows),), rows, out, rows.stride(0), nodes,
+        _truncation_threshold_kernel, (len(rows),), rows, out, rows.stride(0), nodes,
         Truncation(*(x.contiguous() for x in truncation)), vocab, block,
         num_warps=max(block // 256, 1),
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The acceptance walk, the cache compaction and the text's bookkeeping, one launch each."""
+"""Verification: accepting a path, committing its KV entries, and appending its tokens."""
 
 import triton
 import triton.language as tl
@@ -11,78 +11,78 @@ from drafthead.kernels.structs import Text, Tree
 
 
 @triton.jit
-def _accept_path(
-    tokens: tl.tensor, parents: tl.tensor, depths: tl.tensor, valid: tl.tensor, mask: tl.tensor,
-    chosen: tl.tensor, path: tl.tensor, path_tokens: tl.tensor, path_depth: tl.tensor,
-    NODES: tl.constexpr, PATH: tl.constexpr,
-    BLOCK: tl.constexpr, BLOCK_PATH: tl.constexpr, SLAB: tl.constexpr, PDL: tl.constexpr,
+def _accept_path_kernel(
+    tokens: tl.tensor, parents: tl.tensor, depths: tl.tensor, valid: tl.tensor,
+    tree_mask: tl.tensor, sampled: tl.tensor, path: tl.tensor, path_tokens: tl.tensor,
+    path_depth: tl.tensor, NODES: tl.constexpr, PATH: tl.constexpr,
+    BLOCK: tl.constexpr, BLOCK_PATH: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_sync(PDL)
-    row = tl.program_id(0).to(tl.int64)
-    at, node = row * NODES, tl.arange(0, BLOCK)
-    real = node < NODES
-    depth = tl.load(depths + at + node, real, 0).to(tl.int32)
-    wanted = tl.load(chosen + at + tl.load(parents + at + node, real, 0))
-    follows = tl.load(valid + at + node, real, 0) & (tl.load(tokens + at + node, real) == wanted)
-    strays = real & (depth > 0) & (follows == 0)
+    seq = tl.program_id(0).to(tl.int64)
+    base, node = seq * NODES, tl.arange(0, BLOCK)
+    mask = node < NODES
+    depth = tl.load(depths + base + node, mask, 0).to(tl.int32)
+    target = tl.load(sampled + base + tl.load(parents + base + node, mask, 0))
+    match = tl.load(valid + base + node, mask, 0) & (tl.load(tokens + base + node, mask) == target)
+    rejected = mask & (depth > 0) & (match == 0)
 
-    # The deepest node with no stray ancestor, and the first of those, as one number to maximise.
+    # Find the deepest node whose path has no rejection. The key breaks ties by the lowest index.
     best = BLOCK - 1
-    for start in range(0, NODES, SLAB):
-        ends = start + tl.arange(0, SLAB)
-        inside = (ends[:, None] < NODES) & real[None, :]
-        above = tl.load(mask + (at + ends[:, None]) * NODES + node[None, :], inside, 0)
-        reached = (tl.max((above & strays[None, :]).to(tl.int32), 1) == 0) & (ends < NODES)
-        key = tl.load(depths + at + ends, ends < NODES, 0).to(tl.int32) * BLOCK + BLOCK - 1 - ends
-        best = tl.maximum(best, tl.max(tl.where(reached, key, 0)))
-    accepted, last = best // BLOCK, BLOCK - 1 - best % BLOCK
+    for start in range(0, NODES, CHUNK):
+        tip = start + tl.arange(0, CHUNK)
+        in_bounds = (tip[:, None] < NODES) & mask[None, :]
+        paths = tl.load(tree_mask + (base + tip[:, None]) * NODES + node[None, :], in_bounds, 0)
+        accepted = (tl.max((paths & rejected[None, :]).to(tl.int32), 1) == 0) & (tip < NODES)
+        key = tl.load(depths + base + tip, tip < NODES, 0).to(tl.int32) * BLOCK + BLOCK - 1 - tip
+        best = tl.maximum(best, tl.max(tl.where(accepted, key, 0)))
+    num_accepted, last = best // BLOCK, BLOCK - 1 - best % BLOCK
 
-    on_path = tl.load(mask + (at + last) * NODES + node, real, 0)
-    places = tl.arange(0, BLOCK_PATH)
-    here = on_path[None, :] & (depth[None, :] == tl.minimum(places, accepted)[:, None])
-    nodes = tl.max(tl.where(here, node[None, :], 0), 1)
-    tl.store(path + row * PATH + places, nodes, places < PATH)
-    tl.store(path_tokens + row * PATH + places, tl.load(chosen + at + nodes), places < PATH)
-    tl.store(path_depth + row, accepted)
+    on_path = tl.load(tree_mask + (base + last) * NODES + node, mask, 0)
+    offs = tl.arange(0, BLOCK_PATH)
+    at_depth = on_path[None, :] & (depth[None, :] == tl.minimum(offs, num_accepted)[:, None])
+    nodes = tl.max(tl.where(at_depth, node[None, :], 0), 1)
+    tl.store(path + seq * PATH + offs, nodes, offs < PATH)
+    tl.store(path_tokens + seq * PATH + offs, tl.load(sampled + base + nodes), offs < PATH)
+    tl.store(path_depth + seq, num_accepted)
 
 
-def accept_path(tree: Tree, chosen: Tensor, max_depth: int) -> tuple[Tensor, Tensor, Tensor]:
-    batch, nodes = chosen.shape
-    path, tokens = (chosen.new_empty(batch, max_depth + 1) for _ in range(2))
-    depth, block = chosen.new_empty(batch), next_pow2(nodes)
+def accept_path(tree: Tree, sampled: Tensor, max_depth: int) -> tuple[Tensor, Tensor, Tensor]:
+    batch, nodes = sampled.shape
+    path, tokens = (sampled.new_empty(batch, max_depth + 1) for _ in range(2))
+    depth, block = sampled.new_empty(batch), next_pow2(nodes)
     launch(
-        _accept_path, (batch,),
-        *(field.contiguous() for field in tree[:5]), chosen.contiguous(), path, tokens, depth,
+        _accept_path_kernel, (batch,),
+        *(field.contiguous() for field in tree[:5]), sampled.contiguous(), path, tokens, depth,
         nodes, max_depth + 1, block, next_pow2(max_depth + 1), min(block, max(4096 // block, 1)),
     )  # fmt: skip
     return path, tokens, depth
 
 
 @triton.jit
-def _commit_kv(
-    cache: tl.tensor, lengths: tl.tensor, path: tl.tensor, layer_stride: Int, kind_stride: Int,
-    row_stride: Int, head_stride: Int, slot_stride: Int, dim_stride: Int,
-    PATH: tl.constexpr, SIZE: tl.constexpr, BLOCK_PATH: tl.constexpr, BLOCK_D: tl.constexpr,
+def _commit_kv_kernel(
+    cache: tl.tensor, lengths: tl.tensor, path: tl.tensor, stride_layer: Int, stride_kv: Int,
+    stride_b: Int, stride_h: Int, stride_s: Int, stride_d: Int,
+    PATH: tl.constexpr, D: tl.constexpr, BLOCK_PATH: tl.constexpr, BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_sync(PDL)
-    row, plane = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    cache += plane // 2 * layer_stride + plane % 2 * kind_stride + row * row_stride
-    cache += tl.program_id(2).to(tl.int64) * head_stride + tl.load(lengths + row) * slot_stride
-    places, dims = tl.arange(0, BLOCK_PATH)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    nodes = tl.load(path + row * PATH + places, places < PATH, 0)
-    moves = (places < PATH) & (nodes != places) & (dims < SIZE)
-    kept = tl.load(cache + nodes * slot_stride + dims * dim_stride, moves)
+    seq, layer_kv = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    cache += layer_kv // 2 * stride_layer + layer_kv % 2 * stride_kv + seq * stride_b
+    cache += tl.program_id(2).to(tl.int64) * stride_h + tl.load(lengths + seq) * stride_s
+    depths, dims = tl.arange(0, BLOCK_PATH)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    nodes = tl.load(path + seq * PATH + depths, depths < PATH, 0)
+    mask = (depths < PATH) & (nodes != depths) & (dims < D)
+    entries = tl.load(cache + nodes * stride_s + dims * stride_d, mask)
     tl.debug_barrier()  # one node's new slot may be another's old one
-    tl.store(cache + places * slot_stride + dims * dim_stride, kept, moves)
+    tl.store(cache + depths * stride_s + dims * stride_d, entries, mask)
 
 
 def commit_kv(cache: Tensor, lengths: Tensor, path: Tensor) -> None:
-    (layers, _, batch, heads, _, size), length = cache.shape, path.shape[1]
+    (layers, _, batch, heads, _, head_dim), length = cache.shape, path.shape[1]
     launch(
-        _commit_kv, (batch, 2 * layers, heads),
+        _commit_kv_kernel, (batch, 2 * layers, heads),
         cache, lengths.contiguous(), path.contiguous(), *cache.stride(),
-        length, size, next_pow2(length), next_pow2(size),
+        length, head_dim, next_pow2(length), next_pow2(head_dim),
     )  # fmt: skip
 
 

@@ -1,1 +1,1 @@
-"""The PyTorch definition of each kernel. A CPU runs these."""
+"""Each kernel's twin: its reference implementation in PyTorch, which runs where Triton does not."""

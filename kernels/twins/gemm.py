@@ -33,14 +33,14 @@ def linear(
     out: Tensor | None = None,
     max_blocks: int | None = None,
 ) -> Tensor:
-    """`activation(norm(x) @ weight.T + bias) + residual`; `max_blocks` concerns only a kernel."""
-    # Unpacked weights last for one call, so there is no use in a packed copy of them.
-    multiply = F.linear if isinstance(weight, Quantized) else product
+    """`activation(norm(x) @ weight.T + bias) + residual`. Only the kernel uses `max_blocks`."""
+    # A dequantized weight lives for one call, so prepacking it would not pay.
+    matmul = F.linear if isinstance(weight, Quantized) else dense_linear
     matrix = weight.dequantize(x.dtype) if isinstance(weight, Quantized) else weight
 
     def layer(rows: Tensor) -> Tensor:
         rows = rows if norm is None else rms_norm(rows, norm.weight, norm.eps)
-        return ACTIVATIONS[activation](multiply(rows, matrix, bias))
+        return ACTIVATIONS[activation](matmul(rows, matrix, bias))
 
     if INVARIANT:
         rows = [layer(row.clone()) for row in x.reshape(-1, 1, x.shape[-1])]
@@ -54,15 +54,14 @@ def linear(
 def add_linear(
     x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor
 ) -> tuple[Tensor, Tensor | None]:
-    """`x @ weight.T + bias + residual`, and from a kernel its `Norm.squares`, where they help."""
+    """`x @ weight.T + bias + residual`. The kernel may also return its `Norm.squares`."""
     return linear(x, weight, bias, residual=residual), None
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, which also takes half inputs with fp32 weights, and gives fp32 for them."""
+def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, but half-precision inputs with fp32 weights are allowed, and give fp32."""
     if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
         x = x.to(weight.dtype)
-    packed = (
-        packed_linear(x, weight, bias) if FROZEN_WEIGHTS and not torch.is_grad_enabled() else None
-    )
+    frozen = FROZEN_WEIGHTS and not torch.is_grad_enabled()
+    packed = packed_linear(x, weight, bias) if frozen else None
     return F.linear(x, weight, bias) if packed is None else packed

@@ -1,4 +1,4 @@
-"""Context lookup: what followed earlier occurrences of the text's last tokens."""
+"""Context lookup (n-gram drafting): proposing what followed earlier copies of the last tokens."""
 
 import math
 
@@ -7,54 +7,57 @@ from torch import Tensor
 
 from drafthead.kernels.structs import Candidates, History
 
-LONGEST_MATCH = 16
+MAX_NGRAM = 16
 
 
-def find_chains(history: History, chains: int, length: int) -> tuple[Tensor, Tensor]:
-    """For each of B * R roots, the continuations [chains, length] of the best earlier matches.
+def find_chains(history: History, num_chains: int, length: int) -> tuple[Tensor, Tensor]:
+    """The continuations [B * R, num_chains, length] of the best n-gram matches of each root.
 
-    Also returns how many tokens each one matches, 0 for none. A longer match is better, then a
-    later one; no two chains start alike. A chain that runs into the root goes round again.
+    Also returns each match's length, 0 for no match. Longer matches rank first, then later ones,
+    and no two chains have the same first token. A chain that reaches the root repeats itself.
     """
     tokens, first, root = history.tokens, history.first[..., None], history.root[..., None]
     slots = torch.arange(tokens.shape[1], device=tokens.device)
     text = tokens[:, None].expand(-1, root.shape[1], -1)  # [B, R, S]
-    alive, matched = slots < root, torch.zeros_like(text)
-    for back in range(LONGEST_MATCH):
+    matching, matched = slots < root, torch.zeros_like(text)
+    for back in range(MAX_NGRAM):
         same = text.roll(back, -1) == text.gather(-1, (root - back).clamp(min=0))
-        alive = alive & same & (slots - back >= first)
-        matched += alive
-    found, lengths = [], []
-    for _ in range(chains):
+        matching = matching & same & (slots - back >= first)
+        matched += matching
+    chains, lengths = [], []
+    for _ in range(num_chains):
         end = (matched * len(slots) + slots).argmax(-1, keepdim=True)
         lengths.append(matched.gather(-1, end))
-        ahead = torch.arange(length, device=tokens.device) % (root - end).clamp(min=1)
-        found.append(text.gather(-1, torch.where(lengths[-1] > 0, end + 1 + ahead, root)))
-        matched = matched * (text.roll(-1, -1) != found[-1][..., :1])
-    return torch.stack(found, dim=2).flatten(0, 1), torch.cat(lengths, dim=2).flatten(0, 1)
+        offsets = torch.arange(length, device=tokens.device) % (root - end).clamp(min=1)
+        chains.append(text.gather(-1, torch.where(lengths[-1] > 0, end + 1 + offsets, root)))
+        matched = matched * (text.roll(-1, -1) != chains[-1][..., :1])
+    return torch.stack(chains, dim=2).flatten(0, 1), torch.cat(lengths, dim=2).flatten(0, 1)
 
 
-def offer_chains(pool: Candidates, chains: Tensor, matched: Tensor, doubt: float) -> None:
-    """Merge `chains` [B, K, L] into the pool, whose last K * L places are kept for them.
+def offer_chains(
+    pool: Candidates, chains: Tensor, match_lengths: Tensor, pseudocount: float
+) -> None:
+    """Merge `chains` [B, K, L] into the pool, whose last K * L entries are reserved for them.
 
-    After a match of m tokens, the next is right with the chance m / (m + doubt). The first token
-    of chain k is k + 1 times less likely than that. A node that the pool has keeps the better of
-    its two scores, and leaves its place unused. No two chains start alike, so they share none.
+    After m matching tokens, the next has the probability m / (m + pseudocount). Chain k's first
+    token is k + 1 times less likely than that. A node that is already in the pool keeps the higher
+    of its two scores, and its reserved entry stays unused. Chains share no nodes with each other.
     """
-    _, count, length = chains.shape
+    _, num_chains, length = chains.shape
     index = torch.arange(pool.tokens.shape[1], device=chains.device)
-    place = len(index) - count * length
-    drafted = (index > 0) & (index < place)
-    for k in range(count):
-        node, score = torch.zeros_like(matched[:, :1]), torch.zeros_like(pool.scores[:, :1])
-        score = torch.where(matched[:, k, None] > 0, score - math.log(k + 1), -math.inf)
+    entry = len(index) - num_chains * length
+    drafted = (index > 0) & (index < entry)
+    for k in range(num_chains):
+        node, score = torch.zeros_like(match_lengths[:, :1]), torch.zeros_like(pool.scores[:, :1])
+        score = torch.where(match_lengths[:, k, None] > 0, score - math.log(k + 1), -math.inf)
         for i in range(length):
-            token, m = chains[:, k, i, None], matched[:, k, None] + i
-            pool.tokens[:, place, None], pool.parents[:, place, None] = token, node
-            pool.scores[:, place] = -math.inf
-            same = (pool.parents == node) & (pool.tokens == token) & (drafted | (index == place))
-            node = same.byte().argmax(1, keepdim=True)  # the first, which is `place` if it is new
+            token, m = chains[:, k, i, None], match_lengths[:, k, None] + i
+            pool.tokens[:, entry, None], pool.parents[:, entry, None] = token, node
+            pool.scores[:, entry] = -math.inf
+            same = (pool.parents == node) & (pool.tokens == token) & (drafted | (index == entry))
+            node = same.byte().argmax(1, keepdim=True)  # the first, which is `entry` if it is new
             known = pool.scores.gather(1, node)
-            score = torch.where(m > i, torch.maximum(score + (m / (m + doubt)).log(), known), score)
+            extended = score + (m / (m + pseudocount)).log()
+            score = torch.where(m > i, torch.maximum(extended, known), score)
             pool.scores.scatter_(1, node, torch.maximum(score, known))
-            place += 1
+            entry += 1

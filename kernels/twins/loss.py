@@ -1,4 +1,4 @@
-"""The projection to the vocabulary, with its loss."""
+"""The vocabulary projection with its loss, one chunk of rows at a time."""
 
 import torch
 import torch.nn.functional as F
@@ -12,19 +12,19 @@ CHUNK_LOGITS = 1 << 25
 
 
 def vocab_loss(x: Tensor, weight: Tensor, target: Tensor | Teacher, row_weights: Tensor) -> Tensor:
-    """The weighted sum over rows of a loss on the logits `x @ weight.T`; x is [R, E].
+    """The weighted sum over rows of a loss on the logits `x @ weight.T`; x is [R, H].
 
-    With token indices [R] as the target it is cross-entropy; with a teacher, KL(teacher ‖ head).
-    An adaptive teacher gives `mix * KL + (1 - mix) * TV`, with `mix = exp(-3 * acceptance)` held
-    constant, where a row's chance of acceptance is 1 - TV.
+    With token ids [R] as the target it is cross-entropy; with a teacher, KL(teacher ‖ drafter).
+    An adaptive teacher gives `mix * KL + (1 - mix) * TV`. TV is the total variation distance,
+    1 - TV is the row's acceptance rate, and `mix = exp(-3 * (1 - TV))` gets no gradient.
     """
-    slab = max(CHUNK_LOGITS // len(weight), 1)
-    if len(x) <= slab:
+    chunk = max(CHUNK_LOGITS // len(weight), 1)
+    if len(x) <= chunk:
         return _loss(x, weight, target, row_weights)
     total = x.new_zeros((), dtype=torch.float32)
-    for start in range(0, len(x), slab):  # each slab's logits are made again for the gradient
-        rows = slice(start, start + slab)
-        part = (
+    for start in range(0, len(x), chunk):  # the backward pass recomputes each chunk's logits
+        rows = slice(start, start + chunk)
+        chunk_target = (
             target._replace(hidden=target.hidden[rows])
             if isinstance(target, Teacher)
             else target[rows]
@@ -33,7 +33,7 @@ def vocab_loss(x: Tensor, weight: Tensor, target: Tensor | Teacher, row_weights:
             _loss,
             x[rows],
             weight,
-            part,
+            chunk_target,
             row_weights[rows],
             use_reentrant=False,
             preserve_rng_state=False,
@@ -47,9 +47,9 @@ def _loss(x: Tensor, weight: Tensor, target: Tensor | Teacher, row_weights: Tens
         log_p = target.project(target.hidden).detach().float().log_softmax(-1)
         losses = (log_p.exp() * (log_p - log_q)).sum(-1)
         if target.adaptive:
-            variation = (log_p.exp() - log_q.exp()).abs().sum(-1) / 2
-            mix = torch.exp(-MIX_DECAY * (1 - variation.detach()))
-            losses = mix * losses + (1 - mix) * variation
+            tv = (log_p.exp() - log_q.exp()).abs().sum(-1) / 2
+            mix = torch.exp(-MIX_DECAY * (1 - tv.detach()))
+            losses = mix * losses + (1 - mix) * tv
     else:
         losses = -log_q.gather(-1, target[:, None])[:, 0]
     return (losses * row_weights).sum()

@@ -10,5 +10,5 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 
 
 def fold_gain(matrix: Tensor, gain: Tensor) -> Tensor:
-    """The matrix that, after a norm without a gain, does what `matrix` does after one with it."""
+    """Fold an RMSNorm's gain into the weight matrix that follows the norm."""
     return (matrix.float() * gain.float()).to(matrix.dtype)

@@ -1,7 +1,7 @@
-"""Matrix products of a few rows on a CPU, where the weight's layout decides the speed.
+"""CPU GEMMs with few rows, on weights that are prepacked in oneDNN's layout.
 
-BLAS repacks the weight in every call, which costs more than multiplying by it. oneDNN can keep a
-packed copy, and then eight rows take little longer than one.
+BLAS repacks the weight in every call, which costs more than the matmul itself. With a packed copy,
+eight rows take little longer than one.
 """
 
 import threading
@@ -11,35 +11,35 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-ROWS = 8  # that the layout is chosen for; it serves other counts too
-MOST_ROWS = 32  # more gain nothing, and oneDNN keeps half a megabyte for each shape that it meets
-MOST_BYTES = 4 << 30  # of all the copies; the rest of a larger model goes to BLAS
-_copies = WeakIdKeyDictionary()  # a weight -> its version, and its packed copy or None
+TUNED_ROWS = 8  # the layout is tuned for this many rows, and works for any number
+MAX_ROWS = 32  # more rows gain nothing, and oneDNN caches half a megabyte for each shape
+MAX_BYTES = 4 << 30  # of all the packed copies; a larger model's other weights use BLAS
+_packed_weights = WeakIdKeyDictionary()  # weight -> (its version, its packed copy or None)
 _lock = threading.Lock()  # decoders in several threads share the copies
 
 
 @cache
 def _available() -> bool:
-    # PyTorch's compiler is built on these two ops, but they are not public.
+    # Inductor uses these two ops, but they are private.
     ops = ("_reorder_linear_weight", "_linear_pointwise")
     has_ops = all(hasattr(torch.ops.mkldnn, name) for name in ops)
     return has_ops and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """`F.linear` for a weight that will be used again, or None where this cannot serve."""
-    suits = x.is_cpu and x.dtype == weight.dtype == torch.float32
-    suits = suits and 0 < x.numel() <= MOST_ROWS * x.shape[-1]
-    if not (suits and _available()) or weight.is_inference():
+    """`F.linear` for a weight that will be used again, or None where prepacking does not apply."""
+    applies = x.is_cpu and x.dtype == weight.dtype == torch.float32
+    applies = applies and 0 < x.numel() <= MAX_ROWS * x.shape[-1]
+    if not (applies and _available()) or weight.is_inference():
         return None
     with _lock:
-        version, packed = _copies.get(weight, (None, None))
+        version, packed = _packed_weights.get(weight, (None, None))
         if version != weight._version:
-            held = sum(key.nbytes for key, (_, copy) in _copies.items() if copy is not None)
-            fits = held + weight.nbytes <= MOST_BYTES
+            used = sum(w.nbytes for w, (_, copy) in _packed_weights.items() if copy is not None)
+            fits = used + weight.nbytes <= MAX_BYTES
             dense = weight.detach().contiguous()
-            packed = torch.ops.mkldnn._reorder_linear_weight(dense, ROWS) if fits else None
-            _copies[weight] = weight._version, packed
+            packed = torch.ops.mkldnn._reorder_linear_weight(dense, TUNED_ROWS) if fits else None
+            _packed_weights[weight] = weight._version, packed
     if packed is None:
         return None
     return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), packed, bias, "none", [], "")

@@ -1,4 +1,4 @@
-"""The two layers of a ReDrafter head."""
+"""ReDrafter's ResBlock and RNN cell."""
 
 import torch.nn.functional as F
 from torch import Tensor

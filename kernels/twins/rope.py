@@ -1,4 +1,4 @@
-"""Rotary position embeddings. Element i of a head pairs with element i + D/2."""
+"""Rotary position embeddings (RoPE), NeoX style: element i of a head pairs with i + D/2."""
 
 import torch
 from torch import Tensor
@@ -9,31 +9,32 @@ from drafthead.kernels.twins.gemm import linear
 from drafthead.kernels.twins.norm import rms_norm
 
 
-def frequencies(theta: float, size: int, device: torch.device) -> Tensor:
-    return 1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32, device=device) / size)
+def frequencies(theta: float, head_dim: int, device: torch.device) -> Tensor:
+    dims = torch.arange(0, head_dim, 2, dtype=torch.float32, device=device)
+    return 1.0 / theta ** (dims / head_dim)
 
 
 def rope_cos_sin(
-    positions: Tensor, frequencies: Tensor, gain: float = 1.0
+    positions: Tensor, frequencies: Tensor, scale: float = 1.0
 ) -> tuple[Tensor, Tensor]:
-    """The cosines and sines [B, N, D/2] of positions [B, N], times `gain`."""
-    turned = positions[..., None] * frequencies
-    return turned.cos() * gain, turned.sin() * gain
+    """The cosines and sines [B, N, D/2] of positions [B, N], times `scale`."""
+    angles = positions[..., None] * frequencies
+    return angles.cos() * scale, angles.sin() * scale
 
 
-def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     cos, sin = cos.unsqueeze(2), sin.unsqueeze(2)
-    low, high = x.float().chunk(2, dim=-1)
-    turned = (low * cos).addcmul(high, sin, value=-1), (high * cos).addcmul(low, sin)
-    return torch.cat(turned, dim=-1).to(x.dtype)
+    x1, x2 = x.float().chunk(2, dim=-1)
+    rotated = (x1 * cos).addcmul(x2, sin, value=-1), (x2 * cos).addcmul(x1, sin)
+    return torch.cat(rotated, dim=-1).to(x.dtype)
 
 
 def apply_rope(
     x: Tensor, positions: Tensor, theta: float, offset: int = 0, norm: Norm | None = None
 ) -> Tensor:
-    """x [B, N, heads, D], with each head normed, and turned to `positions + offset` [B, N]."""
-    turned = rope_cos_sin(positions + offset, frequencies(theta, x.shape[-1], x.device))
-    return _turn(x if norm is None else rms_norm(x, norm.weight, norm.eps), *turned)
+    """Apply RoPE at `positions + offset` [B, N] to x [B, N, heads, D], after any per-head norm."""
+    cos_sin = rope_cos_sin(positions + offset, frequencies(theta, x.shape[-1], x.device))
+    return _rotate(x if norm is None else rms_norm(x, norm.weight, norm.eps), *cos_sin)
 
 
 def qkv_rope_cache(
@@ -41,20 +42,20 @@ def qkv_rope_cache(
     weight: Weight,
     bias: Tensor | None,
     norm: Norm | None,
-    angles: tuple[Tensor, Tensor],
+    cos_sin: tuple[Tensor, Tensor],
     cache: Tensor,
     lengths: Tensor,
 ) -> Tensor:
     """Project x [B, N, H] to q, k and v, and return the rotated q [B, N, heads, D].
 
     Node n's rotated k and its v go to slot `lengths + n` of `cache` [2, B, KV heads, S, D].
-    `angles` are the cosines and sines, [B, N, D/2].
+    `cos_sin` is the result of `rope_cos_sin`.
     """
-    kv_heads, size = cache.shape[2], cache.shape[4]
-    qkv = linear(x, weight, bias, norm=norm).unflatten(-1, (-1, size))
+    kv_heads, head_dim = cache.shape[2], cache.shape[4]
+    qkv = linear(x, weight, bias, norm=norm).unflatten(-1, (-1, head_dim))
     qk = qkv[:, :, :-kv_heads]
-    qk.copy_(_turn(qk, *angles))
-    rows = torch.arange(x.shape[0], device=x.device)[:, None]
+    qk.copy_(_rotate(qk, *cos_sin))
+    seqs = torch.arange(x.shape[0], device=x.device)[:, None]
     slots = lengths[:, None] + torch.arange(x.shape[1], device=x.device)
-    cache[:, rows, :, slots] = qkv[:, :, -2 * kv_heads :].unflatten(2, (2, kv_heads))
+    cache[:, seqs, :, slots] = qkv[:, :, -2 * kv_heads :].unflatten(2, (2, kv_heads))
     return qk[:, :, :-kv_heads]

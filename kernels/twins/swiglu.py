@@ -1,4 +1,4 @@
-"""The gate of a SwiGLU block."""
+"""SwiGLU's activation."""
 
 import torch.nn.functional as F
 from torch import Tensor

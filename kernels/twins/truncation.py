@@ -13,7 +13,7 @@ def truncation_threshold(logits: Tensor, truncation: Truncation) -> Tensor:
     temperature, k, p, min_p = (x[:, None, None] for x in truncation)
     logits, vocab = logits.float(), logits.shape[-1]
     last = (k.long() - 1).expand(*logits.shape[:2], 1)
-    if logits.is_cpu and (p == 1).all():  # no sort is needed, which only a CPU may look at
+    if logits.is_cpu and (p == 1).all():  # skip the sort; on a GPU this check would synchronize
         ranked = logits.topk(int(k.masked_fill(k == vocab, 1).max())).values
         threshold = ranked.gather(-1, last.clamp(max=ranked.shape[-1] - 1))
     else:

@@ -1,4 +1,4 @@
-"""Accepting a path of a verified tree: finding it, keeping its cache, adding it to the text."""
+"""Verification: accepting a path, committing its KV entries, and appending its tokens."""
 
 import torch
 from torch import Tensor
@@ -6,27 +6,28 @@ from torch import Tensor
 from drafthead.kernels.structs import Text, Tree
 
 
-def accept_path(tree: Tree, chosen: Tensor, max_depth: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Follow the base model's tokens `chosen` [B, N] from the root as far as the tree goes.
+def accept_path(tree: Tree, sampled: Tensor, max_depth: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Accept the longest path on which each token is its parent's `sampled` token [B, N].
 
-    Returns the path's nodes [B, P], the base model's token at each, and its depth [B], which is
-    the number of drafted tokens accepted. Past that depth the path repeats its last node.
+    `sampled` is the base model's choice at each node. Returns the path's nodes [B, P], the
+    sampled token at each, and its depth [B], which is the number of draft tokens accepted. Past
+    that depth the path repeats its last node.
     """
-    follows = tree.valid & (tree.tokens == chosen.gather(1, tree.parents)) | (tree.depths == 0)
-    reached = (follows[:, None] | ~tree.mask).all(-1)
-    depth, last = (tree.depths * reached).max(-1)
+    matches = tree.valid & (tree.tokens == sampled.gather(1, tree.parents)) | (tree.depths == 0)
+    accepted = (matches[:, None] | ~tree.mask).all(-1)
+    depth, last = (tree.depths * accepted).max(-1)
     on_path = tree.mask.take_along_dim(last[:, None, None], dim=1)  # [B, 1, N]
-    depths = torch.arange(max_depth + 1, device=chosen.device).clamp(max=depth[:, None])
+    depths = torch.arange(max_depth + 1, device=sampled.device).clamp(max=depth[:, None])
     path = (on_path & (tree.depths[:, None] == depths[..., None])).byte().argmax(-1)
-    return path, chosen.gather(1, path), depth
+    return path, sampled.gather(1, path), depth
 
 
 def commit_kv(cache: Tensor, lengths: Tensor, path: Tensor) -> None:
     """Copy slot `lengths + path[j]` to `lengths + j` in a cache [layers, 2, B, heads, S, D]."""
-    rows = torch.arange(len(path), device=path.device)[:, None]
-    places = torch.arange(path.shape[1], device=path.device)
+    seqs = torch.arange(len(path), device=path.device)[:, None]
+    depths = torch.arange(path.shape[1], device=path.device)
     start = lengths[:, None]
-    cache[:, :, rows, :, start + places] = cache[:, :, rows, :, start + path]
+    cache[:, :, seqs, :, start + depths] = cache[:, :, seqs, :, start + path]
 
 
 def append_tokens(text: Text, tokens: Tensor, depth: Tensor, stops: Tensor) -> None:

@@ -13,6 +13,7 @@ pytest.importorskip("triton")
 
 # The interpreter's bf16 arithmetic is wrong, so that dtype is left to the GPU.
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if DEVICE.type == "cuda" else [])]
+every_backend = pytest.mark.parametrize("backend", ["triton", "twins"])
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 # The norm of the error over the norm of the twin's fp32 result: about three roundings of the dtype
@@ -20,36 +21,36 @@ every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
 
 PLANS = {
-    "matvec": ("matvec", 1, 32, 64),
+    "gemv": ("gemv", 1, 32, 64),
     "skinny": ("skinny", 16, 32),
     "tiled": ("tiled", 16, 32, 64),
-    "swap": ("tiled", 16, 64, 64),
-    "lanes": ("tiled", 16, 32, 64),
-    "split": ("tiled", 16, 32, 64, 4, 2, 3),
-    "blas": ("blas",),
+    "swap_ab": ("tiled", 16, 64, 64),
+    "sliced_k": ("tiled", 16, 32, 64),
+    "split_k": ("tiled", 16, 32, 64, 4, 2, 3),
+    "cublas": ("cublas",),
 }
 every_path = pytest.mark.parametrize("path", PLANS)
 
 
 @contextmanager
-def forced(path):
-    """Every product takes this path, as part of a step, where the kernels overlap."""
-    from drafthead.kernels.fused.gemm import plans
+def forced_path(path):
+    """Every GEMM takes this path, with PDL on as in a decoding step."""
+    from drafthead.kernels.fused.gemm import operands, plans
 
     plan = plans.Plan(
         *PLANS[path],
-        ahead=128,
-        folds=path in ("matvec", "skinny", "swap", "tiled"),
-        swap=path == "swap",
-        lanes=path == "lanes",
+        prefetch_k=128,
+        fuse_norm=path in ("gemv", "skinny", "swap_ab", "tiled"),
+        swap_ab=path == "swap_ab",
+        sliced_k=path == "sliced_k",
     )
     with pytest.MonkeyPatch.context() as patch, FROZEN_WEIGHTS.on():
-        patch.setattr(plans, "choose", lambda job: plan)
+        patch.setattr(operands, "choose_plan", lambda problem: plan)
         yield
 
 
 def randn(*shape, dtype=torch.float32, layout="dense", scale=1.0):
-    """Random values: dense, a slice of wider rows, or with a gap between neighbours."""
+    """Random values. "sliced" has a larger row stride, and "gapped" an element stride of 2."""
     *rows, width = shape
     wide = (torch.randn(*rows, 2 * width + 3, device=DEVICE) * scale).to(dtype)
     views = {"dense": wide[..., :width].contiguous(), "sliced": wide[..., 3 : 3 + width]}
@@ -60,8 +61,16 @@ def randint(high, *shape):
     return torch.randint(high, shape, device=DEVICE)
 
 
+def row(*values):
+    return torch.tensor([values], device=DEVICE)
+
+
+def floats(*values):
+    return torch.tensor(values, dtype=torch.float32, device=DEVICE)
+
+
 def fused(op, *args):
-    """The kernel's result, having checked that it left its inputs alone."""
+    """The kernel's result. Checks that it did not modify its inputs."""
     before = [(x, x.clone()) for x in args if isinstance(x, torch.Tensor)]
     with ops.using("triton"):
         out = op(*args)
@@ -71,10 +80,10 @@ def fused(op, *args):
 
 def twin(op, *args):
     with ops.using("twins"):
-        return op(*(widened(x) for x in args))
+        return op(*(to_fp32(x) for x in args))
 
 
-def widened(x):
+def to_fp32(x):
     return x.float() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
 
 

@@ -5,7 +5,7 @@ from tests.helpers import DEVICE
 
 
 @pytest.fixture(autouse=True)
-def numbers_are_numbers(monkeypatch):
+def no_none_for_a_float_argument(monkeypatch):
     """A GPU's launcher refuses None for a `float` argument, which the interpreter lets pass."""
     from triton.runtime.interpreter import InterpretedFunction
 
@@ -21,7 +21,7 @@ def numbers_are_numbers(monkeypatch):
 
 @pytest.fixture
 def ordered_sums(monkeypatch):
-    """A GPU sums a product's terms in order. The interpreter leaves them to BLAS, in any order."""
+    """A GPU sums a dot's terms in order. The interpreter leaves them to BLAS, in any order."""
     if DEVICE.type == "cuda":
         return
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle

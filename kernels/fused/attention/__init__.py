@@ -1,1 +1,1 @@
-"""Flash attention for trees, prompts and packed sequences."""
+"""FlashAttention for trees, prefill and packed sequences."""

@@ -1,1 +1,4 @@
-"""GEMM and GEMV kernels: a main loop, a plan for each shape, and the linear epilogue."""
+"""GEMM and GEMV: a plan for each shape, the main loops, and the linear layer's epilogue.
+
+In this folder the shape letters are BLAS's: x is [M, K], the weight [N, K] and the result [M, N].
+"""

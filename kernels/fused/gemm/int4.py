@@ -1,14 +1,14 @@
-"""int4 weights as floats, by way of a mantissa, which is faster than a conversion."""
+"""Unpacking int4 weights by writing them into a float's mantissa, which beats a conversion."""
 
 import triton
 import triton.language as tl
 
-from drafthead.kernels import quantization as quantized
+from drafthead.kernels import quantization
 
-GROUP = tl.constexpr(quantized.GROUP)
+GROUP_SIZE = tl.constexpr(quantization.GROUP_SIZE)
 
-# Four bytes to two pairs of bf16. The bits of 136, XORed with a nibble, are 136 plus its value.
-_NIBBLES = """{
+# Four bytes to two bf16x2. The bf16 bits of 136, XORed with a signed nibble, are 136 + its value.
+_UNPACK_PTX = """{
     .reg .b32 pair<2>, offset, one, minus;
     mov.b32 offset, 0x43084308;     mov.b32 one, 0x3f803f80;     mov.b32 minus, 0xc308c308;
     prmt.b32 pair0, $2, 0, 0x4140;  prmt.b32 pair1, $2, 0, 0x4342;
@@ -18,17 +18,17 @@ _NIBBLES = """{
     fma.rn.bf16x2 $0, pair0, one, minus;
     fma.rn.bf16x2 $1, pair1, one, minus;
 }"""
-_LOW, _HIGH = (tl.constexpr(_NIBBLES.replace("SHIFT", bits)) for bits in "04")
+_LOW_PTX, _HIGH_PTX = (tl.constexpr(_UNPACK_PTX.replace("SHIFT", bits)) for bits in "04")
 
 
 @triton.jit
-def nibbles(
-    packed: tl.tensor, HIGH: tl.constexpr, dtype: tl.constexpr, PTX: tl.constexpr
+def unpack_int4(
+    packed: tl.tensor, HIGH: tl.constexpr, dtype: tl.constexpr, USE_PTX: tl.constexpr
 ) -> tl.tensor:
-    """The low or the high int4 of each byte."""
-    if PTX and dtype == tl.bfloat16:
+    """The low or the high nibble of each byte, as `dtype`."""
+    if USE_PTX and dtype == tl.bfloat16:
         w = tl.inline_asm_elementwise(
-            _HIGH if HIGH else _LOW, "=r,=r,r", [packed], tl.bfloat16, True, 4
+            _HIGH_PTX if HIGH else _LOW_PTX, "=r,=r,r", [packed], tl.bfloat16, True, 4
         )
     else:
         w = (packed.to(tl.int32) << (24 if HIGH else 28) >> 28).to(dtype)

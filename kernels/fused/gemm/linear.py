@@ -1,4 +1,4 @@
-"""The linear layer: a product by any path, with the activation and the residual as its epilogue."""
+"""The linear layer: a GEMM on any path, with the activation and the residual as its epilogue."""
 
 from functools import partial
 from typing import NamedTuple
@@ -10,72 +10,70 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from drafthead.kernels.fused.common import Int, OptionalScalar, Struct, as_rows, needs_grad
-from drafthead.kernels.fused.gemm.mainloop import begin, pairs, place, product
-from drafthead.kernels.fused.gemm.operands import prepare
+from drafthead.kernels.fused.gemm.mainloop import gemm_tile, gemm_tile_pairs, prologue, tile_indices
+from drafthead.kernels.fused.gemm.operands import prepare_gemm
 from drafthead.kernels.fused.norm import rms_norm
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.swiglu import silu_mul
 from drafthead.kernels.modes import INVARIANT
 from drafthead.kernels.quantization import Quantized, Weight
 from drafthead.kernels.structs import Norm
-from drafthead.kernels.twins import gemm as twin
+from drafthead.kernels.twins.gemm import ACTIVATIONS, dense_linear
 
-MOST_PREPARED = 256  # rows; a product of more does not take the norm into its kernel
+MAX_FUSED_NORM_M = 256  # a larger GEMM does not fuse its norm, so it has no use for `squares`
 
 
-class Ends(NamedTuple):
-    """What the epilogue reads and writes."""
-
+class Epilogue(NamedTuple):
     out: Tensor
     residual: Tensor | None
     residual_stride: int
-    squares: Tensor | None = None
+    squares: Tensor | None = None  # receives each tile's sum of squares, for the next norm
 
 
 @triton.jit
-def _tile(
-    o: Struct, ends: Struct, tile: Int, rows: Int, ACTIVATION: tl.constexpr, L: tl.constexpr,
-    PDL: tl.constexpr,
+def _linear_tile(
+    args: Struct, epilogue: Struct, tile: Int, m: Int,
+    ACTIVATION: tl.constexpr, CFG: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, col = place(tile, L)
-    width: tl.constexpr = L.half if L.half else L.width
-    inside = (row < rows) & (col[None, :] < width)
-    held = begin(o, tile, rows, L, PDL)
-    if ends.residual is not None:
-        added = tl.load(ends.residual + row * ends.residual_stride + col[None, :], inside)
+    row, col = tile_indices(tile, CFG)
+    width: tl.constexpr = CFG.pair_stride if CFG.pair_stride else CFG.n
+    mask = (row < m) & (col[None, :] < width)
+    preloaded = prologue(args, tile, m, CFG, PDL)
+    if epilogue.residual is not None:
+        residual = tl.load(epilogue.residual + row * epilogue.residual_stride + col[None, :], mask)
     if ACTIVATION == "swiglu":
-        gate, up = pairs(o, held, tile, rows, L)
+        gate, up = gemm_tile_pairs(args, preloaded, tile, m, CFG)
         y = gate * tl.sigmoid(gate) * up
     else:
-        y = product(o, held, tile, rows, L)
+        y = gemm_tile(args, preloaded, tile, m, CFG)
     if ACTIVATION == "gelu":
         y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
     elif ACTIVATION == "relu":
         y = tl.where(y < 0, 0.0, y)
     elif ACTIVATION == "silu":
         y *= tl.sigmoid(y)
-    if ends.residual is not None:
-        y += added.to(tl.float32)
-    y = y.to(ends.out.dtype.element_ty)
-    tl.store(ends.out + row * width + col[None, :], y, inside)
-    if ends.squares is not None:
-        across: tl.constexpr = (L.width + L.cols - 1) // L.cols
-        wide = tl.where(inside, y.to(tl.float32), 0.0)
-        total = tl.sum(wide * wide, 1, keep_dims=True)
-        tl.store(ends.squares + row * across + tile % across, total, row < rows)
+    if epilogue.residual is not None:
+        y += residual.to(tl.float32)
+    y = y.to(epilogue.out.dtype.element_ty)
+    tl.store(epilogue.out + row * width + col[None, :], y, mask)
+    if epilogue.squares is not None:
+        tiles_n: tl.constexpr = (CFG.n + CFG.block_n - 1) // CFG.block_n
+        y32 = tl.where(mask, y.to(tl.float32), 0.0)
+        squares = tl.sum(y32 * y32, 1, keep_dims=True)
+        tl.store(epilogue.squares + row * tiles_n + tile % tiles_n, squares, row < m)
 
 
-@triton.jit(do_not_specialize=["rows", "tiles"])
-def _linear(
-    o: Struct, ends: Struct, rows: Int, tiles: OptionalScalar, ACTIVATION: tl.constexpr,
-    L: tl.constexpr, PDL: tl.constexpr,
+@triton.jit(do_not_specialize=["m", "num_tiles"])
+def _linear_kernel(
+    args: Struct, epilogue: Struct, m: Int, num_tiles: OptionalScalar,
+    ACTIVATION: tl.constexpr, CFG: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `tiles` it is persistent: each program takes its turns among so many."""
-    if tiles is None:
-        _tile(o, ends, tl.program_id(0), rows, ACTIVATION, L, PDL)
+    """One tile for each program. With `num_tiles`, a persistent kernel that loops over them."""
+    if num_tiles is None:
+        _linear_tile(args, epilogue, tl.program_id(0), m, ACTIVATION, CFG, PDL)
     else:
-        for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-            _tile(o, ends, tile, rows, ACTIVATION, L, PDL)
+        for tile in range(tl.program_id(0), num_tiles, tl.num_programs(0)):
+            _linear_tile(args, epilogue, tile, m, ACTIVATION, CFG, PDL)
 
 
 def linear(
@@ -90,44 +88,46 @@ def linear(
     max_blocks: int | None = None,
 ) -> Tensor:
     dense = weight if isinstance(weight, Tensor) else None
-    trained = needs_grad(x, dense, bias, residual, norm.weight if norm else None)
-    if trained or torch.is_autocast_enabled(x.device.type) or not x.numel():
-        layer = _recomputed if trained and activation == "swiglu" else _in_pieces
+    training = needs_grad(x, dense, bias, residual, norm.weight if norm else None)
+    if training or torch.is_autocast_enabled(x.device.type) or not x.numel():
+        layer = _checkpointed_linear if training and activation == "swiglu" else _unfused_linear
         y = layer(x, weight, bias, norm, activation, residual)
         return y if out is None else out.copy_(y)
 
-    half = weight.shape[0] // 2 if activation == "swiglu" else 0
-    operands, rows, layout = prepare(x, weight, bias, norm, half, persistent=bool(max_blocks))
-    shape, dtype = (*x.shape[:-1], half or layout.width), (x if dense is None else dense).dtype
-    finished = layout.path == "parts" and layout.splits == 1
-    if finished and all(part is None for part in (bias, activation, residual, out)):
-        return operands.x.view(shape)
+    pair_stride = weight.shape[0] // 2 if activation == "swiglu" else 0
+    args, m, config = prepare_gemm(x, weight, bias, norm, pair_stride, persistent=bool(max_blocks))
+    shape, dtype = (*x.shape[:-1], pair_stride or config.n), (x if dense is None else dense).dtype
+    if config.is_precomputed and all(part is None for part in (bias, activation, residual, out)):
+        return args.x.view(shape)
     y = out if out is not None and out.is_contiguous() else x.new_empty(shape, dtype=dtype)
-    added, tiles = None if residual is None else as_rows(residual), layout.tiles(rows)
-    ends = Ends(y, added, 0 if added is None else added.stride(0))
-    grid, turns = (min(max_blocks or tiles, tiles),), tiles if max_blocks else None
-    launch(_linear, grid, operands, ends, rows, turns, activation, layout, **layout.options)
+    residual = None if residual is None else as_rows(residual)
+    epilogue = Epilogue(y, residual, 0 if residual is None else residual.stride(0))
+    num_tiles = config.num_tiles(m)
+    launch(
+        _linear_kernel, (min(max_blocks or num_tiles, num_tiles),),
+        args, epilogue, m, num_tiles if max_blocks else None, activation, config,
+        **config.launch_options,
+    )  # fmt: skip
     return y if out is None or y is out else out.copy_(y)
 
 
 def add_linear(
     x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor
 ) -> tuple[Tensor, Tensor | None]:
-    added = as_rows(residual)
-    trained = needs_grad(x, weight if isinstance(weight, Tensor) else None, bias, residual)
-    prepared = INVARIANT or 1 < len(added) <= MOST_PREPARED  # one row's norm costs nothing
-    if trained or torch.is_autocast_enabled(x.device.type) or not prepared:
+    rows = as_rows(residual)
+    training = needs_grad(x, weight if isinstance(weight, Tensor) else None, bias, residual)
+    wants_squares = INVARIANT or 1 < len(rows) <= MAX_FUSED_NORM_M  # a GEMV sums them for free
+    if training or torch.is_autocast_enabled(x.device.type) or not wants_squares:
         return linear(x, weight, bias, residual=residual), None
-    operands, rows, layout = prepare(x, weight, bias)
-    squares = x.new_empty(rows, layout.tiles(1), dtype=torch.float32)
-    ends = Ends(residual.new_empty(residual.shape), added, added.stride(0), squares)
-    launch(
-        _linear, (layout.tiles(rows),), operands, ends, rows, None, None, layout, **layout.options
-    )
-    return ends.out, squares
+    args, m, config = prepare_gemm(x, weight, bias)
+    squares = x.new_empty(m, config.num_tiles(1), dtype=torch.float32)
+    epilogue = Epilogue(residual.new_empty(residual.shape), rows, rows.stride(0), squares)
+    grid = (config.num_tiles(m),)
+    launch(_linear_kernel, grid, args, epilogue, m, None, None, config, **config.launch_options)
+    return epilogue.out, squares
 
 
-def _in_pieces(
+def _unfused_linear(
     x: Tensor,
     weight: Weight,
     bias: Tensor | None,
@@ -135,14 +135,15 @@ def _in_pieces(
     activation: str | None,
     residual: Tensor | None,
 ) -> Tensor:
-    """cuBLAS between kernels that have gradients."""
+    """The differentiable form: cuBLAS, between the norm's and the activation's own kernels."""
     x = x if norm is None else rms_norm(x, norm.weight, norm.eps)
-    y = twin.product(
-        x, weight.dequantize(x.dtype) if isinstance(weight, Quantized) else weight, bias
-    )
-    y = silu_mul(y) if activation == "swiglu" else twin.ACTIVATIONS[activation](y)
+    dense = weight.dequantize(x.dtype) if isinstance(weight, Quantized) else weight
+    y = dense_linear(x, dense, bias)
+    y = silu_mul(y) if activation == "swiglu" else ACTIVATIONS[activation](y)
     return y if residual is None else y + residual
 
 
-# A gate's input is the largest thing that a head would keep for its gradients.
-_recomputed = partial(checkpoint, _in_pieces, use_reentrant=False, preserve_rng_state=False)
+# SwiGLU's input is the largest activation that a drafter would save for the backward pass.
+_checkpointed_linear = partial(
+    checkpoint, _unfused_linear, use_reentrant=False, preserve_rng_state=False
+)

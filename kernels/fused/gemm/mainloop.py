@@ -1,19 +1,19 @@
-"""One tile of `norm(x) @ weight.T + bias`, by each path. The kernels add their own epilogues.
+"""The main loops: one output tile of `norm(x) @ weight.T + bias`. Kernels add their own epilogues.
 
-A norm whose gain is already in the weight is one factor for each row. That commutes with the
-product, so it goes on the result, and nothing waits for the sum of squares. The kernel that
-wrote x may have left that sum, in parts.
+An RMSNorm whose gain is folded into the weight is one factor for each row. It commutes with the
+matmul, so it is applied to the result and nothing waits for the sum of squares. The kernel that
+wrote x may have left partial sums of squares.
 
-A kernel calls `place` and `begin`, loads what its epilogue needs, then calls `product` or `pairs`.
-Throughout, `o` is an `Operands` and `L` a `Layout`, both of operands.py.
+A kernel calls `tile_indices` and `prologue`, loads what its epilogue needs, then calls `gemm_tile`
+or `gemm_tile_pairs`. `args` is an `Operands` and `CFG` a `GemmConfig`, both from operands.py.
 """
 
 import triton
 import triton.language as tl
 
 from drafthead.kernels.fused.common import Int, Struct, sum_over_warps
-from drafthead.kernels.fused.gemm.int4 import GROUP, nibbles
-from drafthead.kernels.fused.gemm.quantized_gemv import by_words, load_words
+from drafthead.kernels.fused.gemm.int4 import GROUP_SIZE, unpack_int4
+from drafthead.kernels.fused.gemm.packed_gemv import load_packed, packed_gemv
 from drafthead.kernels.fused.runtime.pdl import (
     CACHE_LINE_BYTES,
     pdl_launch_dependents,
@@ -23,253 +23,263 @@ from drafthead.kernels.fused.runtime.pdl import (
 
 
 @triton.jit
-def place(tile: Int, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's rows [M, 1] and its columns; of pairs, the index of each pair."""
-    across: tl.constexpr = (L.width + L.cols - 1) // L.cols
-    count: tl.constexpr = L.cols // 2 if L.half else L.cols
-    row = (tile // across * L.rows + tl.arange(0, L.rows))[:, None].to(tl.int64)
-    return row, tile % across * count + tl.arange(0, count)
+def tile_indices(tile: Int, CFG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's rows [block_m, 1] and output columns. Where columns are paired, the pairs."""
+    tiles_n: tl.constexpr = (CFG.n + CFG.block_n - 1) // CFG.block_n
+    count: tl.constexpr = CFG.block_n // 2 if CFG.pair_stride else CFG.block_n
+    row = (tile // tiles_n * CFG.block_m + tl.arange(0, CFG.block_m))[:, None].to(tl.int64)
+    return row, tile % tiles_n * count + tl.arange(0, count)
 
 
 @triton.jit
-def _columns(tile: Int, L: tl.constexpr) -> tl.tensor:
-    """The rows of the weight that a tile reads, with the two of a pair side by side."""
-    across: tl.constexpr = (L.width + L.cols - 1) // L.cols
-    col = tile % across * L.cols + tl.arange(0, L.cols)
-    if L.half:
-        col = col // (2 * L.half) * (2 * L.half) + col // 2 % L.half + col % 2 * L.half
-    return tl.minimum(col, L.width - 1).to(tl.int64)
+def _weight_rows(tile: Int, CFG: tl.constexpr) -> tl.tensor:
+    """The weight rows that a tile reads, with the two of each pair adjacent."""
+    tiles_n: tl.constexpr = (CFG.n + CFG.block_n - 1) // CFG.block_n
+    stride: tl.constexpr = CFG.pair_stride
+    col = tile % tiles_n * CFG.block_n + tl.arange(0, CFG.block_n)
+    if stride:
+        col = col // (2 * stride) * (2 * stride) + col // 2 % stride + col % 2 * stride
+    return tl.minimum(col, CFG.n - 1).to(tl.int64)
 
 
 @triton.jit
-def _by_eights(SIZE: tl.constexpr) -> tl.tensor:
-    """Offsets of which a thread reads eight at a time, as it does of x, so that the two line up."""
-    return tl.max_contiguous(tl.arange(0, SIZE), 8)
-
-
-@triton.jit
-def _weights(
-    o: Struct, col: tl.tensor, start: Int, SIZE: tl.constexpr, L: tl.constexpr
+def _load_weight(
+    args: Struct, col: tl.tensor, start: Int, SIZE: tl.constexpr, CFG: tl.constexpr
 ) -> tl.tensor:
-    """[columns, SIZE]. The scale of an int8 or fp8 row is left for the end."""
-    at = ((_by_eights(SIZE) if L.path == "matvec" else tl.arange(0, SIZE)) + start)[None, :]
-    w = tl.load(o.weight + col[:, None] * o.weight_stride + at, at < L.inner, 0.0)
-    if o.scales is not None and L.path != "matvec":
-        w = w.to(o.x.dtype.element_ty)
+    """[block_n, SIZE]. The row scales of int8 and fp8 are applied after the loop."""
+    k = tl.arange(0, SIZE)
+    if CFG.path == "gemv":  # eight elements a thread, as for x, so that the two layouts match
+        k = tl.max_contiguous(k, 8)
+    k = (k + start)[None, :]
+    w = tl.load(args.weight + col[:, None] * args.weight_stride + k, k < CFG.k, 0.0)
+    if args.scales is not None and CFG.path != "gemv":
+        w = w.to(args.x.dtype.element_ty)
     return w
 
 
 @triton.jit
-def _inputs(
-    o: Struct, row: tl.tensor, rows: Int, start: Int, SIZE: tl.constexpr, L: tl.constexpr
+def _load_x(
+    args: Struct, row: tl.tensor, m: Int, start: Int, SIZE: tl.constexpr, CFG: tl.constexpr
 ) -> tl.tensor:
-    at = (tl.arange(0, SIZE) + start)[None, :]
-    return tl.load(o.x + row * o.x_stride + at, (row < rows) & (at < L.inner), 0.0)
+    k = (tl.arange(0, SIZE) + start)[None, :]
+    return tl.load(args.x + row * args.x_stride + k, (row < m) & (k < CFG.k), 0.0)
 
 
 @triton.jit
-def _squares(x: tl.tensor) -> tl.tensor:
+def _square(x: tl.tensor) -> tl.tensor:
     return x.to(tl.float32) * x.to(tl.float32)
 
 
 @triton.jit
-def begin(o: Struct, tile: Int, rows: Int, L: tl.constexpr, PDL: tl.constexpr) -> Struct:
-    """Fetch the first weights while the kernel ahead is still running, then wait for it."""
-    if L.early:
+def prologue(args: Struct, tile: Int, m: Int, CFG: tl.constexpr, PDL: tl.constexpr) -> Struct:
+    """Load the first weights while the previous kernel still runs, then wait for it.
+
+    Returns what was preloaded: the first weight block, the skinny path's tail block, and the
+    partial sums of squares. Each is 0 where there is none.
+    """
+    if CFG.early_launch:
         pdl_launch_dependents(PDL)
-    col, first, second, squares = _columns(tile, L), 0, 0, 0
-    if o.bias is not None:
-        prefetch_l2(o.bias + col, PDL)
-    if L.ahead:
-        line: tl.constexpr = CACHE_LINE_BYTES * 8 // o.weight.dtype.element_ty.primitive_bitwidth
-        at = tl.arange(0, triton.next_power_of_2((L.ahead + line - 1) // line))[None, :] * line
-        prefetch_l2(o.weight + col[:, None] * o.weight_stride + tl.minimum(at, L.ahead - 1), PDL)
-    if L.path == "matvec" or L.path == "skinny":
-        first = _weights(o, col, 0, L.depth, L)
-    if L.path == "words":
-        first = load_words(o, col, 0, L)
-    if L.rest:
-        second = _weights(o, col, L.depth, L.rest, L)
+    col, first, tail, squares = _weight_rows(tile, CFG), 0, 0, 0
+    if args.bias is not None:
+        prefetch_l2(args.bias + col, PDL)
+    if CFG.prefetch_k:
+        line: tl.constexpr = CACHE_LINE_BYTES * 8 // args.weight.dtype.element_ty.primitive_bitwidth
+        lines: tl.constexpr = triton.next_power_of_2((CFG.prefetch_k + line - 1) // line)
+        k = tl.arange(0, lines)[None, :] * line
+        row_start = args.weight + col[:, None] * args.weight_stride
+        prefetch_l2(row_start + tl.minimum(k, CFG.prefetch_k - 1), PDL)
+    if CFG.path == "gemv" or CFG.path == "skinny":
+        first = _load_weight(args, col, 0, CFG.block_k, CFG)
+    if CFG.path == "packed_gemv":
+        first = load_packed(args, col, 0, CFG)
+    if CFG.tail_k:
+        tail = _load_weight(args, col, CFG.block_k, CFG.tail_k, CFG)
     pdl_wait(PDL)
-    if o.squares is not None:
-        row, part = place(tile, L)[0], tl.arange(0, triton.next_power_of_2(L.squares))[None, :]
-        squares = tl.load(
-            o.squares + row * L.squares + part, (row < rows) & (part < L.squares), 0.0
-        )
-    return first, second, squares
+    if args.squares is not None:
+        count: tl.constexpr = CFG.norm_partials
+        row = tile_indices(tile, CFG)[0]
+        part = tl.arange(0, triton.next_power_of_2(count))[None, :]
+        squares = tl.load(args.squares + row * count + part, (row < m) & (part < count), 0.0)
+    return first, tail, squares
 
 
 @triton.jit
-def _matvec(
-    o: Struct, held: Struct, row: tl.tensor, rows: Int, col: tl.tensor, L: tl.constexpr
+def _gemv(
+    args: Struct, preloaded: Struct, row: tl.tensor, m: Int, col: tl.tensor, CFG: tl.constexpr
 ) -> Struct:
-    """One row, without the tensor cores."""
-    x = _inputs(o, row, rows, 0, L.depth, L).to(tl.float32)
-    acc, squares = held[0].to(tl.float32) * x, x * x
-    for start in range(L.depth, L.inner, L.depth):
-        w = _weights(o, col, start, L.depth, L)
-        x = _inputs(o, row, rows, start, L.depth, L).to(tl.float32)
+    """M = 1, without tensor cores. Like the other loops, it also returns x's sum of squares."""
+    x = _load_x(args, row, m, 0, CFG.block_k, CFG).to(tl.float32)
+    acc, squares = preloaded[0].to(tl.float32) * x, x * x
+    for start in range(CFG.block_k, CFG.k, CFG.block_k):
+        w = _load_weight(args, col, start, CFG.block_k, CFG)
+        x = _load_x(args, row, m, start, CFG.block_k, CFG).to(tl.float32)
         acc += w.to(tl.float32) * x
         squares += x * x
     return tl.sum(acc, 1)[None, :], tl.sum(squares, 1)
 
 
 @triton.jit
-def _dot_by_warps(x: tl.tensor, w: tl.tensor, acc: tl.tensor, L: tl.constexpr) -> tl.tensor:
-    share: tl.constexpr = x.shape[1] // L.warps
-    x = x.to(w.dtype).reshape(L.rows, L.warps, share).permute(1, 0, 2)
-    w = w.reshape(L.cols, L.warps, share).permute(1, 2, 0)
-    return tl.dot(x, w, acc, input_precision=L.precision)
+def _sliced_k_dot(x: tl.tensor, w: tl.tensor, acc: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+    """A batched dot in which each warp takes one slice of K: acc is [warps, block_m, block_n]."""
+    slice_k: tl.constexpr = x.shape[1] // CFG.num_warps
+    x = x.to(w.dtype).reshape(CFG.block_m, CFG.num_warps, slice_k).permute(1, 0, 2)
+    w = w.reshape(CFG.block_n, CFG.num_warps, slice_k).permute(1, 2, 0)
+    return tl.dot(x, w, acc, input_precision=CFG.precision)
 
 
 @triton.jit
-def _skinny(o: Struct, held: Struct, row: tl.tensor, rows: Int, L: tl.constexpr) -> Struct:
-    """The whole inner axis at once, with a slice of it for each warp: no loop, and short chains."""
-    x = _inputs(o, row, rows, 0, L.depth, L)
-    if L.rest:
-        x_rest = _inputs(o, row, rows, L.depth, L.rest, L)
-    acc = _dot_by_warps(x, held[0], tl.full([L.warps, L.rows, L.cols], 0, tl.float32), L)
-    squares = tl.sum(_squares(x), 1)
-    if L.rest:
-        acc = _dot_by_warps(x_rest, held[1], acc, L)
-        squares += tl.sum(_squares(x_rest), 1)
+def _skinny_gemm(
+    args: Struct, preloaded: Struct, row: tl.tensor, m: Int, CFG: tl.constexpr
+) -> Struct:
+    """All of K at once, sliced over the warps: no loop, and short dependency chains."""
+    x = _load_x(args, row, m, 0, CFG.block_k, CFG)
+    if CFG.tail_k:
+        x_tail = _load_x(args, row, m, CFG.block_k, CFG.tail_k, CFG)
+    acc = tl.full([CFG.num_warps, CFG.block_m, CFG.block_n], 0, tl.float32)
+    acc = _sliced_k_dot(x, preloaded[0], acc, CFG)
+    squares = tl.sum(_square(x), 1)
+    if CFG.tail_k:
+        acc = _sliced_k_dot(x_tail, preloaded[1], acc, CFG)
+        squares += tl.sum(_square(x_tail), 1)
     return sum_over_warps(acc), squares
 
 
 @triton.jit
-def _tiled(
-    o: Struct, row: tl.tensor, rows: Int, col: tl.tensor, first: Int, COUNT: tl.constexpr,
-    L: tl.constexpr,
+def _tiled_gemm(
+    args: Struct, row: tl.tensor, m: Int, col: tl.tensor, k_start: Int, K: tl.constexpr,
+    CFG: tl.constexpr,
 ) -> Struct:  # fmt: skip
-    """A pipelined loop over COUNT of the inner axis.
+    """A software-pipelined loop over K elements from `k_start` on.
 
     The sums of squares are the diagonal of `x @ x.T`, which keeps x out of the registers.
     """
-    acc = tl.full([L.cols, L.rows] if L.swap else [L.rows, L.cols], 0, tl.float32)
-    if L.lanes:
-        acc = tl.full([L.warps, L.rows, L.cols], 0, tl.float32)
-    gram = tl.full([L.rows, L.rows], 0, tl.float32)
-    for offset in range(0, COUNT, L.depth):
-        w = _weights(o, col, first + offset, L.depth, L)
-        x = _inputs(o, row, rows, first + offset, L.depth, L).to(w.dtype)
-        if L.lanes:
-            acc = _dot_by_warps(x, w, acc, L)
-        elif L.swap:
-            acc = tl.dot(w, x.T, acc, input_precision=L.precision)
+    BLOCK_M: tl.constexpr = CFG.block_m
+    BLOCK_N: tl.constexpr = CFG.block_n
+    acc = tl.full([BLOCK_N, BLOCK_M] if CFG.swap_ab else [BLOCK_M, BLOCK_N], 0, tl.float32)
+    if CFG.sliced_k:
+        acc = tl.full([CFG.num_warps, BLOCK_M, BLOCK_N], 0, tl.float32)
+    gram = tl.full([BLOCK_M, BLOCK_M], 0, tl.float32)
+    for offset in range(0, K, CFG.block_k):
+        w = _load_weight(args, col, k_start + offset, CFG.block_k, CFG)
+        x = _load_x(args, row, m, k_start + offset, CFG.block_k, CFG).to(w.dtype)
+        if CFG.sliced_k:
+            acc = _sliced_k_dot(x, w, acc, CFG)
+        elif CFG.swap_ab:
+            acc = tl.dot(w, x.T, acc, input_precision=CFG.precision)
         else:
-            acc = tl.dot(x, w.T, acc, input_precision=L.precision)
-        if o.eps is not None and o.squares is None:
-            gram = tl.dot(x, x.T, gram, input_precision=L.precision)
-    if L.swap:
+            acc = tl.dot(x, w.T, acc, input_precision=CFG.precision)
+        if args.eps is not None and args.squares is None:
+            gram = tl.dot(x, x.T, gram, input_precision=CFG.precision)
+    if CFG.swap_ab:
         acc = acc.T
-    if L.lanes:
+    if CFG.sliced_k:
         acc = sum_over_warps(acc)
-    diagonal = tl.arange(0, L.rows)[:, None] == tl.arange(0, L.rows)[None, :]
+    diagonal = tl.arange(0, BLOCK_M)[:, None] == tl.arange(0, BLOCK_M)[None, :]
     return acc, tl.sum(tl.where(diagonal, gram, 0.0), 1)
 
 
 @triton.jit
-def _tiled_int4(
-    o: Struct, row: tl.tensor, rows: Int, col: tl.tensor, first: Int, COUNT: tl.constexpr,
-    L: tl.constexpr,
+def _tiled_gemm_int4(
+    args: Struct, row: tl.tensor, m: Int, col: tl.tensor, k_start: Int, K: tl.constexpr,
+    CFG: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The same loop with a product for each group, so that its scale goes on the result."""
-    stored: tl.constexpr = L.stored // GROUP  # pairs of groups
-    acc = tl.full([L.cols, L.rows] if L.swap else [L.rows, L.cols], 0, tl.float32)
-    for offset in tl.range(0, COUNT, 2 * GROUP, num_stages=L.stages):
-        pair = (first + offset) // (2 * GROUP)
-        read = tl.minimum(pair, stored - 1)  # past the end, x is 0
-        at = col[:, None] * o.weight_stride + read * GROUP + tl.arange(0, GROUP)[None, :]
-        packed = tl.load(o.weight + at)
+    """The same loop with one dot for each quantization group, whose scale goes on the result."""
+    group_pairs: tl.constexpr = CFG.packed_k // GROUP_SIZE  # two groups share their bytes
+    BLOCK_M: tl.constexpr = CFG.block_m
+    BLOCK_N: tl.constexpr = CFG.block_n
+    acc = tl.full([BLOCK_N, BLOCK_M] if CFG.swap_ab else [BLOCK_M, BLOCK_N], 0, tl.float32)
+    for offset in tl.range(0, K, 2 * GROUP_SIZE, num_stages=CFG.num_stages):
+        pair = (k_start + offset) // (2 * GROUP_SIZE)
+        clamped = tl.minimum(pair, group_pairs - 1)  # past the end, x is 0
+        offs = col[:, None] * args.weight_stride + clamped * GROUP_SIZE
+        packed = tl.load(args.weight + (offs + tl.arange(0, GROUP_SIZE)[None, :]))
         for high in tl.static_range(2):
-            x = _inputs(o, row, rows, (2 * pair + high) * GROUP, GROUP, L)
-            scale = tl.load(o.scales + (col * stored + read) * 2 + high)
-            w = nibbles(packed, high, x.dtype, L.compiled)
-            if L.swap:
-                acc += tl.dot(w, x.T, input_precision=L.precision) * scale[:, None]
+            x = _load_x(args, row, m, (2 * pair + high) * GROUP_SIZE, GROUP_SIZE, CFG)
+            scale = tl.load(args.scales + (col * group_pairs + clamped) * 2 + high)
+            w = unpack_int4(packed, high, x.dtype, CFG.use_ptx)
+            if CFG.swap_ab:
+                acc += tl.dot(w, x.T, input_precision=CFG.precision) * scale[:, None]
             else:
-                acc += tl.dot(x, w.T, input_precision=L.precision) * scale[None, :]
-    return acc.T if L.swap else acc
+                acc += tl.dot(x, w.T, input_precision=CFG.precision) * scale[None, :]
+    return acc.T if CFG.swap_ab else acc
 
 
 @triton.jit
-def _sum_of_parts(
-    o: Struct, row: tl.tensor, rows: Int, col: tl.tensor, L: tl.constexpr
+def _sum_partials(
+    args: Struct, row: tl.tensor, m: Int, col: tl.tensor, CFG: tl.constexpr
 ) -> tl.tensor:
-    inside = (row < rows) & (col < L.width)[None, :]
-    acc = tl.load(o.x + row * o.x_stride + col[None, :], inside, 0.0).to(tl.float32)
-    for split in tl.static_range(1, tl.constexpr(L.splits)):
-        acc += tl.load(o.x + (split * rows + row) * o.x_stride + col[None, :], inside, 0.0)
-    return _scaled_and_shifted(o, acc, col, L)
+    """The "epilogue" path: x holds cuBLAS's result, or the partial results of split-K."""
+    mask = (row < m) & (col < CFG.n)[None, :]
+    acc = tl.load(args.x + row * args.x_stride + col[None, :], mask, 0.0).to(tl.float32)
+    for split in tl.static_range(1, tl.constexpr(CFG.split_k)):
+        acc += tl.load(args.x + (split * m + row) * args.x_stride + col[None, :], mask, 0.0)
+    return _scale_and_bias(args, acc, col, CFG)
 
 
 @triton.jit
-def _scaled_and_shifted(o: Struct, acc: tl.tensor, col: tl.tensor, L: tl.constexpr) -> tl.tensor:
-    if o.scales is not None and not L.int4:
-        acc *= tl.load(o.scales + col, col < L.width, 0.0)[None, :]
-    if o.bias is not None:
-        acc += tl.load(o.bias + col, col < L.width, 0.0).to(tl.float32)[None, :]
+def _scale_and_bias(args: Struct, acc: tl.tensor, col: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+    if args.scales is not None and not CFG.int4:
+        acc *= tl.load(args.scales + col, col < CFG.n, 0.0)[None, :]
+    if args.bias is not None:
+        acc += tl.load(args.bias + col, col < CFG.n, 0.0).to(tl.float32)[None, :]
     return acc
 
 
 @triton.jit
-def product(o: Struct, held: Struct, tile: Int, rows: Int, L: tl.constexpr) -> tl.tensor:
-    """The tile, in fp32."""
-    row, own = place(tile, L)
-    col = _columns(tile, L)
-    if L.path == "parts":
-        acc = _sum_of_parts(o, row, rows, own, L)
+def gemm_tile(args: Struct, preloaded: Struct, tile: Int, m: Int, CFG: tl.constexpr) -> tl.tensor:
+    """The output tile, in fp32."""
+    row, out_col = tile_indices(tile, CFG)
+    col = _weight_rows(tile, CFG)
+    if CFG.path == "epilogue":
+        acc = _sum_partials(args, row, m, out_col, CFG)
     else:
-        if L.path == "matvec":
-            acc, squares = _matvec(o, held, row, rows, col, L)
-        elif L.path == "words":
-            acc, squares = by_words(o, held[0], row, rows, col, L)
-        elif L.path == "skinny":
-            acc, squares = _skinny(o, held, row, rows, L)
-        elif L.int4:
-            acc = _tiled_int4(o, row, rows, col, 0, L.inner, L)
+        if CFG.path == "gemv":
+            acc, squares = _gemv(args, preloaded, row, m, col, CFG)
+        elif CFG.path == "packed_gemv":
+            acc, squares = packed_gemv(args, preloaded[0], row, m, col, CFG)
+        elif CFG.path == "skinny":
+            acc, squares = _skinny_gemm(args, preloaded, row, m, CFG)
+        elif CFG.int4:
+            acc = _tiled_gemm_int4(args, row, m, col, 0, CFG.k, CFG)
         else:
-            acc, squares = _tiled(o, row, rows, col, 0, L.inner, L)
-        if o.squares is not None:
-            squares = tl.sum(held[2], 1)
-        if o.eps is not None:
-            acc *= tl.rsqrt(squares / L.inner + o.eps)[:, None]
-        acc = _scaled_and_shifted(o, acc, col, L)
+            acc, squares = _tiled_gemm(args, row, m, col, 0, CFG.k, CFG)
+        if args.squares is not None:
+            squares = tl.sum(preloaded[2], 1)
+        if args.eps is not None:
+            acc *= tl.rsqrt(squares / CFG.k + args.eps)[:, None]
+        acc = _scale_and_bias(args, acc, col, CFG)
     return acc
 
 
 @triton.jit
-def pairs(
-    o: Struct, held: Struct, tile: Int, rows: Int, L: tl.constexpr
+def gemm_tile_pairs(
+    args: Struct, preloaded: Struct, tile: Int, m: Int, CFG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The tile as the first and the second columns of its pairs."""
-    if L.path == "parts":
-        row, pair = place(tile, L)
-        col = pair // L.half * (2 * L.half) + pair % L.half
-        low, high = (
-            _sum_of_parts(o, row, rows, col, L),
-            _sum_of_parts(o, row, rows, col + L.half, L),
-        )
+    """The output tile as the two halves of its column pairs: gate and up, or RoPE's halves."""
+    if CFG.path == "epilogue":
+        row, pair = tile_indices(tile, CFG)
+        col = pair // CFG.pair_stride * (2 * CFG.pair_stride) + pair % CFG.pair_stride
+        first = _sum_partials(args, row, m, col, CFG)
+        second = _sum_partials(args, row, m, col + CFG.pair_stride, CFG)
     else:
-        low, high = product(o, held, tile, rows, L).reshape(L.rows, L.cols // 2, 2).split()
-    return low, high
+        acc = gemm_tile(args, preloaded, tile, m, CFG)
+        first, second = acc.reshape(CFG.block_m, CFG.block_n // 2, 2).split()
+    return first, second
 
 
-@triton.jit(do_not_specialize=["rows"])
-def split_product(
-    o: Struct,
-    parts: tl.tensor,
-    rows: Int,
-    SHARE: tl.constexpr,
-    L: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
+@triton.jit(do_not_specialize=["m"])
+def split_k_kernel(
+    args: Struct, partials: tl.tensor, m: Int,
+    K_PER_SPLIT: tl.constexpr, CFG: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes `partials` [split_k, M, N], which the kernel with the epilogue then sums."""
     tile, split = tl.program_id(0), tl.program_id(1)
-    row, col = place(tile, L)
-    begin(o, tile, rows, L, PDL)
-    if L.int4:
-        acc = _tiled_int4(o, row, rows, _columns(tile, L), split * SHARE, SHARE, L)
+    row, out_col = tile_indices(tile, CFG)
+    prologue(args, tile, m, CFG, PDL)
+    col = _weight_rows(tile, CFG)
+    if CFG.int4:
+        acc = _tiled_gemm_int4(args, row, m, col, split * K_PER_SPLIT, K_PER_SPLIT, CFG)
     else:
-        acc, _ = _tiled(o, row, rows, _columns(tile, L), split * SHARE, SHARE, L)
-    inside = (row < rows) & (col < L.width)[None, :]
-    tl.store(parts + (split * rows + row) * L.width + col[None, :], acc, inside)
+        acc, _ = _tiled_gemm(args, row, m, col, split * K_PER_SPLIT, K_PER_SPLIT, CFG)
+    mask = (row < m) & (out_col < CFG.n)[None, :]
+    tl.store(partials + (split * m + row) * CFG.n + out_col[None, :], acc, mask)

@@ -1,134 +1,154 @@
-"""The host's side of a matrix product: its path, and the launches before its epilogue's kernel."""
+"""The host side of a GEMM: its kernel arguments, and any launches before the epilogue's kernel."""
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
 from drafthead.kernels.fused.common import as_rows, next_pow2, unit_stride
-from drafthead.kernels.fused.gemm import plans
-from drafthead.kernels.fused.gemm.mainloop import split_product
-from drafthead.kernels.fused.gemm.plans import Job, Plan
+from drafthead.kernels.fused.gemm.mainloop import split_k_kernel
+from drafthead.kernels.fused.gemm.plans import Plan, Problem, choose_plan, plan_epilogue
 from drafthead.kernels.fused.norm import rms_norm
-from drafthead.kernels.fused.runtime.hardware import shared_memory
+from drafthead.kernels.fused.runtime.hardware import has_fp8, is_compiled, shared_memory
 from drafthead.kernels.fused.runtime.launch import launch
-from drafthead.kernels.quantization import GROUP, Quantized, Weight
+from drafthead.kernels.quantization import GROUP_SIZE, Quantized, Weight
 from drafthead.kernels.structs import Norm
 
 
 class Operands(NamedTuple):
-    x: Tensor  # or, on the path "parts", finished products [splits, rows, width] to add up
+    x: Tensor  # [M, K]; on the "epilogue" path, the results [split_k, M, N] to sum
     weight: Tensor | None
     scales: Tensor | None
     bias: Tensor | None
     x_stride: int
     weight_stride: int
-    eps: float | None = None  # of a norm
-    squares: Tensor | None = None
+    eps: float | None = None  # of a fused RMSNorm
+    squares: Tensor | None = None  # as in `Norm`
 
 
 @dataclass(frozen=True)
-class Layout(Plan):
-    """A plan with all else that is fixed when its kernel is compiled."""
+class GemmConfig(Plan):
+    """A plan, with all the other compile-time constants of its kernel."""
 
-    width: int = 0
-    inner: int = 0
-    stored: int = 0  # the length of a row of the weight, in which int4 is packed and next_pow2
-    half: int = 0  # if not 0, column i goes with column i + half, in blocks of twice that
-    rest: int = 0  # on the skinny path, a second piece of the inner axis, after `depth`
-    squares: int = 0  # parts in which the norm's sum is given
+    n: int = 0
+    k: int = 0
+    packed_k: int = 0  # the stored length of a weight row; int4 is packed and padded
+    pair_stride: int = 0  # if not 0, a tile holds column i together with column i + pair_stride
+    tail_k: int = 0  # the skinny path covers K with two blocks: block_k and this
+    norm_partials: int = 0  # the columns of `Operands.squares`
     int4: bool = False
-    compiled: bool = False  # not interpreted, so it may use PTX
-    precision: str = "ieee"  # left alone, Triton would round fp32 products to tf32
+    use_ptx: bool = False
+    precision: str = "ieee"  # by default `tl.dot` would round fp32 inputs to tf32
 
-    def tiles(self, rows: int) -> int:
-        return triton.cdiv(rows, self.rows) * triton.cdiv(self.width, self.cols)
+    def num_tiles(self, m: int) -> int:
+        return triton.cdiv(m, self.block_m) * triton.cdiv(self.n, self.block_n)
 
     @property
-    def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages}
+    def launch_options(self) -> dict[str, int]:
+        return {"num_warps": self.num_warps, "num_stages": self.num_stages}
+
+    @property
+    def is_precomputed(self) -> bool:
+        """Whether `Operands.x` is already `x @ weight.T`."""
+        return self.path == "epilogue" and self.split_k == 1
 
 
-@cache
-def _layout(plan: Plan, job: Job, half: int, squares: int, device: torch.device) -> Layout:
-    inner, int4 = job.inner, job.quantized == "int4"
-    depth, rest = 2 * GROUP if int4 and plan.path == "tiled" else max(plan.depth, 16), 0
-    if plan.path == "skinny":  # two powers of two cover most sizes with little padding
-        least = 16 * plan.warps
-        depth = max(next_pow2(inner + 1) // 2, least)
-        rest = next_pow2(inner - depth, least) if inner > depth else 0
-    stored = triton.cdiv(inner, 2 * GROUP) * GROUP if int4 else inner
-    stage_bytes = (plan.rows + plan.cols) * depth * (4 if job.exact else 2)
-    fitted = replace(
-        plan,
-        depth=depth,
-        stages=max(min(plan.stages, (shared_memory(device) - 8192) // stage_bytes), 1),
-        ahead=0 if plan.splits > 1 else min(plan.ahead, stored),
-    )
-    precision = "ieee" if job.exact else "tf32"
-    shape: dict[str, Any] = {"width": job.width, "inner": inner, "half": half, "rest": rest}
-    shape |= {"stored": stored, "squares": squares, "int4": int4, "compiled": device.type == "cuda"}
-    return Layout(**vars(fitted), **shape, precision=precision)
-
-
-def prepare(
+def prepare_gemm(
     x: Tensor,
     weight: Weight | None,
     bias: Tensor | None = None,
     norm: Norm | None = None,
-    half: int = 0,
-    scored: bool = False,
+    pair_stride: int = 0,
+    topk: bool = False,
     persistent: bool = False,
-    noisy: bool = False,
-) -> tuple[Operands, int, Layout]:
-    """What the kernel with the epilogue takes; the number is that of the rows.
+    gumbel: bool = False,
+) -> tuple[Operands, int, GemmConfig]:
+    """The operands, M and the config for a kernel that calls `gemm_tile`.
 
-    Without a weight, x is the finished product.
+    First runs what the plan leaves out of that kernel: the norm, cuBLAS or the split-K pass.
+    Without a weight, x is taken as the GEMM's result.
     """
     x, bias = as_rows(x), None if bias is None else bias.contiguous()
-    rows, inner = x.shape
+    m, k = x.shape
     if weight is None:
-        return _parts(x[None], None, bias, half)
-    if isinstance(weight, Quantized) and weight.kind == "fp8" and not _has_fp8(x.device):
+        return _epilogue_only(x[None], None, bias, pair_stride)
+    if isinstance(weight, Quantized) and weight.kind == "fp8" and not has_fp8(x.device):
         weight = weight.dequantize(x.dtype)
     if isinstance(weight, Quantized):
         kind, values, scales = weight.kind, weight.values, weight.scales
     else:
         kind, values, scales = None, unit_stride(weight), None
-    exact = torch.float32 in (x.dtype, values.dtype)
-    job = Job(rows, len(values), inner, exact, kind, scored, persistent, noisy)
-    plan, job = plans.choose(job), job._replace(rows=0)
-    given = norm is not None and norm.squares is not None
-    folds = plan.folds or (given and plan.path != "blas" and plan.splits == 1)
-    if norm is not None and (norm.weight is not None or not folds or kind == "int4"):
+    fp32 = torch.float32 in (x.dtype, values.dtype)
+    problem = Problem(m, len(values), k, fp32, kind, topk, persistent, gumbel)
+    plan = choose_plan(problem)
+    problem = problem._replace(m=0)  # so that every M shares a cached config
+
+    if norm is not None and not _fuses_norm(plan, norm, kind):
         x, norm = rms_norm(x, norm.weight, norm.eps), None
-    if plan.path == "blas":
+    if plan.path == "cublas":
         dense = weight.dequantize(x.dtype) if isinstance(weight, Quantized) else weight
-        return _parts((x.to(dense.dtype) @ dense.T)[None], None, bias, half)
+        return _epilogue_only((x.to(dense.dtype) @ dense.T)[None], None, bias, pair_stride)
 
     eps, squares = (None, None) if norm is None else (float(norm.eps), norm.squares)
-    operands = Operands(x, values, scales, bias, x.stride(0), values.stride(0), eps, squares)
-    if plan.splits == 1:
-        count = 0 if squares is None else squares.shape[1]
-        return operands, rows, _layout(plan, job, half, count, x.device)
-    layout = _layout(plan, job, 0, 0, x.device)
-    parts = x.new_empty(plan.splits, rows, job.width, dtype=torch.float32)
-    share = triton.cdiv(inner, plan.splits * layout.depth) * layout.depth
-    grid, operands = (layout.tiles(rows), plan.splits), operands._replace(bias=None)
-    launch(split_product, grid, operands, parts, rows, share, layout, **layout.options)
-    return _parts(parts, None if layout.int4 else scales, bias, half)
+    args = Operands(x, values, scales, bias, x.stride(0), values.stride(0), eps, squares)
+    if plan.split_k == 1:
+        norm_partials = 0 if squares is None else squares.shape[1]
+        return args, m, _make_config(plan, problem, pair_stride, norm_partials, x.device)
+
+    config = _make_config(plan, problem, 0, 0, x.device)
+    partials = x.new_empty(plan.split_k, m, problem.n, dtype=torch.float32)
+    k_per_split = triton.cdiv(k, plan.split_k * config.block_k) * config.block_k
+    grid, args = (config.num_tiles(m), plan.split_k), args._replace(bias=None)
+    launch(split_k_kernel, grid, args, partials, m, k_per_split, config, **config.launch_options)
+    return _epilogue_only(partials, None if config.int4 else scales, bias, pair_stride)
 
 
-def _parts(
-    parts: Tensor, scales: Tensor | None, bias: Tensor | None, half: int
-) -> tuple[Operands, int, Layout]:
-    splits, rows, width = parts.shape
-    layout = Layout(**vars(plans.for_parts(rows, width, splits)), width=width, half=half)
-    return Operands(parts, None, scales, bias, parts.stride(1), 0), rows, layout
+def _fuses_norm(plan: Plan, norm: Norm, quantization: str | None) -> bool:
+    if norm.weight is not None or quantization == "int4":
+        return False
+    single_kernel = plan.path != "cublas" and plan.split_k == 1
+    return plan.fuse_norm or (norm.squares is not None and single_kernel)
 
 
-def _has_fp8(device: torch.device) -> bool:
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+@cache
+def _make_config(
+    plan: Plan, problem: Problem, pair_stride: int, norm_partials: int, device: torch.device
+) -> GemmConfig:
+    k, int4 = problem.k, problem.quantization == "int4"
+    block_k = 2 * GROUP_SIZE if int4 and plan.path == "tiled" else max(plan.block_k, 16)
+    tail_k = 0
+    if plan.path == "skinny":  # two powers of two cover most sizes with little padding
+        minimum = 16 * plan.num_warps
+        block_k = max(next_pow2(k + 1) // 2, minimum)
+        tail_k = next_pow2(k - block_k, minimum) if k > block_k else 0
+    packed_k = triton.cdiv(k, 2 * GROUP_SIZE) * GROUP_SIZE if int4 else k
+    stage_bytes = (plan.block_m + plan.block_n) * block_k * (4 if problem.fp32 else 2)
+    plan = replace(
+        plan,
+        block_k=block_k,
+        num_stages=max(min(plan.num_stages, (shared_memory(device) - 8192) // stage_bytes), 1),
+        prefetch_k=0 if plan.split_k > 1 else min(plan.prefetch_k, packed_k),
+    )
+    return GemmConfig(
+        **vars(plan),
+        n=problem.n,
+        k=k,
+        packed_k=packed_k,
+        pair_stride=pair_stride,
+        tail_k=tail_k,
+        norm_partials=norm_partials,
+        int4=int4,
+        use_ptx=is_compiled(),
+        precision="ieee" if problem.fp32 else "tf32",
+    )
+
+
+def _epilogue_only(
+    partials: Tensor, scales: Tensor | None, bias: Tensor | None, pair_stride: int
+) -> tuple[Operands, int, GemmConfig]:
+    split_k, m, n = partials.shape
+    config = GemmConfig(**vars(plan_epilogue(m, n, split_k)), n=n, pair_stride=pair_stride)
+    return Operands(partials, None, scales, bias, partials.stride(1), 0), m, config

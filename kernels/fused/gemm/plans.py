@@ -1,180 +1,200 @@
-"""Which path and tile a matrix product takes.
+"""Choosing a GEMM's path and tile sizes from its shape.
 
-The rules come from timing the candidates inside whole passes of a 135M and an 8B model on an H200,
-so nothing is tuned at start-up. A product is "small" while its time is latency, not bandwidth.
+The rules come from timing the candidates inside whole forward passes of a 135M and an 8B model on
+an H200, so nothing is autotuned at start-up.
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from triton import cdiv
 
 from drafthead.kernels.fused.common import next_pow2
+from drafthead.kernels.fused.runtime.hardware import NUM_SMS
 from drafthead.kernels.modes import INVARIANT
 
-SMALL = 8_000_000  # weights
-PROGRAMS = 132  # that run at once
-INVARIANT_ROWS = 64  # every product is planned as if it had so many, and so sums in one order
+SMALL_WEIGHT = 8_000_000  # elements; up to here a GEMM is bound by latency, not by bandwidth
+INVARIANT_M = 64  # batch invariance: every GEMM is planned for this M, so it sums in one order
+
+# mainloop.py has a loop for the first four. "epilogue" is the pass after cuBLAS or split-K.
+Path = Literal["gemv", "packed_gemv", "skinny", "tiled", "cublas", "epilogue"]
 
 
 @dataclass(frozen=True)
 class Plan:
-    path: str  # matvec, words, skinny, tiled or blas; parts for a finished product's epilogue
-    rows: int = 1
-    cols: int = 1
-    depth: int = 1  # of the inner axis at a time; on the path "words", in bytes
-    warps: int = 4
-    stages: int = 1
-    splits: int = 1  # programs that share one tile's inner axis
-    ahead: int = 0  # of each row of the weight, how much is prefetched before the wait
-    folds: bool = False  # a norm is part of the kernel, not a launch before it
-    swap: bool = False  # the weight is the left operand, so that Hopper's wide product serves
-    lanes: bool = False  # each warp takes a slice of the inner axis
-    early: bool = False  # the next kernel may start before this one's wait, and crowd it
+    path: Path
+    block_m: int = 1
+    block_n: int = 1
+    block_k: int = 1  # in bytes on the packed_gemv path
+    num_warps: int = 4
+    num_stages: int = 1
+    split_k: int = 1
+    prefetch_k: int = 0  # elements of each weight row to prefetch into L2 before the PDL wait
+    fuse_norm: bool = False  # compute the RMSNorm in this kernel, not in a launch before it
+    swap_ab: bool = False  # make the weight the left operand, to enable WGMMA at a small M
+    sliced_k: bool = False  # each warp takes a slice of K
+    early_launch: bool = False  # let the next kernel start, and compete for SMs, before the wait
 
 
-class Job(NamedTuple):
-    rows: int
-    width: int
-    inner: int
-    exact: bool  # fp32 products
-    quantized: str | None
-    scored: bool  # the epilogue is that of `top_tokens`, which needs whole groups of columns
+class Problem(NamedTuple):
+    m: int
+    n: int
+    k: int
+    fp32: bool
+    quantization: str | None
+    topk: bool  # the epilogue is that of `top_tokens`, which needs whole groups of columns
     persistent: bool
-    noisy: bool = False  # that epilogue draws noise, which is more work than the product
+    gumbel: bool = False  # that epilogue draws Gumbel noise, which costs more than the GEMM
+
+    @property
+    def is_small(self) -> bool:
+        return self.n * self.k <= SMALL_WEIGHT
 
 
-BLAS = Plan("blas")
+CUBLAS = Plan("cublas")
 
 
-def choose(job: Job) -> Plan:
+def choose_plan(problem: Problem) -> Plan:
     if INVARIANT:
-        job = job._replace(rows=INVARIANT_ROWS)
-    rows, width, inner = job[:3]
-    if rows == 1 and not job.scored:
-        return _quantized_matvec(job) if job.quantized else _matvec(job)
-    if job.exact:
-        ours = job.persistent or INVARIANT
-        return Plan("tiled", 16, 32, 32, stages=2, folds=True) if ours else BLAS
-    if job.persistent:
-        return Plan("tiled", min(next_pow2(rows, 16), 64), 64, 64, stages=4, swap=rows <= 32)
-    if job.scored and (job.quantized or rows <= 64):
-        plan = _scored(job)
-        return replace(plan, warps=8) if job.noisy else plan
-    if job.scored:
-        return BLAS
-    if job.quantized and rows <= 256:
-        return _quantized(job)
-    if rows <= 256:
-        return _small(rows, width, inner) if width * inner <= SMALL else _large(rows, width, inner)
-    # Only where the epilogue saves more traffic than cuBLAS's better product gains.
-    short_and_wide = inner <= 1024 and width >= 4 * inner and rows >= 1024 and not job.quantized
-    return Plan("tiled", 128, 128, 64, 8, 3) if short_and_wide else BLAS
+        problem = problem._replace(m=INVARIANT_M)
+    m, n, k = problem[:3]
+    if m == 1 and not problem.topk:
+        return _plan_quantized_gemv(problem) if problem.quantization else _plan_gemv(problem)
+    if problem.fp32:
+        needs_triton = problem.persistent or INVARIANT
+        return Plan("tiled", 16, 32, 32, num_stages=2, fuse_norm=True) if needs_triton else CUBLAS
+    if problem.persistent:
+        return Plan("tiled", _block_m(m), 64, 64, num_stages=4, swap_ab=m <= 32)
+    if problem.topk and (problem.quantization or m <= 64):
+        plan = _plan_topk(problem)
+        return replace(plan, num_warps=8) if problem.gumbel else plan
+    if problem.topk:
+        return CUBLAS
+    if problem.quantization and m <= 256:
+        return _plan_quantized(problem)
+    if m <= 256:
+        return _plan_small(m, n, k) if problem.is_small else _plan_large(m, n, k)
+    # cuBLAS has the better main loop. Only here does a fused epilogue save enough traffic to win.
+    short_and_wide = k <= 1024 and n >= 4 * k and m >= 1024 and not problem.quantization
+    return Plan("tiled", 128, 128, 64, num_warps=8, num_stages=3) if short_and_wide else CUBLAS
 
 
-def _matvec(job: Job) -> Plan:
-    _, width, inner = job[:3]
-    cols, depth, warps = 4, 2048, 4
-    if inner <= 1024:
-        depth, warps = 1024, 1 if width >= 2048 else 2
-    elif width * inner <= SMALL and inner <= 2048:
-        cols = 8
-    elif inner <= 4096:
-        depth, warps = (4096, 8) if width >= 16384 else (2048 if width > 4096 else 1024, 4)
-    return Plan("matvec", 1, cols, min(depth, next_pow2(inner, 16)), warps, folds=True, early=True)
+def plan_epilogue(m: int, n: int, split_k: int) -> Plan:
+    small = INVARIANT or m * n <= 1 << 20
+    block_n = min(next_pow2(n, 64), 512 if small else 256)
+    return Plan("epilogue", 1 if small else 8, block_n, split_k=split_k, early_launch=True)
 
 
-def _quantized_matvec(job: Job) -> Plan:
-    """A narrow weight has few tiles, so each takes more warps, to keep enough reads in flight."""
-    _, width, inner, _, kind = job[:5]
-    path = "words" if kind == "int4" or (kind == "int8" and inner % 8 == 0) else "matvec"
-    # The bytes of a row, and those that a warp reads at a time.
-    stored, share = (inner // 2, 256) if kind == "int4" else (inner, 512)
-    cols, depth = 8 if kind == "int8" and inner <= 1024 else 4, min(next_pow2(stored, 256), 2048)
-    if path == "words" and width * inner > SMALL:
-        if width >= 16384:
-            depth, share = min(depth, share), 256
+def _block_m(m: int) -> int:
+    return min(next_pow2(m, 16), 64)
+
+
+def _plan_gemv(problem: Problem) -> Plan:
+    _, n, k = problem[:3]
+    block_n, block_k, warps = 4, 2048, 4
+    if k <= 1024:
+        block_k, warps = 1024, 1 if n >= 2048 else 2
+    elif problem.is_small and k <= 2048:
+        block_n = 8
+    elif k <= 4096:
+        block_k, warps = (4096, 8) if n >= 16384 else (2048 if n > 4096 else 1024, 4)
+    block_k = min(block_k, next_pow2(k, 16))
+    return Plan("gemv", 1, block_n, block_k, warps, fuse_norm=True, early_launch=True)
+
+
+def _plan_quantized_gemv(problem: Problem) -> Plan:
+    """A small N gives few tiles, so each gets more warps, to keep enough loads in flight."""
+    n, k, kind = problem.n, problem.k, problem.quantization
+    path: Path = "packed_gemv" if kind == "int4" or (kind == "int8" and k % 8 == 0) else "gemv"
+    row_bytes, bytes_per_warp = (k // 2, 256) if kind == "int4" else (k, 512)
+    block_n = 8 if kind == "int8" and k <= 1024 else 4
+    block_k = min(next_pow2(row_bytes, 256), 2048)
+    if path == "packed_gemv" and not problem.is_small:
+        if n >= 16384:
+            block_k, bytes_per_warp = min(block_k, bytes_per_warp), 256
         elif kind == "int4":
-            depth = min(depth, 512)
-        elif inner > 8192:
-            depth = 4096
-    return Plan(path, 1, cols, depth, cdiv(depth, share), folds=True, early=True)
+            block_k = min(block_k, 512)
+        elif k > 8192:
+            block_k = 4096
+    warps = cdiv(block_k, bytes_per_warp)
+    return Plan(path, 1, block_n, block_k, warps, fuse_norm=True, early_launch=True)
 
 
-def _scored(job: Job) -> Plan:
-    rows = min(next_pow2(job.rows, 16), 64)
-    if job.quantized and job.inner <= 1024:
-        return Plan("tiled", rows, 128, 64, stages=10 if rows == 16 else 5, ahead=1024)
-    if job.quantized:
-        return Plan("tiled", rows, 128, 256, 8, 3, ahead=256)
-    if rows == 16:
-        return Plan("tiled", 16, 128, 64, stages=6, swap=True)
-    return Plan("tiled", 64, 128, 64, stages=4)
+def _plan_topk(problem: Problem) -> Plan:
+    block_m = _block_m(problem.m)
+    if problem.quantization and problem.k <= 1024:
+        stages = 10 if block_m == 16 else 5
+        return Plan("tiled", block_m, 128, 64, num_stages=stages, prefetch_k=1024)
+    if problem.quantization:
+        return Plan("tiled", block_m, 128, 256, num_warps=8, num_stages=3, prefetch_k=256)
+    if block_m == 16:
+        return Plan("tiled", 16, 128, 64, num_stages=6, swap_ab=True)
+    return Plan("tiled", 64, 128, 64, num_stages=4)
 
 
-def _quantized(job: Job) -> Plan:
-    """Unpacking takes as long as reading, so a large weight is split until every core has work."""
-    rows, width, inner = job[:3]
-    int4, wide = job.quantized == "int4", width >= 16384
-    plan, programs = Plan("tiled", min(next_pow2(rows, 16), 64), 64, 128, stages=4, swap=True), 256
-    if width * inner <= SMALL:
+def _plan_quantized(problem: Problem) -> Plan:
+    """Unpacking takes as long as loading, so a large weight uses split-K to occupy every SM."""
+    m, n, k = problem[:3]
+    int4, wide = problem.quantization == "int4", n >= 16384
+    plan, programs = Plan("tiled", _block_m(m), 64, 128, num_stages=4, swap_ab=True), 256
+    if problem.is_small:
         if not int4:
-            return _small(rows, width, inner)
-        if rows <= 64 and width <= 1024:
-            return Plan("tiled", 16, 32, 128, stages=min(cdiv(inner, 128) + 1, 8), ahead=inner)
-        return Plan("tiled", 16, 32, 128, stages=4) if rows <= 16 else plan
-    if rows <= 16 and not wide and inner <= 4096:
-        plan, programs = Plan("tiled", 16, 64, 256, stages=4), 512
-    elif rows <= 16 and int4:
-        plan, programs = Plan("tiled", 16, 128, 128, stages=4), 512
-    elif rows <= 16:
-        plan = Plan("tiled", 16, 64 if wide else 128, 256, stages=3)
-    elif rows > 32 and wide and not int4:
-        plan = Plan("tiled", 64, 128, 128, 8, 3, swap=True)
-    return replace(plan, splits=max(min(programs // cdiv(width, plan.cols), 8, inner // 1024), 1))
+            return _plan_small(m, n, k)
+        if m <= 64 and n <= 1024:
+            return Plan("tiled", 16, 32, 128, num_stages=min(cdiv(k, 128) + 1, 8), prefetch_k=k)
+        return Plan("tiled", 16, 32, 128, num_stages=4) if m <= 16 else plan
+    if m <= 16 and not wide and k <= 4096:
+        plan, programs = Plan("tiled", 16, 64, 256, num_stages=4), 512
+    elif m <= 16 and int4:
+        plan, programs = Plan("tiled", 16, 128, 128, num_stages=4), 512
+    elif m <= 16:
+        plan = Plan("tiled", 16, 64 if wide else 128, 256, num_stages=3)
+    elif m > 32 and wide and not int4:
+        plan = Plan("tiled", 64, 128, 128, num_warps=8, num_stages=3, swap_ab=True)
+    return replace(plan, split_k=max(min(programs // cdiv(n, plan.block_n), 8, k // 1024), 1))
 
 
-def _small(rows: int, width: int, inner: int) -> Plan:
-    """A kernel starts early only if it fits in shared memory beside the one ahead."""
-    if rows <= 32 and inner <= 640 and width >= 3072:
-        return Plan("tiled", next_pow2(rows, 16), 64, 64, 4, 8, ahead=inner, folds=True, swap=True)
-    if inner <= 2048 and rows <= 64 and rows * width <= 65536 and width * inner <= 2_500_000:
-        cols = 32 if inner <= 1024 and cdiv(rows, 16) * width > 768 else 16
-        return Plan("skinny", 16, cols, warps=4 if inner <= 640 else 8, folds=True)
-    if rows <= 128 and max(width, inner) <= 640:
-        return Plan("skinny", 32, 32, folds=True)
-    if rows <= 16 or (rows <= 64 and inner > 2048 and width <= 1024):
-        return _sixteen(rows, width, inner)
-    cols = next((c for c in (32, 64) if cdiv(rows, 64) * cdiv(width, c) <= 100), 128)
-    depth, room = 64 if inner <= 1024 else 128, 50_000 if max(width, inner) <= 1024 else 62_000
-    stages = min(cdiv(inner, depth) + 1, room // ((64 + cols) * depth))
-    return Plan("tiled", 64, cols, depth, 4, max(stages, 3), ahead=min(inner, 2048), folds=True)
+def _plan_small(m: int, n: int, k: int) -> Plan:
+    """PDL starts a kernel early only if its shared memory fits beside the previous kernel's."""
+    if m <= 32 and k <= 640 and n >= 3072:
+        plan = Plan("tiled", next_pow2(m, 16), 64, 64, num_stages=8, swap_ab=True)
+        return replace(plan, prefetch_k=k, fuse_norm=True)
+    if k <= 2048 and m <= 64 and m * n <= 65536 and n * k <= 2_500_000:
+        block_n = 32 if k <= 1024 and cdiv(m, 16) * n > 768 else 16
+        return Plan("skinny", 16, block_n, num_warps=4 if k <= 640 else 8, fuse_norm=True)
+    if m <= 128 and max(n, k) <= 640:
+        return Plan("skinny", 32, 32, fuse_norm=True)
+    if m <= 16 or (m <= 64 and k > 2048 and n <= 1024):
+        return _plan_16_row_tiles(m, n, k)
+    block_n = next((size for size in (32, 64) if cdiv(m, 64) * cdiv(n, size) <= 100), 128)
+    block_k = 64 if k <= 1024 else 128
+    budget = 50_000 if max(n, k) <= 1024 else 62_000  # elements in shared memory
+    stages = max(min(cdiv(k, block_k) + 1, budget // ((64 + block_n) * block_k)), 3)
+    return Plan(
+        "tiled", 64, block_n, block_k, num_stages=stages, prefetch_k=min(k, 2048), fuse_norm=True
+    )
 
 
-def _sixteen(rows: int, width: int, inner: int) -> Plan:
-    if cdiv(rows, 16) * cdiv(width, 16) <= PROGRAMS and inner >= 4096:
-        return Plan("tiled", 16, 16, 256, stages=10, ahead=2048, lanes=True)
-    if width <= 4096:
-        return Plan("tiled", 16, 16, 256, stages=6, ahead=1024, lanes=True)
-    one_wave = cdiv(width, 64) <= PROGRAMS
-    return Plan("tiled", 16, 64, 128, 4, 8 if one_wave else 4, 1, 512, folds=one_wave, swap=True)
+def _plan_16_row_tiles(m: int, n: int, k: int) -> Plan:
+    if cdiv(m, 16) * cdiv(n, 16) <= NUM_SMS and k >= 4096:
+        return Plan("tiled", 16, 16, 256, num_stages=10, prefetch_k=2048, sliced_k=True)
+    if n <= 4096:
+        return Plan("tiled", 16, 16, 256, num_stages=6, prefetch_k=1024, sliced_k=True)
+    plan = Plan("tiled", 16, 64, 128, num_stages=4, prefetch_k=512, swap_ab=True)
+    one_wave = cdiv(n, 64) <= NUM_SMS
+    return replace(plan, num_stages=8, fuse_norm=True) if one_wave else plan
 
 
-def _large(rows: int, width: int, inner: int) -> Plan:
-    if rows <= 16:
-        return _sixteen(rows, width, inner)
-    if rows > 64:
-        return Plan("tiled", 128, 128, 64, 8, 6) if rows <= 128 and width >= 16384 else BLAS
-    if width >= 16384:
-        return Plan("tiled", 64, 128, 128, 8, 4, swap=True)
-    if width > 4096:
-        return Plan("tiled", 64, 64, 128, stages=6, ahead=512)
-    if inner <= 2 * width:
-        return Plan("tiled", 64, 32, 256, stages=4, ahead=512)
-    return Plan("tiled", 64, 64, 128, stages=6, splits=2, swap=True)
-
-
-def for_parts(rows: int, width: int, splits: int) -> Plan:
-    few = INVARIANT or rows * width <= 1 << 20
-    cols = min(next_pow2(width, 64), 512 if few else 256)
-    return Plan("parts", 1 if few else 8, cols, splits=splits, early=True)
+def _plan_large(m: int, n: int, k: int) -> Plan:
+    if m <= 16:
+        return _plan_16_row_tiles(m, n, k)
+    if m > 64:
+        wide = m <= 128 and n >= 16384
+        return Plan("tiled", 128, 128, 64, num_warps=8, num_stages=6) if wide else CUBLAS
+    if n >= 16384:
+        return Plan("tiled", 64, 128, 128, num_warps=8, num_stages=4, swap_ab=True)
+    if n > 4096:
+        return Plan("tiled", 64, 64, 128, num_stages=6, prefetch_k=512)
+    if k <= 2 * n:
+        return Plan("tiled", 64, 32, 256, num_stages=4, prefetch_k=512)
+    return Plan("tiled", 64, 64, 128, num_stages=6, split_k=2, swap_ab=True)

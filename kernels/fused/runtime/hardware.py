@@ -6,6 +6,7 @@ import torch
 import triton
 
 HOPPER_SHARED_MEMORY = 227 << 10
+NUM_SMS = 132  # of an H100 or H200, for which the tile sizes are tuned
 
 
 def is_compiled() -> bool:
