@@ -1,242 +1,27 @@
-import itertools
-
 import pytest
 import torch
-import torch.nn.functional as F
 
-from drafthead import InputError, linear, quantize
+from drafthead import InputError, linear
 from drafthead.kernels import ops
-from drafthead.kernels.modes import INVARIANT
-from drafthead.kernels.structs import Norm
-from tests.helpers import DEVICE, needs_gpu
 from tests.kernels.compare import (
-    DTYPES,
-    PLANS,
     assert_near,
-    assert_same_gradients,
-    every_dtype,
-    every_path,
-    forced,
-    fused,
+    every_backend,
+    forced_path,
     randn,
-    twin,
 )
-
-ACTIVATIONS = {None: lambda y: y, "gelu": F.gelu, "relu": F.relu, "silu": F.silu}
-every_backend = pytest.mark.parametrize("backend", ["triton", "twins"])
-
-
-def operands(dtype, rows=(2, 3), outputs=38, inputs=150, layout="dense"):
-    """x, a weight, a bias and a residual."""
-    weight = randn(outputs, inputs, dtype=dtype, layout=layout, scale=inputs**-0.5)
-    x, bias, residual = (
-        randn(*shape, dtype=dtype, layout=layout)
-        for shape in ((*rows, inputs), (outputs,), (*rows, outputs))
-    )
-    return x, weight, bias, residual
-
-
-def reference(x, weight, bias, residual, activation="silu"):
-    return ACTIVATIONS[activation](F.linear(x.float(), weight.float(), bias.float())) + residual
-
-
-@every_path
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_every_path_applies_the_bias_the_activation_and_the_residual(path, activation):
-    x, weight, bias, residual = operands(torch.float16, layout="sliced")
-    with ops.using("triton"), forced(path):
-        got = linear(x, weight, bias, activation=activation, residual=residual)
-    assert_near(got, reference(x, weight, bias, residual, activation), torch.float16)
-
-
-@every_dtype
-@every_path
-def test_every_path_takes_the_norm_and_the_gate(dtype, path):
-    x, weight, bias, residual = operands(dtype, layout="gapped")
-
-    def block(x, weight, bias, residual, gain=None):
-        norm = Norm(gain, 1e-5)
-        return ops.linear(x, weight, bias, norm=norm, activation="swiglu", residual=residual)
-
-    args = (x, weight, bias, residual[..., :19])
-    with forced(path):
-        assert_near(fused(block, *args), twin(block, *args), dtype)
-        assert_same_gradients(block, (*args, randn(150, dtype=dtype)), (), dtype)
-
-
-@every_path
-def test_a_sum_prepares_the_norm_that_reads_it(path):
-    x, weight, bias, residual = operands(torch.float16)
-    reader = randn(20, 38, dtype=torch.float16)
-
-    def two_layers(x, weight, bias, residual, reader):
-        total, squares = ops.add_linear(x, weight, bias, residual)
-        norm = Norm(None, 1e-5, squares)
-        return torch.cat([total, ops.linear(total, reader, norm=norm)], dim=-1)
-
-    args = (x, weight, bias, residual, reader)
-    with forced(path):
-        assert_near(fused(two_layers, *args), twin(two_layers, *args), torch.float16)
-
-
-@every_path
-def test_a_folded_norm_does_not_overflow_in_fp16(path):
-    x, weight, _, _ = operands(torch.float16)
-    x[..., 3], norm = 60_000, Norm(None, 1e-5)
-
-    def normed(x, weight):
-        return ops.linear(x, weight, norm=norm)
-
-    with forced(path):
-        assert_near(fused(normed, x, weight), twin(normed, x, weight), torch.float16)
-
-
-@every_dtype
-@pytest.mark.parametrize(
-    ("rows", "outputs", "inputs"),
-    [((), 1, 1), ((1,), 70, 4100), ((2,), 5, 576), ((33,), 65, 130), ((300,), 8, 17), ((0,), 3, 4)],
-)
-def test_the_chosen_path_agrees_with_pytorch_on_awkward_shapes(dtype, rows, outputs, inputs):
-    x, weight, bias, residual = operands(dtype, rows, outputs, inputs)
-    with ops.using("triton"):
-        got = linear(x, weight, bias, activation="silu", residual=residual)
-    assert got.dtype == dtype
-    assert_near(got, reference(x, weight, bias, residual), dtype)
-
-
-@every_path
-def test_half_inputs_with_fp32_weights_give_fp32(path):
-    x, weight, bias, residual = operands(torch.float32)
-    x = x.half()
-    for backend in ("triton", "twins"):
-        with ops.using(backend), forced(path):
-            got = linear(x, weight, bias, activation="silu", residual=residual)
-        assert got.dtype == torch.float32
-        assert_near(got, reference(x, weight, bias, residual), torch.float32)
-
-
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-@pytest.mark.parametrize(
-    ("kind", "path"),
-    [
-        *itertools.product(["int8", "fp8"], PLANS),
-        *itertools.product(["int4"], ["tiled", "swap", "split", "blas"]),
-    ],
-)
-def test_every_path_reads_quantized_weights(kind, path, dtype):
-    x, weight, bias, residual = operands(dtype)
-    quantized = quantize(weight, kind)
-    for backend in ("triton", "twins"):
-        with ops.using(backend), forced(path):
-            got = linear(x, quantized, bias, activation="silu", residual=residual)
-        assert_near(got, reference(x, quantized.dequantize(), bias, residual), dtype)
-
-    def gated(x):
-        return ops.linear(x, quantized, norm=Norm(None, 1e-5), activation="swiglu")
-
-    with forced(path):
-        assert_near(fused(gated, x), twin(gated, x), dtype)
-
-
-@every_dtype
-@pytest.mark.parametrize("kind", ["int8", "int4", "fp8"])
-@pytest.mark.parametrize("inputs", [1, 8, 150, 576, 4296])
-def test_one_row_reads_quantized_weights_of_any_length(kind, inputs, dtype):
-    x, weight, bias, residual = operands(dtype, (1,), 22, inputs, layout="sliced")
-    quantized = quantize(weight, kind)
-
-    def block(x, bias, residual):
-        around = {"norm": Norm(None, 1e-5), "activation": "swiglu", "residual": residual}
-        return ops.linear(x, quantized, bias, **around)
-
-    args = (x, bias, residual[..., :11])
-    assert_near(fused(block, *args), twin(block, *args), dtype)
-    with ops.using("triton"):
-        got = linear(x, quantized, bias, activation="gelu", residual=residual, max_blocks=2)
-    assert_near(got, reference(x, quantized.dequantize(), bias, residual, "gelu"), dtype)
-
-
-@pytest.mark.parametrize(("kind", "largest"), [("int8", 127), ("int4", 7)])
-@pytest.mark.parametrize("size", [2.0**-52, 1.0, 2.0**43])
-def test_one_row_reads_every_integer_at_every_place_of_a_word(kind, largest, size):
-    """With powers of two and whole numbers, nothing is rounded."""
-    weight = torch.arange(-largest, largest + 1.0, device=DEVICE)[:, None].repeat(1, 128)
-    weight[:, 8::64], weight[:, 1::2] = largest, -weight[:, 1::2]  # so every scale is 1
-    quantized = quantize(weight, kind)
-    quantized.scales.round_()
-    x = torch.zeros(128, device=DEVICE)
-    x[:8] = size * 2.0 ** torch.arange(8, device=DEVICE)
-    x[64:72] = 4 * x[:8]
-    with ops.using("triton"):
-        assert torch.equal(linear(x, quantized), (weight * x).sum(1))
-
-
-@needs_gpu
-@pytest.mark.parametrize("kind", ["int8", "int4", "fp8"])
-@pytest.mark.parametrize("rows", [1, 16, 24, 64, 200])
-@pytest.mark.parametrize(
-    ("outputs", "inputs"),
-    [(28672, 4096), (4096, 14336), (6144, 4096), (3072, 576), (576, 1536), (896, 4864), (70, 150)],
-)
-def test_the_plans_for_a_quantized_layer_agree_with_pytorch(kind, rows, outputs, inputs):
-    x, weight, bias, residual = operands(DTYPES[-1], (rows,), outputs, inputs)
-    quantized = quantize(weight, kind)
-    got = linear(x, quantized, bias, activation="silu", residual=residual)
-    assert_near(got, reference(x, quantized.dequantize(), bias, residual), x.dtype)
-
-
-@pytest.mark.parametrize(
-    ("kind", "error", "bits"), [("int8", 0.01, 8.1), ("fp8", 0.03, 8.1), ("int4", 0.13, 4.5)]
-)
-def test_quantizing_costs_the_error_and_the_bits_of_its_grid(kind, error, bits):
-    weight = randn(9, 512) * torch.logspace(-4, 4, 9, device=DEVICE)[:, None]
-    quantized = quantize(weight, kind)
-    assert ((quantized.dequantize() - weight).norm(dim=1) < error * weight.norm(dim=1)).all()
-    assert 8 * quantized.nbytes <= bits * weight.numel()
-    assert not quantize(0 * weight, kind).dequantize().any()
-
-
-@pytest.mark.parametrize("rows", [1, 40, 300])
-def test_the_persistent_kernel_keeps_to_its_blocks(rows, monkeypatch):
-    from drafthead.kernels.fused.gemm import linear as kernel
-    from drafthead.kernels.fused.gemm import operands as host
-
-    grids, launch = [], kernel.launch
-    for module in (kernel, host):
-        monkeypatch.setattr(
-            module, "launch", lambda f, g, *a, **k: grids.append(g) or launch(f, g, *a, **k)
-        )
-    x, weight, bias, residual = operands(torch.float16, (rows,), 300, 40)
-    with ops.using("triton"):
-        got = linear(x, weight, bias, activation="silu", residual=residual, max_blocks=2)
-    assert grids == [(2,)]
-    assert_near(got, reference(x, weight, bias, residual), torch.float16)
+from tests.kernels.fused.test_gemm import random_inputs, reference
 
 
 @every_backend
 @pytest.mark.parametrize("target", ["dense", "gapped", "residual", "x", "both"])
 def test_out_receives_the_result_even_where_it_is_an_input(backend, target):
-    x, weight, bias, residual = operands(torch.float32, outputs=70, inputs=70)
+    x, weight, bias, residual = random_inputs(torch.float32, outputs=70, inputs=70)
     residual = x if target == "both" else residual
     want = reference(x, weight, bias, residual)
     out = {"residual": residual, "x": x, "both": x}.get(target, randn(2, 3, 70, layout=target))
-    with ops.using(backend), forced("tiled"):
+    with ops.using(backend), forced_path("tiled"):
         assert linear(x, weight, bias, activation="silu", residual=residual, out=out) is out
     assert_near(out, want, torch.float32)
-
-
-@every_dtype
-@pytest.mark.usefixtures("ordered_sums")
-@pytest.mark.parametrize("backend", ["triton", *["twins"] * (DEVICE.type == "cpu")])
-@pytest.mark.parametrize("kind", [None, "int8", "int4", "fp8"])
-def test_an_invariant_row_does_not_depend_on_the_others(dtype, backend, kind):
-    x, weight, _, _ = operands(dtype, (70,), 64, 576)
-    weight = quantize(weight, kind) if kind else weight
-    around = {"norm": Norm(None, 1e-5), "activation": "swiglu"}
-    with ops.using(backend), INVARIANT.on():
-        together = ops.linear(x, weight, **around)
-        for rows in (slice(0, 1), slice(37, 38), slice(50, 70)):
-            assert torch.equal(ops.linear(x[rows], weight, **around), together[rows])
 
 
 @pytest.mark.parametrize(
@@ -256,24 +41,3 @@ def test_an_invariant_row_does_not_depend_on_the_others(dtype, backend, kind):
 def test_a_bad_argument_is_named(change, named):
     with pytest.raises(InputError, match=named):
         linear(**{"x": torch.zeros(2, 4), "weight": torch.zeros(3, 4)} | change)
-
-
-@pytest.mark.parametrize(
-    ("weight", "kind", "named"),
-    [
-        (torch.ones(2, 2), "int3", "int3"),
-        (torch.ones(2), "int8", "matrix"),
-        (torch.ones(2, 2) / 0, "fp8", "NaN"),
-    ],
-)
-def test_what_cannot_be_quantized_is_refused(weight, kind, named):
-    with pytest.raises(InputError, match=named):
-        quantize(weight, kind)
-
-
-def test_a_gated_layer_keeps_only_its_input_for_its_gradients():
-    x, weight = randn(8, 16).requires_grad_(), randn(64, 16).requires_grad_()
-    kept = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
-        fused(lambda *a: ops.linear(*a, norm=Norm(None, 1e-5), activation="swiglu"), x, weight)
-    assert {t.data_ptr() for t in kept if t.numel()} <= {x.data_ptr(), weight.data_ptr()}

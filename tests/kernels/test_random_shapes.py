@@ -52,7 +52,7 @@ def draw(request):
 
 
 def random_pool(draw, batch, size, depth):
-    """Candidates no deeper than `depth`, with tied scores, some withdrawn with their children."""
+    """Candidates no deeper than `depth`, with tied scores, some at -inf with their children."""
     rows = []
     for _ in range(batch):
         nodes = [(0, 0, 0.0, 0)]  # token, parent, score, depth
@@ -100,13 +100,13 @@ def test_projecting_into_the_cache_agrees_with_the_twin(draw):
     kv_heads, size = draw.size(2), 2 * draw.size(40)
     width = kv_heads * (2 + draw.size(3)) * size
     x, weight = (draw.tensor(*s, hidden, dtype=dtype) for s in ((batch, nodes), (width,)))
-    turned, lengths = randn(batch, nodes, size // 2), randint(6, batch)
+    angles, lengths = randn(batch, nodes, size // 2), randint(6, batch)
     cache = draw.tensor(2, batch, kv_heads, nodes + 5, size, dtype=dtype)
     wanted = cache.float().clone()
 
     def into(cache):
-        angles = turned.cos(), turned.sin()
-        return lambda *a: ops.qkv_rope_cache(*a, None, Norm(None, 1e-5), angles, cache, lengths)
+        cos_sin = angles.cos(), angles.sin()
+        return lambda *a: ops.qkv_rope_cache(*a, None, Norm(None, 1e-5), cos_sin, cache, lengths)
 
     assert_near(fused(into(cache), x, weight), twin(into(wanted), x, weight), dtype)
     assert_near(cache, wanted, dtype)
@@ -118,28 +118,26 @@ def test_attention_over_a_tree_agrees_with_its_twin(draw):
     window = draw.choice([8, 16, 32])
     tree = twin(ops.select_tree, random_pool(draw, batch, nodes, window), nodes, window)
     lengths = torch.tensor([length, draw.randint(0, length)][:batch], device=DEVICE)
-    visible = fused(ops.tree_kv_span, tree.mask, lengths, window)
-    torch.testing.assert_close(
-        visible[::2], twin(ops.tree_kv_span, tree.mask, lengths, window)[::2]
-    )
+    span = fused(ops.tree_kv_span, tree.mask, lengths, window)
+    torch.testing.assert_close(span[::2], twin(ops.tree_kv_span, tree.mask, lengths, window)[::2])
     if draw.random() < 0.5:
-        visible = within(visible, draw.size(200), lengths[:, None] + tree.depths)
+        span = within(span, draw.size(200), lengths[:, None] + tree.depths)
     q = draw.tensor(batch, nodes, kv_heads * draw.size(4), size, dtype=dtype)
-    args = (q, *draw.tensor(2, batch, kv_heads, length + nodes, size, dtype=dtype), visible)
+    args = (q, *draw.tensor(2, batch, kv_heads, length + nodes, size, dtype=dtype), span)
     assert_near(fused(ops.tree_attention, *args), twin(ops.tree_attention, *args), dtype)
 
 
-def test_attention_over_packed_texts_and_its_gradients_agree_with_the_twin(draw):
+def test_attention_over_packed_sequences_and_its_gradients_agree_with_the_twin(draw):
     dtype, kv_heads, size = draw.choice(DTYPES), draw.size(2), draw.size(64, 2)
     lengths = [draw.size(70, 5), *(draw.size(40) for _ in range(draw.randrange(3)))]
     draw.shuffle(lengths)
     positions = torch.cat([torch.arange(n, device=DEVICE) for n in lengths])[None]
-    visible, count = KVSpan.causal(positions), sum(lengths)
+    span, count = KVSpan.causal(positions), sum(lengths)
     if draw.random() < 0.5:
-        visible = within(visible, draw.size(70, 3), positions)
+        span = within(span, draw.size(70, 3), positions)
     q = draw.tensor(1, count, kv_heads * draw.size(3), size, dtype=dtype)
     keys, values = draw.tensor(2, 1, kv_heads, count, size, dtype=dtype)
-    assert_same_gradients(ops.tree_attention, (q, keys, values), (visible,), dtype)
+    assert_same_gradients(ops.tree_attention, (q, keys, values), (span,), dtype)
 
 
 def test_the_loss_and_its_gradients_agree_with_the_twin(draw):
@@ -152,7 +150,7 @@ def test_the_loss_and_its_gradients_agree_with_the_twin(draw):
     assert_same_gradients(ops.vocab_loss, (x, weight), rest, dtype)
 
 
-def test_the_best_tokens_and_the_cutoff_agree_with_the_twins(draw):
+def test_top_tokens_and_the_threshold_agree_with_the_twins(draw):
     batch, nodes, vocab = draw.size(2), draw.size(3), draw.size(5000)
     k, logits = draw.size(min(vocab, 64)), draw.tensor(batch, nodes, vocab, scale=3)
     ones = torch.ones(batch, device=DEVICE)
@@ -177,10 +175,10 @@ def test_the_best_tokens_and_the_cutoff_agree_with_the_twins(draw):
     )
 
 
-def test_selecting_walking_and_keeping_a_path_agree_with_the_twins(draw):
+def test_select_accept_and_commit_agree_with_the_twins(draw):
     batch, size, depth = draw.size(3), draw.size(140), draw.size(32)
     pool, nodes = random_pool(draw, batch, size, depth), draw.size(size)
-    chosen, stops = (randint(8, batch, nodes) == 0).long(), randint(24, batch, 1 << draw.size(3))
+    sampled, stops = (randint(8, batch, nodes) == 0).long(), randint(24, batch, 1 << draw.size(3))
     slots = 10 + max(nodes, depth + 2)
     cache = draw.tensor(draw.size(3), 2, batch, draw.size(3), slots, draw.size(70))
     tokens, lengths = randint(9, batch, slots), randint(9, batch)
@@ -190,7 +188,7 @@ def test_selecting_walking_and_keeping_a_path_agree_with_the_twins(draw):
     def accept():
         own_cache, own_text = cache.clone(), Text(*(field.clone() for field in text))
         tree = ops.select_tree(pool, nodes, depth)
-        path, accepted, reached = ops.accept_path(tree, chosen, depth)
+        path, accepted, reached = ops.accept_path(tree, sampled, depth)
         ops.commit_kv(own_cache, lengths, path)
         ops.append_tokens(own_text, accepted, reached, stops)
         return tree[:5], path, accepted, reached, own_cache, own_text

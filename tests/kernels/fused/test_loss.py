@@ -31,7 +31,7 @@ def test_the_loss_and_its_gradients_agree_with_the_twin(dtype, kind, rows, width
 
 @pytest.mark.parametrize("kind", ["ce", "kl"])
 @pytest.mark.parametrize("side", ["fused", "twins"])
-def test_several_slabs_give_the_result_of_one(side, kind, monkeypatch):
+def test_several_chunks_give_the_result_of_one(side, kind, monkeypatch):
     monkeypatch.setattr(f"drafthead.kernels.{side}.loss.CHUNK_LOGITS", 400)
     assert_same_gradients(ops.vocab_loss, *problem(150, 8, 7, kind, torch.float32), torch.float32)
 
@@ -46,7 +46,7 @@ def test_the_twin_is_pytorchs_cross_entropy_and_kl_divergence():
     torch.testing.assert_close(twin(ops.vocab_loss, x, weight, teacher, ones), kl)
 
 
-def test_rows_that_all_weigh_nothing_give_zero_and_no_nan():
+def test_all_zero_row_weights_give_zero_and_no_nan():
     (x, weight), (tokens, row_weights) = problem(3, 5, 7, "ce", torch.float32)
     loss = fused(ops.vocab_loss, x.requires_grad_(), weight, tokens, 0 * row_weights)
     loss.backward()

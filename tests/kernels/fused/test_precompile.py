@@ -1,30 +1,15 @@
-import gc
 import threading
 
 import pytest
 import torch
 
-from drafthead.kernels import ops, warmup
-from drafthead.kernels.cuda_graphs import capture, precompile
+from drafthead.kernels import ops
+from drafthead.kernels.cuda_graphs import precompile
 from tests.helpers import DEVICE, needs_gpu
 
 
 @needs_gpu
-def test_a_graph_outlives_another_that_was_freed():
-    """The product is long and thin, so that cuBLAS splits it and uses its workspace."""
-    x, out = torch.randn(16, 1 << 17, device=DEVICE).bfloat16(), torch.zeros(16, 16, device=DEVICE)
-    freed, kept = (capture(lambda: out.copy_(x @ x.T), DEVICE) for _ in range(2))
-    want = out.clone()
-    del freed
-    gc.collect()
-    torch.cuda.empty_cache()
-    out.zero_()
-    kept()
-    assert torch.equal(out, want)
-
-
-@needs_gpu
-def test_a_rehearsal_leaves_nothing_to_compile_and_survives_an_error(monkeypatch):
+def test_precompile_leaves_nothing_to_compile_and_survives_an_error(monkeypatch):
     import triton
 
     weight, compiled = torch.randn(56, 104, device=DEVICE).half(), []
@@ -43,7 +28,7 @@ def test_a_rehearsal_leaves_nothing_to_compile_and_survives_an_error(monkeypatch
 
 
 @needs_gpu
-def test_a_rehearsed_kernel_loads_its_launcher_on_the_callers_thread(monkeypatch):
+def test_a_precompiled_kernel_loads_its_launcher_on_the_callers_thread(monkeypatch):
     from triton.compiler import CompiledKernel
 
     x, threads, load = torch.randn(3, 88, device=DEVICE), set(), CompiledKernel._init_handles
@@ -58,7 +43,7 @@ def test_a_rehearsed_kernel_loads_its_launcher_on_the_callers_thread(monkeypatch
 
 
 @needs_gpu
-def test_a_rehearsal_runs_a_drafters_own_kernel():
+def test_precompile_runs_a_drafters_own_kernel():
     import triton
     import triton.language as tl
 
@@ -69,13 +54,3 @@ def test_a_rehearsal_runs_a_drafters_own_kernel():
     out = torch.zeros(1, device=DEVICE)
     precompile([lambda: seven[(1,)](out)], DEVICE)
     assert out.item() == 7
-
-
-@needs_gpu
-def test_the_warm_up_logs_no_failure_and_leaves_no_thread(monkeypatch, caplog):
-    monkeypatch.setattr(warmup, "_warmed", set())
-    threads = threading.active_count()
-    with caplog.at_level("DEBUG", warmup.logger.name), warmup.background_warmup(DEVICE):
-        pass
-    assert not caplog.records
-    assert threading.active_count() == threads

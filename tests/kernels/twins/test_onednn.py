@@ -3,28 +3,28 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from drafthead.kernels.twins import onednn as cpu
+from drafthead.kernels.twins import onednn
 
-pytestmark = pytest.mark.skipif(not cpu._available(), reason="needs oneDNN on x86")
+pytestmark = pytest.mark.skipif(not onednn._available(), reason="needs oneDNN on x86")
 
 
 def test_a_packed_copy_follows_its_weight_and_dies_with_it():
     x, weight, bias = torch.randn(2, 3, 70), torch.randn(33, 70), torch.randn(33)
     for _ in range(2):
-        torch.testing.assert_close(cpu.packed_linear(x, weight, bias), x @ weight.T + bias)
+        torch.testing.assert_close(onednn.packed_linear(x, weight, bias), x @ weight.T + bias)
         weight.mul_(-0.5)
-    held = len(cpu._copies)
+    held = len(onednn._packed_weights)
     del weight
-    assert len(cpu._copies) < held
+    assert len(onednn._packed_weights) < held
 
 
 def test_no_copy_is_made_past_the_limit(monkeypatch):
-    monkeypatch.setattr(cpu, "MOST_BYTES", 0)
-    assert cpu.packed_linear(torch.randn(1, 8), torch.randn(4, 8), None) is None
+    monkeypatch.setattr(onednn, "MAX_BYTES", 0)
+    assert onednn.packed_linear(torch.randn(1, 8), torch.randn(4, 8), None) is None
 
 
 def test_threads_pack_their_weights_at_the_same_time():
     x, weights = torch.randn(1, 8), [torch.randn(4, 8) for _ in range(400)]
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda weight: cpu.packed_linear(x, weight, None), weights))
+        results = list(pool.map(lambda weight: onednn.packed_linear(x, weight, None), weights))
     torch.testing.assert_close(results, [x @ weight.T for weight in weights])

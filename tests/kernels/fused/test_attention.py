@@ -34,7 +34,7 @@ def random_tree(batch, nodes):
         (13, 4, 2, 10, 160, [3, 140], "sliced"),
         (64, 2, 1, 128, 100, [36], "gapped"),
         (70, 1, 1, 16, 100, [9], "dense"),
-        (3, 4, 4, 16, 100, [70, *range(7)], "dense"),  # a batch takes shorter turns
+        (3, 4, 4, 16, 100, [70, *range(7)], "dense"),  # a batch gets smaller KV tiles
         (5, 2, 1, 64, 2100, [2090, 1], "dense"),  # split over the context, with empty splits
     ],
 )
@@ -45,15 +45,15 @@ def test_tree_attention_agrees_with_its_twin(
     q = randn(batch, nodes, heads, size, dtype=dtype, layout=layout)
     keys, values = randn(2, batch, kv_heads, slots, size, dtype=dtype, layout=layout)
     mask, verified = random_tree(batch, nodes), torch.tensor(lengths, device=DEVICE)
-    visible = fused(ops.tree_kv_span, mask, verified, 8)
-    assert all(map(torch.equal, visible[::2], twin(ops.tree_kv_span, mask, verified, 8)[::2]))
-    sees = (torch.arange(slots, device=DEVICE) < verified[:, None, None]).repeat(1, nodes, 1)
+    span = fused(ops.tree_kv_span, mask, verified, 8)
+    assert all(map(torch.equal, span[::2], twin(ops.tree_kv_span, mask, verified, 8)[::2]))
+    attends = (torch.arange(slots, device=DEVICE) < verified[:, None, None]).repeat(1, nodes, 1)
     for row, length in enumerate(lengths):
-        sees[row, :, length : length + nodes] = mask[row]
+        attends[row, :, length : length + nodes] = mask[row]
     wide = (x.float().contiguous() for x in (q.transpose(1, 2), keys, values))
-    want = scaled_dot_product_attention(*wide, sees[:, None], enable_gqa=True).transpose(1, 2)
+    want = scaled_dot_product_attention(*wide, attends[:, None], enable_gqa=True).transpose(1, 2)
     for run in (fused, twin):
-        assert_near(run(ops.tree_attention, q, keys, values, visible), want, dtype)
+        assert_near(run(ops.tree_attention, q, keys, values, span), want, dtype)
 
 
 @every_dtype
@@ -61,7 +61,7 @@ def test_tree_attention_agrees_with_its_twin(
 @pytest.mark.parametrize("backend", ["triton", *["twins"] * (DEVICE.type == "cpu")])
 @pytest.mark.parametrize("length", [0, 30, 155, 1050])
 def test_an_invariant_node_gets_the_bits_of_plain_decoding(dtype, backend, length):
-    """Also in a cache of another size, which is split otherwise."""
+    """Also in a cache of another size, which is split differently."""
     nodes, verified = 11, torch.tensor([length], device=DEVICE)
     q, cache = randn(1, nodes, 3, 64, dtype=dtype), randn(2, 1, 1, 2100, 64, dtype=dtype)
     mask = random_tree(1, nodes)
@@ -69,10 +69,10 @@ def test_an_invariant_node_gets_the_bits_of_plain_decoding(dtype, backend, lengt
         together = ops.tree_attention(q, *cache, ops.tree_kv_span(mask, verified, 32))
         for node in (0, 5, 6, 7, 10):
             path = mask[0, node].nonzero()[:, 0]
-            own = cache[..., : length + 40, :].clone()
-            own[..., length : length + len(path), :] = cache[..., length + path, :]
-            visible = ops.tree_kv_span(mask[:, :1, :1], verified + len(path) - 1, 32)
-            alone = ops.tree_attention(q[:, node, None], *own, visible)
+            plain = cache[..., : length + 40, :].clone()
+            plain[..., length : length + len(path), :] = cache[..., length + path, :]
+            span = ops.tree_kv_span(mask[:, :1, :1], verified + len(path) - 1, 32)
+            alone = ops.tree_attention(q[:, node, None], *plain, span)
             assert torch.equal(alone[0, 0], together[0, node])
 
 
@@ -92,22 +92,23 @@ def test_packed_sequences_attend_as_they_would_alone(dtype, copies):
 
 
 @every_dtype
-@pytest.mark.parametrize(("heads", "kv_heads", "size", "owned"), [(2, 2, 64, 0), (4, 2, 10, 3)])
-def test_attentions_gradients_agree_with_the_twin(dtype, heads, kv_heads, size, owned):
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "num_extra"), [(2, 2, 64, 0), (4, 2, 10, 3)])
+def test_attentions_gradients_agree_with_the_twin(dtype, heads, kv_heads, size, num_extra):
     positions = torch.cat([torch.arange(n, device=DEVICE) for n in (70, 1, 79)]).expand(2, -1)
-    asking = torch.randperm(150, device=DEVICE)[:90].sort().values
-    visible = KVSpan(*(x[:, asking] for x in KVSpan.causal(positions)[:2]))
+    queries = torch.randperm(150, device=DEVICE)[:90].sort().values
+    span = KVSpan(*(x[:, queries] for x in KVSpan.causal(positions)[:2]))
     inputs = [randn(2, 90, heads, size, dtype=dtype, layout="sliced")]
     inputs += list(randn(2, 2, kv_heads, 150, size, dtype=dtype))
-    inputs += [randn(2, 90, owned, 2, kv_heads, size, dtype=dtype)] * bool(owned)
+    inputs += [randn(2, 90, num_extra, 2, kv_heads, size, dtype=dtype)] * bool(num_extra)
 
-    def attend(q, keys, values, own=None):
-        return ops.tree_attention(q, keys, values, visible, own)
+    def attend(q, keys, values, extra_kv=None):
+        return ops.tree_attention(q, keys, values, span, extra_kv)
 
     assert_same_gradients(attend, inputs, (), dtype)
 
 
-def test_own_keys_count_once_when_the_context_is_split():
-    q, (keys, values), own = randn(1, 2, 2, 16), randn(2, 1, 1, 2100, 16), randn(1, 2, 5, 2, 1, 16)
-    args = (q, keys, values, KVSpan(torch.tensor([[9, 9]], device=DEVICE)), own)
+def test_extra_keys_count_once_when_the_context_is_split():
+    q, (keys, values) = randn(1, 2, 2, 16), randn(2, 1, 1, 2100, 16)
+    extra_kv = randn(1, 2, 5, 2, 1, 16)
+    args = (q, keys, values, KVSpan(torch.tensor([[9, 9]], device=DEVICE)), extra_kv)
     assert_near(fused(ops.tree_attention, *args), twin(ops.tree_attention, *args), torch.float32)

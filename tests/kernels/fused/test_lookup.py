@@ -6,11 +6,11 @@ import torch
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Candidates, History
 from tests.helpers import DEVICE
-from tests.kernels.compare import fused, randint, twin
-from tests.kernels.test_tree import both, grown, row
+from tests.kernels.compare import every_backend, fused, randint, row, twin
+from tests.kernels.fused.test_tree import grown
 
 
-@both
+@every_backend
 def test_longer_matches_come_first_then_later_ones_and_chains_start_differently(backend):
     #            0  1  2  3  4  5  6  7  8  9 10 11 12
     text = row(1, 2, 3, 9, 2, 4, 2, 5, 2, 3, 1, 2, 0)
@@ -20,14 +20,14 @@ def test_longer_matches_come_first_then_later_ones_and_chains_start_differently(
     assert chains[0, :3].tolist() == [[3, 9, 2], [5, 2, 3], [4, 2, 5]]
 
 
-@both
-def test_a_chain_that_reaches_the_root_goes_round_again(backend):
+@every_backend
+def test_a_chain_that_reaches_the_root_repeats_itself(backend):
     with ops.using(backend):
         chains, _ = ops.find_chains(History(row(7, 8, 7, 0), row(0), row(2)), 1, 5)
     assert chains.tolist() == [[[8, 7, 8, 7, 8]]]
 
 
-def test_find_chains_agrees_with_its_twin_within_each_sequence_of_a_long_row():
+def test_find_chains_agrees_with_its_twin_within_each_sequence_of_a_packed_row():
     text = randint(4, 2, 1200)
     text[0, 1100:1150] = text[0, 20:70]
     first, root = torch.cat([row(0, 30, 5), row(0, 700, 1)]), torch.cat([row(1140, 1140, 5)] * 2)
@@ -35,14 +35,14 @@ def test_find_chains_agrees_with_its_twin_within_each_sequence_of_a_long_row():
     torch.testing.assert_close(fused(ops.find_chains, *args), twin(ops.find_chains, *args))
 
 
-@both
+@every_backend
 def test_a_chain_shares_the_nodes_that_the_pool_has(backend):
     scores = row(0.0, math.log(0.9), math.log(0.01), 0, 0, 0)
     pool = Candidates(row(5, 6, 7, 0, 0, 0), row(0, 0, 1, 0, 0, 0), scores)
     with ops.using(backend):
         ops.offer_chains(pool, row(6, 7, 8)[None], row(1), 1.0)
         tree = ops.select_tree(pool, 6, 3)
-    # The head's 0.9 stands. Then the chain's chances, 2/3 and 3/4, beat the head's 0.01.
+    # The drafter's 0.9 stands. Then the chain's 2/3 and 3/4 beat the drafter's 0.01.
     assert pool.scores.exp()[0].tolist() == pytest.approx([1, 0.9, 0.6, 0, 0, 0.45])
     assert tree.tokens[tree.valid].tolist() == [5, 6, 7, 8]
     assert tree.parents[tree.valid].tolist() == [0, 0, 1, 2]

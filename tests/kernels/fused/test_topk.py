@@ -5,16 +5,21 @@ import torch
 
 from drafthead.kernels import ops
 from drafthead.kernels.quantization import quantize
-from drafthead.kernels.structs import Calibration, Noise, Truncation
-from drafthead.kernels.twins import topk as top
+from drafthead.kernels.structs import Calibration, Noise
+from drafthead.kernels.twins import topk
 from tests.helpers import DEVICE
-from tests.kernels.compare import every_dtype, every_path, forced, fused, randint, randn, twin
+from tests.kernels.compare import (
+    every_dtype,
+    every_path,
+    floats,
+    forced_path,
+    fused,
+    randint,
+    randn,
+    twin,
+)
 
 CALIBRATION = Calibration(1.3, 0.9, 0.6)
-
-
-def floats(*values):
-    return torch.tensor(values, dtype=torch.float32, device=DEVICE)
 
 
 @every_dtype
@@ -35,30 +40,9 @@ def test_top_tokens_agree_with_the_twin(dtype, vocab, k, layout):
 def test_the_projection_is_part_of_top_tokens_on_every_path(path, sampled):
     noise = Noise(floats(0.7, 1.6), randint(99, 2), randint(9000, 2, 3)) if sampled else None
     args = (randn(2, 3, 72), 4, noise, None, CALIBRATION, randn(300, 72, scale=0.2), randn(300))
-    with forced(path):
+    with forced_path(path):
         got = fused(ops.top_tokens, *args)
     torch.testing.assert_close(got, twin(ops.top_tokens, *args), atol=1e-4, rtol=0)
-
-
-@every_dtype
-@pytest.mark.parametrize(("k", "p"), [(1, 1), (50, 1), (9000, 0.9), (50, 0.5), (9000, 1e-6)])
-def test_the_cutoff_is_that_of_a_sort(dtype, k, p):
-    logits = randn(2, 2, 9000, dtype=dtype, layout="sliced", scale=3)
-    logits[0, 0, 10:] = -math.inf
-    logits[0, 1] = logits[0, 1].round()  # ties
-    args = (logits, Truncation(floats(0.8, 1.2), floats(k, k), floats(p, p), floats(0, 0)))
-    assert torch.equal(
-        fused(ops.truncation_threshold, *args).float(), twin(ops.truncation_threshold, *args)
-    )
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 0])
-def test_the_search_for_a_cutoff_ends_on_broken_logits(value):
-    logits = torch.full((1, 1, 40), float(value), device=DEVICE)
-    truncation = Truncation(floats(1), floats(5), floats(0.9), floats(0))
-    with ops.using("triton"):
-        assert not (logits < ops.truncation_threshold(logits, truncation)).any()
 
 
 @pytest.mark.parametrize("subset", [False, True])
@@ -73,21 +57,11 @@ def test_the_kernels_noise_is_the_twins(subset):
 
 
 @pytest.mark.parametrize("run", [fused, twin])
-def test_each_sequence_is_truncated_by_its_own_settings(run):
-    logits = floats(0.5, 0.3, 0.15, 0.05).log().expand(5, 1, 4)
-    k, p, min_p = floats(4, 1, 4, 4, 2), floats(1, 1, 0.7, 1, 1), floats(0, 0, 0, 0.2, 0.2)
-    threshold = run(
-        ops.truncation_threshold, logits, Truncation(floats(0, 1, 1, 1, 1), k, p, min_p)
-    )
-    assert (logits >= threshold).sum(-1).flatten().tolist() == [4, 1, 2, 3, 2]
-
-
-@pytest.mark.parametrize("run", [fused, twin])
 def test_each_sequence_is_scored_at_its_own_temperature(run):
     logits, seeds, positions = randn(3, 2, 40), randint(99, 3), randint(9000, 3, 2)
     noise = Noise(floats(0, 0.5, 2), seeds, positions)
     a, b = floats(1.3, 1.1, 0.45)[:, None, None], floats(0, 0.3, 0.6)[:, None, None]
-    scores = a * logits + b * top.gumbel(seeds, positions, torch.arange(40, device=DEVICE))
+    scores = a * logits + b * topk.gumbel(seeds, positions, torch.arange(40, device=DEVICE))
     got = run(ops.top_tokens, logits, 4, noise, None, CALIBRATION)
     torch.testing.assert_close(got, tuple(scores.log_softmax(-1).topk(4)), atol=1e-4, rtol=0)
 
@@ -101,7 +75,7 @@ def test_a_tie_goes_to_the_first_token(run):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
-def test_broken_logits_still_give_tokens_of_the_vocabulary(value):
+def test_non_finite_logits_still_give_tokens_of_the_vocabulary(value):
     with ops.using("triton"):
         _, tokens = ops.top_tokens(torch.full((1, 1, 40), value, device=DEVICE), 3)
     assert tokens.tolist() == [[[0, 1, 2]]]
@@ -109,12 +83,12 @@ def test_broken_logits_still_give_tokens_of_the_vocabulary(value):
 
 def test_the_generator_is_splitmix64():
     first_outputs_from_zero = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
-    drawn = top.splitmix64(torch.tensor(0), torch.arange(3)).tolist()
+    drawn = topk.splitmix64(torch.tensor(0), torch.arange(3)).tolist()
     assert [value % 2**64 for value in drawn] == first_outputs_from_zero
 
 
 def test_noise_is_gumbel_and_independent_across_seeds_positions_and_tokens():
-    noise = top.gumbel(torch.arange(64), torch.arange(64).expand(64, -1), torch.arange(64))
+    noise = topk.gumbel(torch.arange(64), torch.arange(64).expand(64, -1), torch.arange(64))
     error = 4 / math.sqrt(noise.numel())  # four standard errors, for a unit variance
     assert noise.mean() == pytest.approx(0.5772, abs=1.3 * error)
     assert (noise > 5).float().mean() == pytest.approx(1 - math.exp(-math.exp(-5)), abs=error / 12)
