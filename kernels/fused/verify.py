@@ -87,33 +87,33 @@ def commit_kv(cache: Tensor, lengths: Tensor, path: Tensor) -> None:
 
 
 @triton.jit(do_not_specialize=["slots"])
-def _append_tokens(
+def _append_tokens_kernel(
     text: tl.tensor, lengths: tl.tensor, limits: tl.tensor, done: tl.tensor, ends_step: tl.tensor,
     tokens: tl.tensor, depths: tl.tensor, stops: tl.tensor, slots: Int,
     PATH: tl.constexpr, STOPS: tl.constexpr, BLOCK_PATH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_sync(PDL)
-    row, places = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_PATH)
-    length, limit, finished = tl.load(lengths + row), tl.load(limits + row), tl.load(done + row)
-    new = tl.load(tokens + row * PATH + places, places < PATH, -1)
-    stop_ids = tl.load(stops + row * STOPS + tl.arange(0, STOPS))
-    first_stop = tl.min(tl.where(new[:, None] == stop_ids[None, :], places[:, None], PATH))
-    count = tl.minimum(tl.minimum(tl.load(depths + row), first_stop) + 1, limit - length - 1)
+    seq, offs = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_PATH)
+    length, limit, finished = tl.load(lengths + seq), tl.load(limits + seq), tl.load(done + seq)
+    new = tl.load(tokens + seq * PATH + offs, offs < PATH, -1)
+    stop_ids = tl.load(stops + seq * STOPS + tl.arange(0, STOPS))
+    first_stop = tl.min(tl.where(new[:, None] == stop_ids[None, :], offs[:, None], PATH))
+    count = tl.minimum(tl.minimum(tl.load(depths + seq), first_stop) + 1, limit - length - 1)
     count = tl.where(finished, 0, tl.maximum(count, 0))
-    at = row * slots + length + 1 + places
-    tl.store(text + at, new, places < count)
-    tl.store(ends_step + at, places == count - 1, places < count)
-    tl.store(lengths + row, length + count)
-    tl.store(done + row, finished | (first_stop < count) | (length + count + 1 >= limit))
+    new_slots = seq * slots + length + 1 + offs
+    tl.store(text + new_slots, new, offs < count)
+    tl.store(ends_step + new_slots, offs == count - 1, offs < count)
+    tl.store(lengths + seq, length + count)
+    tl.store(done + seq, finished | (first_stop < count) | (length + count + 1 >= limit))
 
 
 def append_tokens(text: Text, tokens: Tensor, depth: Tensor, stops: Tensor) -> None:
     if not all(field.is_contiguous() for field in text):
-        raise ValueError("append writes to the text, which must be contiguous")
+        raise ValueError("append_tokens writes in place, so the text must be contiguous.")
     batch, length = tokens.shape
-    # One warp, so that every thread has read the row's length before one of them writes it.
+    # One warp, so that every thread has read the length before one of them writes it.
     launch(
-        _append_tokens, (batch,),
+        _append_tokens_kernel, (batch,),
         *text, tokens.contiguous(), depth.contiguous(), stops.contiguous(), text.tokens.shape[1],
         length, stops.shape[1], next_pow2(length), num_warps=1,
     )  # fmt: skip

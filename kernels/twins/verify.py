@@ -35,14 +35,14 @@ def append_tokens(text: Text, tokens: Tensor, depth: Tensor, stops: Tensor) -> N
 
     `stops` is [B, K], and K is a power of two.
     """
-    places = torch.arange(tokens.shape[1], device=tokens.device)
+    depths = torch.arange(tokens.shape[1], device=tokens.device)
     is_stop = (tokens[..., None] == stops[:, None]).any(-1)
-    slots = text.lengths[:, None] + 1 + places
-    kept = (places <= depth[:, None]) & (slots < text.limits[:, None]) & ~text.done[:, None]
-    kept &= is_stop.cumsum(1) - is_stop.long() == 0
-    count = kept.sum(1)
-    ends_step = places == count[:, None] - 1
-    text.tokens.scatter_(1, slots, torch.where(kept, tokens, text.tokens.gather(1, slots)))
-    text.ends_step.scatter_(1, slots, torch.where(kept, ends_step, text.ends_step.gather(1, slots)))
+    slots = text.lengths[:, None] + 1 + depths
+    emit = (depths <= depth[:, None]) & (slots < text.limits[:, None]) & ~text.done[:, None]
+    emit &= is_stop.cumsum(1) - is_stop.long() == 0
+    count = emit.sum(1)
+    ends_step = depths == count[:, None] - 1
+    text.tokens.scatter_(1, slots, torch.where(emit, tokens, text.tokens.gather(1, slots)))
+    text.ends_step.scatter_(1, slots, torch.where(emit, ends_step, text.ends_step.gather(1, slots)))
     text.lengths.add_(count)
-    text.done.logical_or_((kept & is_stop).any(1) | (text.lengths + 1 >= text.limits))
+    text.done.logical_or_((emit & is_stop).any(1) | (text.lengths + 1 >= text.limits))
