@@ -220,7 +220,7 @@ class TreeDecoder:
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
-        """The caller's modes must not reach the batch, which later calls use too."""
+        """Take the lock, and disable autocast and inference mode: the buffers are reused."""
         device = self.base.model.device.type
         with (
             self._lock,

@@ -46,7 +46,7 @@ class Runner:
         return -(-(tokens + self.spare_slots) // unit) * unit
 
     def stop_ids_for(self, requests: Sequence[Request]) -> int:
-        """Room for each one's stop tokens: a power of two."""
+        """The width of the stop-token buffer: a power of two, so that calls share a graph."""
         most = max(len(r.sampling.stop_ids(self.eos_ids)) for r in requests)
         return max(1 << (most - 1).bit_length(), MIN_STOP_IDS)
 

@@ -165,7 +165,7 @@ def _streamed_steps(
         lengths = text.lengths[:, None]
         latest = text.tokens.gather(1, (lengths + back).clamp(min=0))
         seen = torch.cat([text.done[:, None], lengths, latest], 1).tolist()
-        done = [bool(row[0]) for row in seen]
+        done = [bool(is_done) for is_done, *_ in seen]
         if ahead := not text.done.is_cpu and sum(done) < until:
             step()
         for slot, index in running.items():
@@ -185,8 +185,8 @@ def _finished(batch: Batch, slots: list[int]) -> Iterator[tuple[int, Answer]]:
     slots = [slot for slot in slots if done[slot]]
     at = torch.tensor(slots, dtype=torch.int64, device=batch.seeds.device)
     fields = (text.tokens, batch.logprobs, text.ends_step, batch.prompt_lengths, text.lengths)
-    rows = zip(slots, *(x[at].cpu().numpy() for x in fields), strict=True)
-    for slot, tokens, logprobs, ends_step, start, last in rows:
+    sequences = zip(slots, *(x[at].cpu().numpy() for x in fields), strict=True)
+    for slot, tokens, logprobs, ends_step, start, last in sequences:
         new = slice(start, last + 1)
         runs = np.diff(ends_step[new].nonzero()[0]).tolist()
         yield slot, Answer(tokens[new].tolist(), runs, logprobs[new].tolist())

@@ -12,7 +12,7 @@ from drafthead.kernels.structs import Tree
 
 
 class Verified(NamedTuple):
-    """One sequence's tree without its unused slots, and its accepted path."""
+    """One sequence's tree without its padding nodes, and its accepted path."""
 
     tokens: list[int]
     parents: list[int]
@@ -34,18 +34,18 @@ class Tracer:
 
     def _record(self, tree: Tree, paths: Tensor, depths: Tensor) -> None:
         fields = (self.batch.text.done, tree.tokens, tree.parents, tree.valid, paths, depths)
-        rows = zip(*(field.tolist() for field in fields), strict=True)
+        sequences = zip(*(field.tolist() for field in fields), strict=True)
         probs = None if tree.draft_probs is None else tree.draft_probs.tolist()
-        for row, (done, tokens, parents, valid, path, depth) in enumerate(rows):
+        for batch_slot, (done, tokens, parents, valid, path, depth) in enumerate(sequences):
             if done:
                 continue
-            used = [slot for slot, is_used in enumerate(valid) if is_used]
-            node = {slot: index for index, slot in enumerate(used)}
-            self._trees[row].append(
+            used = [node for node, is_used in enumerate(valid) if is_used]
+            renumbered = {node: index for index, node in enumerate(used)}
+            self._trees[batch_slot].append(
                 Verified(
-                    [tokens[slot] for slot in used],
-                    [node[parents[slot]] for slot in used],
-                    [node[slot] for slot in path[: depth + 1]],
-                    probs and [probs[row][slot] for slot in used],
+                    [tokens[node] for node in used],
+                    [renumbered[parents[node]] for node in used],
+                    [renumbered[node] for node in path[: depth + 1]],
+                    probs and [probs[batch_slot][node] for node in used],
                 )
             )

@@ -110,7 +110,7 @@ class BestFirst(TreeBuilder):
     lookup: Lookup | None = None
 
     def build(self, head: Drafter | None, embed: Embed, roots: Roots) -> Tree:
-        lookup, most = self.lookup, max(self.nodes - 1, 1)  # nothing deeper or wider could be kept
+        lookup, most = self.lookup, max(self.nodes - 1, 1)  # nothing deeper or wider fits the tree
         spare = lookup.chains * lookup.length if lookup else 0
         if head is None:
             pool = new_pool(roots, 1 + spare)
@@ -142,9 +142,9 @@ class Beam(TreeBuilder):
         beams = [ends]
         for _ in range(self.depth):
             beams.append(pool.parents.gather(1, beams[-1]))
-        kept = torch.cat(beams, dim=1)
+        on_beams = torch.cat(beams, dim=1)
         scores = torch.full_like(pool.scores, -math.inf).scatter(
-            1, kept, pool.scores.gather(1, kept)
+            1, on_beams, pool.scores.gather(1, on_beams)
         )
         return ops.select_tree(pool._replace(scores=scores), self.nodes, self.depth)
 

@@ -76,7 +76,7 @@ class Drafter(nn.Module, ABC):
 
         `next_embeddings` [B, T, H] are those of the tokens that follow the positions. In decoding
         the positions are new ones, which go into `cache` from slot `cache.lengths` on. In training
-        there is no cache, and a row holds several sequences whose `positions` restart at 0.
+        there is no cache, and the sequences are packed: `positions` restart at 0 with each.
         """
 
     @abstractmethod
@@ -113,7 +113,7 @@ class Drafter(nn.Module, ABC):
             yield vectors
 
     def new_cache(self, batch: int, slots: int) -> KVCache | None:
-        """Room for the verified text, if this drafter attends to it."""
+        """A KV cache for the verified text, if this drafter attends to it."""
         return None
 
     def attach(self, model: BaseModel) -> None:

@@ -18,7 +18,7 @@ from drafthead.eval.live.benchmark import (
     run_benchmark,
 )
 from drafthead.eval.prompts import BenchSettings, QuestionSet, count_turns, with_date
-from drafthead.eval.replay.replayer import KEPT_BYTES, Replayer
+from drafthead.eval.replay.replayer import CACHE_BYTES, Replayer
 from drafthead.eval.replay.transcript import Transcript
 from drafthead.eval.results import collect
 from drafthead.memory import naming_memory
@@ -112,7 +112,7 @@ class Evaluator:
             workload = replace(workload, prompts=with_date(workload.prompts, date))
         key, transcripts = (self._key(workload), workload.seed), self._transcripts
         if (transcript := next((t for k, t in transcripts if k == key), None)) is None:
-            while sum(t.replayer.nbytes for _, t in transcripts if t.replayer) > KEPT_BYTES // 2:
+            while sum(t.replayer.nbytes for _, t in transcripts if t.replayer) > CACHE_BYTES // 2:
                 del transcripts[0]
             question_set = QuestionSet(decoder, workload.prompts, workload.seed, self.processes)
             # The prompts' ids are in the cache key, and they reflect the template's options.

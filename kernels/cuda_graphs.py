@@ -54,7 +54,7 @@ def capture(work: Work, device: torch.device) -> Work:
 
 
 def precompile(works: list[Work], device: torch.device) -> None:
-    """Compile the kernels of all these at once, not one by one. Their tensors are left spoilt."""
+    """Compile the kernels of all these in parallel. Overwrites their tensors with garbage."""
     if works and uses_triton(device):
         from drafthead.kernels.fused.runtime.precompile import compile_only
 

@@ -8,29 +8,32 @@ from drafthead.data.packing import rows_in_order
 from drafthead.drafters.base import Drafter
 from drafthead.kernels.structs import Calibration
 from drafthead.models.base import BaseModel
-from drafthead.training.losses import output_rows, unroll
+from drafthead.training.losses import to_draft_ids, unroll
 
 LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}  # bounds the starts that are used
-LEAST, MOST = 0.05, 8.0
+MIN_WEIGHT, MAX_WEIGHT = 0.05, 8.0
 
 
 @torch.no_grad()
 def calibrate(model: BaseModel, head: Drafter, text: Corpus, depth: int) -> list[Calibration]:
     """One for each depth. The head has the model's dtype."""
     kind, random = model.device.type, torch.Generator(model.device).manual_seed(0)
-    _, row = next(rows_in_order(text, model.device))
-    stride = -(-row.starts.numel() * model.spec.vocab_size // LOGITS[kind])
-    row = row._replace(starts=row.starts[:, ::stride], remaining=row.remaining[:, ::stride])
-    hidden, features = model.forward(row.tokens, row.positions, layers=head.layers)
-    rows, fitted = output_rows(head, model.device), []
-    for d, vectors in enumerate(unroll(model, head, row, features, depth)):
-        counts = row.remaining[0] > d
-        if not counts.any():  # the answers are too short; deeper drafts use the last fit
+    _, batch = next(rows_in_order(text, model.device))
+    stride = -(-batch.starts.numel() * model.spec.vocab_size // LOGITS[kind])
+    batch = batch._replace(starts=batch.starts[:, ::stride], remaining=batch.remaining[:, ::stride])
+    hidden, features = model.forward(batch.tokens, batch.positions, layers=head.layers)
+    draft_ids, fitted = to_draft_ids(head, model.device), []
+    for d, vectors in enumerate(unroll(model, head, batch, features, depth)):
+        mask = batch.remaining[0] > d
+        if not mask.any():  # the answers are too short; deeper drafts use the last fit
             break
-        logits = (vectors[counts] @ head.output(d).T).float()
-        theirs = model.output(hidden[0, row.after(1 + d)[0, counts]]).float()
-        noise = -torch.empty_like(theirs).exponential_(generator=random).clamp(min=1e-30).log()
-        greedy, sampled = rows[theirs.argmax(-1)], rows[(theirs + noise).argmax(-1)]
+        logits = (vectors[mask] @ head.output(d).T).float()
+        base_logits = model.output(hidden[0, batch.after(1 + d)[0, mask]]).float()
+        noise = -torch.empty_like(base_logits).exponential_(generator=random).clamp(min=1e-30).log()
+        greedy, sampled = (
+            draft_ids[base_logits.argmax(-1)],
+            draft_ids[(base_logits + noise).argmax(-1)],
+        )
         shared = noise if head.token_ids is None else noise[:, head.token_ids]
         fitted.append(Calibration(*fit([logits], greedy), *fit([logits, shared], sampled)))
     return fitted
@@ -52,5 +55,9 @@ def fit(terms: list[Tensor], targets: Tensor) -> list[float]:
         curvature = ((p * x) @ x.mT).sum(0) - mean.T @ mean + pull
         move = torch.linalg.solve(curvature.cpu(), (mean.sum(0) + weights - 1).cpu()).to(x.device)
         # Far from the optimum a full step overshoots, so no weight more than halves or doubles.
-        weights = (weights - move.nan_to_num()).clamp(weights / 2, weights * 2).clamp(LEAST, MOST)
+        weights = (
+            (weights - move.nan_to_num())
+            .clamp(weights / 2, weights * 2)
+            .clamp(MIN_WEIGHT, MAX_WEIGHT)
+        )
     return weights.tolist()

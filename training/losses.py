@@ -34,27 +34,27 @@ class LossSettings:
 
 
 def unroll(
-    model: BaseModel, head: Drafter, row: Packed, features: Tensor, depth: int
+    model: BaseModel, head: Drafter, batch: Packed, features: Tensor, depth: int
 ) -> Iterator[Tensor]:
     """For each depth d, the vectors [A, E] that predict the token d + 1 places after the root."""
 
     def embed(tokens: Tensor) -> Tensor:
         return model.embed(tokens).to(features.dtype)
 
-    next_tokens = row.tokens.roll(-1, 1)
-    state, context = call_begin(head, embed, features, row.tokens, next_tokens, row.positions)
+    next_tokens = batch.tokens.roll(-1, 1)
+    state, context = call_begin(head, embed, features, batch.tokens, next_tokens, batch.positions)
     offsets = torch.arange(1, depth + 1, device=features.device)[:, None]
-    tokens = row.tokens[0, row.after(offsets)].T[None]
-    roots = Roots(tokens[..., 0], reorder(state, row.starts), context)
+    tokens = batch.tokens[0, batch.after(offsets)].T[None]
+    roots = Roots(tokens[..., 0], reorder(state, batch.starts), context)
     return (vectors[0] for vectors in head.unroll_for_training(embed, roots, tokens))
 
 
-def output_rows(head: Drafter, device: torch.device, images: int = 0) -> Tensor:
-    """For each of the base model's tokens, its row in the head's output; -1 where it has none."""
+def to_draft_ids(head: Drafter, device: torch.device, images: int = 0) -> Tensor:
+    """For each of the base model's tokens, its id in the draft vocabulary; -1 where it has none."""
     ids = torch.arange(head.vocab_size, device=device)
-    rows = ids.new_full((head.base.vocab_size + images,), -1)
-    rows[ids if head.token_ids is None else head.token_ids] = ids
-    return rows
+    draft_ids = ids.new_full((head.base.vocab_size + images,), -1)
+    draft_ids[ids if head.token_ids is None else head.token_ids] = ids
+    return draft_ids
 
 
 class Objective(nn.Module):
@@ -67,43 +67,45 @@ class Objective(nn.Module):
         # Weights stay fp32. GEMMs are bf16, which needs no loss scaling, beside a half model.
         self.mixed = model.dtype != torch.float32 and has_bf16(model.device)
         self.project = model.output.restricted_to(head.token_ids)
-        self.rows = output_rows(head, model.device, model.image_count)
+        self.draft_ids = to_draft_ids(head, model.device, model.image_count)
 
-    def count(self, row: Packed) -> Tensor:
+    def count(self, batch: Packed) -> Tensor:
         """[depth]: the tokens that each depth's loss covers."""
-        depths = torch.arange(self.depth, device=row.starts.device)[:, None]
-        counts = row.remaining > depths
+        depths = torch.arange(self.depth, device=batch.starts.device)[:, None]
+        mask = batch.remaining > depths
         if self.settings.kind == "ce":
-            slots = (row.starts + 2 + depths).clamp(max=row.tokens.shape[1] - 1)
-            counts &= self.rows[row.tokens[0, slots]] >= 0
-        return counts.sum(1)
+            slots = (batch.starts + 2 + depths).clamp(max=batch.tokens.shape[1] - 1)
+            mask &= self.draft_ids[batch.tokens[0, slots]] >= 0
+        return mask.sum(1)
 
-    def forward(self, row: Packed, totals: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: Packed, totals: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The loss, which weighs depth d by `depth_decay ** d`, and each depth's mean loss.
 
-        With the `count` of several rows as `totals`, these are this row's share of their means.
+        With the `count` of several batches as `totals`, these are its share of their means.
         """
         with torch.no_grad():
             hidden, features = self.model.forward(
-                row.tokens, row.positions, layers=self.head.layers
+                batch.tokens, batch.positions, layers=self.head.layers
             )
         features = features.to(torch.bfloat16 if self.mixed else torch.float32)
         losses = []
         with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.mixed):
-            for d, vectors in enumerate(unroll(self.model, self.head, row, features, self.depth)):
-                counts = row.remaining[0] > d
+            for d, vectors in enumerate(unroll(self.model, self.head, batch, features, self.depth)):
+                mask = batch.remaining[0] > d
                 target: Tensor | Teacher
                 if self.settings.kind == "ce":
-                    target = self.rows[row.tokens[0, row.after(2 + d)[0]]]
-                    counts, target = counts & (target >= 0), target.clamp(min=0)
+                    target = self.draft_ids[batch.tokens[0, batch.after(2 + d)[0]]]
+                    mask, target = mask & (target >= 0), target.clamp(min=0)
                 else:
                     adaptive = self.settings.kind == "adaptive"
-                    target = Teacher(hidden[0, row.after(1 + d)[0]], self.project, adaptive)
-                total = counts.sum() if totals is None else totals[d]
-                output, weights = self.head.output(d), counts / total.clamp(min=1)
+                    target = Teacher(hidden[0, batch.after(1 + d)[0]], self.project, adaptive)
+                total = mask.sum() if totals is None else totals[d]
+                output, weights = self.head.output(d), mask / total.clamp(min=1)
                 # A matrix borrowed from the base model has that one's dtype.
                 output = output if output.requires_grad else output.to(vectors.dtype)
                 losses.append(ops.vocab_loss(vectors, output, target, weights))
         by_depth = torch.stack(losses)
-        shares = self.settings.depth_decay ** torch.arange(self.depth, device=by_depth.device)
-        return (by_depth * shares).sum() / shares.sum(), by_depth.detach()
+        depth_weights = self.settings.depth_decay ** torch.arange(
+            self.depth, device=by_depth.device
+        )
+        return (by_depth * depth_weights).sum() / depth_weights.sum(), by_depth.detach()

@@ -29,7 +29,7 @@ from drafthead.kernels.structs import Candidates, Tree
 from drafthead.loading import load_head
 from drafthead.models.hardware import pick_device
 from drafthead.testing.harness import Harness, random_prompts, tiny_base
-from drafthead.training.losses import output_rows
+from drafthead.training.losses import to_draft_ids
 
 ROUNDING = 2e-4  # of a log-probability in fp32, between two orders of summing
 HOST_READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
@@ -141,7 +141,7 @@ def causal(harness: Harness) -> Iterator[str]:
     after = harness.logits(Corpus.of([(other, other), (prompt, changed)]))[:, 5:]
     for d in range(harness.depth):  # start s has read the answer up to token s + d
         if not torch.allclose(after[d, : 7 - d], before[d, : 7 - d], 0, ROUNDING):
-            yield f"lets a later token, or another example in the row, change a logit at depth {d}"
+            yield f"lets a later token, or another packed example, change a logit at depth {d}"
     if not (after[:, 8] - before[:, 8]).abs().max() > 1e-2:
         yield "gives the same logits whatever the text"
 
@@ -166,7 +166,7 @@ def consistent(harness: Harness) -> Iterator[str]:
     """Its logits are the same in training and in decoding."""
     model, tree = harness.model, _RecordingPools(**harness.tree)  # type: ignore[arg-type]
     head = harness.head.for_decoding(model)
-    runner, rows = Runner(model, head, tree, ()), output_rows(head, model.device).tolist()
+    runner, rows = Runner(model, head, tree, ()), to_draft_ids(head, model.device).tolist()
     for index in range(3):
         batch = _started(runner, *harness.text.example(index))
         while not batch.text.done:

@@ -84,7 +84,7 @@ class Harness:
     def logits(self, text: Corpus, head: Drafter | None = None) -> Tensor:
         """[depth, starts, V], as training computes them."""
         head = self.head if head is None else head
-        row = pack(text, range(len(text))).to(self.model.device)
-        _, features = self.model.forward(row.tokens, row.positions, layers=head.layers)
-        vectors = unroll(self.model, head, row, features, self.depth)
+        batch = pack(text, range(len(text))).to(self.model.device)
+        _, features = self.model.forward(batch.tokens, batch.positions, layers=head.layers)
+        vectors = unroll(self.model, head, batch, features, self.depth)
         return torch.stack([x @ head.output(d).T for d, x in enumerate(vectors)])

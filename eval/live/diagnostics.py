@@ -16,7 +16,7 @@ from drafthead.drafters.base import Drafter, call_begin
 from drafthead.drafters.search import Roots
 from drafthead.eval.live.benchmark import Trial
 from drafthead.eval.perf.timer import milliseconds
-from drafthead.eval.replay.replayer import PACE, Replayer
+from drafthead.eval.replay.replayer import LIMITS, Replayer
 from drafthead.kernels import ops
 from drafthead.kernels.cuda_graphs import Work
 from drafthead.kernels.modes import FROZEN_WEIGHTS, ONE_OFF_TREE
@@ -65,8 +65,8 @@ def drawn_tree(
     root, example = sum(answer.runs[:step]), index if replayer else 0
     if replayer is None:
         corpus = Corpus.of([(question.ids, answer.token_ids[: root + answer.runs[step] + 1])])
-        one_root = PACE["cpu"]  # as in decoding
-        replayer = Replayer(decoder.base.model, corpus, sampling, [question.seed], pace=one_root)
+        one_root = LIMITS["cpu"]  # as in decoding
+        replayer = Replayer(decoder.base.model, corpus, sampling, [question.seed], limits=one_root)
     tree, accepted = replayer.step(decoder.head, decoder.tree, example, root)
     used = tree.valid[0].nonzero()[:, 0].tolist()
     tokens, parents = tree.tokens[0].tolist(), tree.parents[0].tolist()

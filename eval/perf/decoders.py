@@ -63,7 +63,7 @@ def time_peers(
     assistant: Pretrained | None,
     sampling: Sampling,
 ) -> Iterator[Row]:
-    """All take turns on each prompt. A first call, timed apart, warms each up."""
+    """The decoders are interleaved on each prompt, after a warm-up call that is timed apart."""
     base = decoder.base
     if "prompt_lookup" in modes:  # which drafts past the end of the context, and then fails
         room = base.model.context_length - max(map(len, prompts)) - LOOKUP_TOKENS
@@ -89,15 +89,15 @@ def time_peers(
         started = clock(base.model.device)
         side(prompts[0], WARM_UP_TOKENS)
         startup[name] = clock(base.model.device) - started
-    turns = [{name: side(prompt, tokens) for name, side in sides.items()} for prompt in prompts]
+    rounds = [{name: side(prompt, tokens) for name, side in sides.items()} for prompt in prompts]
     for name in sides:
-        answers = [turn[name] for turn in turns if turn[name].runs]
+        answers = [timed[name] for timed in rounds if timed[name].runs]
         rates = [sum(answer.runs) / answer.decode_seconds for answer in answers]
         yield {
             "decoder": name,
             "tokens/s": decode_rate(answers),
             "by prompt": Spread.of(rates) if rates else None,
-            "prefill ms": Spread.of([1000 * turn[name].prefill_seconds for turn in turns]),
+            "prefill ms": Spread.of([1000 * timed[name].prefill_seconds for timed in rounds]),
             "start-up s": startup[name],
         }
 
@@ -111,7 +111,7 @@ def time_batches(
     fills: int,
     sampling: Sampling,
 ) -> Iterator[Row]:
-    """Each size gets `fills` times as many prompts as it has rows, and no fewer than eight."""
+    """Each size gets `fills` times as many prompts as it has batch slots, and at least eight."""
     plain = TreeDecoder(decoder.base)
     for size in sizes:
         asked = list(itertools.islice(itertools.cycle(prompts), max(fills * size, 8)))

@@ -22,32 +22,32 @@ from drafthead.kernels.twins.topk import GOLDEN, splitmix64
 from drafthead.models.base import BaseModel
 
 
-class Pace(NamedTuple):
-    row_tokens: int  # of the examples that are drafted together
-    logits: int  # that one call may hold
-    every_token: bool  # draft from all of a row's tokens at once, or only where a step starts
+class Limits(NamedTuple):
+    batch_tokens: int  # of the examples that are drafted together
+    logits: int  # the most that one call materializes
+    every_token: bool  # draft from all of a batch's tokens at once, or only where a step starts
 
 
-# A CPU pays by the tree. A GPU pays by the launch, and to compile each new shape.
-PACE = {"cpu": Pace(4096, 1 << 22, False), "cuda": Pace(16384, 1 << 29, True)}
-KEPT_BYTES = 2 << 30  # of features; those of a longer text are computed again for each tree
+# A CPU's time grows with the number of trees; a GPU's with launches and with shapes to compile.
+LIMITS = {"cpu": Limits(4096, 1 << 22, False), "cuda": Limits(16384, 1 << 29, True)}
+CACHE_BYTES = 2 << 30  # of features; those of a longer text are computed again for each tree
 
-# From a row's starts [R]: their trees, and the nodes [R, P] and depth [R] of each accepted path
+# From a batch's starts [R]: their trees, and the nodes [R, P] and depth [R] of each accepted path
 Draft = Callable[[Tensor], tuple[Tree, Tensor, Tensor]]
 
 
-class Row(NamedTuple):
+class PackedBatch(NamedTuple):
     text: Packed
     spans: dict[int, range]  # which of its starts belong to each of its examples
 
 
 def replay(model: BaseModel, head: Drafter, tree: TreeBuilder, corpus: Corpus) -> list[list[int]]:
     """For each example, how many tokens each greedy step gives. The head has the model's dtype."""
-    return list(Replayer(model, corpus, kept_bytes=0).runs(head, tree).values())
+    return list(Replayer(model, corpus, cache_bytes=0).runs(head, tree).values())
 
 
 class Replayer:
-    """Scores heads and trees against one text, which the base model reads only once."""
+    """Scores heads and trees against one text, with one base-model forward pass over it."""
 
     def __init__(
         self,
@@ -55,20 +55,20 @@ class Replayer:
         corpus: Corpus,
         sampling: Sampling | None = None,
         seeds: Sequence[int] = (),  # with which each answer was sampled
-        kept_bytes: int = KEPT_BYTES,
-        pace: Pace | None = None,  # by default, the device's
+        cache_bytes: int = CACHE_BYTES,
+        limits: Limits | None = None,  # by default, the device's
     ) -> None:
         self.model, self.corpus, self.seeds = model, corpus, seeds
-        self.sampling, self.pace = sampling or Sampling(), pace or PACE[model.device.type]
-        self._rows = _rows(corpus, self.pace.row_tokens, model.device)
-        self._noises = [self._noise(row) for row in self._rows]
-        self._kept: dict[tuple[int, ...], Tensor] = {}
-        self._room = kept_bytes
+        self.sampling, self.limits = sampling or Sampling(), limits or LIMITS[model.device.type]
+        self._batches = _pack_batches(corpus, self.limits.batch_tokens, model.device)
+        self._noises = [self._noise(batch) for batch in self._batches]
+        self._feature_cache: dict[tuple[int, ...], Tensor] = {}
+        self._cache_bytes = cache_bytes
         self._begun: tuple[object, tuple[State, Any]] | None = None
 
     @property
     def nbytes(self) -> int:
-        return sum(features.nbytes for features in self._kept.values())
+        return sum(features.nbytes for features in self._feature_cache.values())
 
     @torch.no_grad()
     def runs(
@@ -77,19 +77,19 @@ class Replayer:
         """For each example, or those `among`, how many tokens each step gives."""
         wanted = range(len(self.corpus)) if among is None else among
         runs: dict[int, list[int]] = {index: [] for index in wanted}
-        ahead = None if self.pace.every_token else 1
-        prune = not self.pace.every_token and pruning.applies(tree, head)
+        ahead = None if self.limits.every_token else 1
+        prune = not self.limits.every_token and pruning.applies(tree, head)
         width = pruning.NARROW if prune else tree.width  # about what is left of it
-        for number, row in enumerate(self._rows):
-            left = {i: span for i, span in row.spans.items() if i in runs and span}
+        for number, batch in enumerate(self._batches):
+            left = {i: span for i, span in batch.spans.items() if i in runs and span}
             if not left or not tree.reach(head):
                 runs |= {index: [1] * len(span) for index, span in left.items()}
                 continue
             draft = self._drafter(number, head, tree, prune)
             while left:
                 asked = [start for span in left.values() for start in span[:ahead]]
-                pieces = self._pieces(asked, head, tree.nodes, width)
-                depths = torch.cat([draft(piece)[2] for piece in pieces])
+                chunks = self._chunks(asked, head, tree.nodes, width)
+                depths = torch.cat([draft(chunk)[2] for chunk in chunks])
                 accepted = dict(zip(asked, depths.tolist(), strict=False))
                 for index, span in left.items():
                     while span and span[0] in accepted:
@@ -104,64 +104,66 @@ class Replayer:
         self, head: Drafter | None, tree: TreeBuilder, example: int, root: int
     ) -> tuple[Tree, list[int]]:
         """The tree [1, N] that grows from the answer's token `root`, and its accepted nodes."""
-        number, row = next((n, row) for n, row in enumerate(self._rows) if example in row.spans)
-        span = row.spans[example]
+        number, batch = next(
+            (n, batch) for n, batch in enumerate(self._batches) if example in batch.spans
+        )
+        span = batch.spans[example]
         # As many as `runs` asks for, so that the kernels which it has compiled serve.
-        copies = row.text.starts.shape[1] if self.pace.every_token else 1
-        piece = self._pieces([span[root]] * copies, head, tree.nodes, tree.width)[0]
-        drafted, path, depth = self._drafter(number, head, tree)(piece)
+        copies = batch.text.starts.shape[1] if self.limits.every_token else 1
+        chunk = self._chunks([span[root]] * copies, head, tree.nodes, tree.width)[0]
+        drafted, path, depth = self._drafter(number, head, tree)(chunk)
         accepted = path[0, : min(int(depth[0]), len(span) - root) + 1].tolist()
         return Tree(*(field[:1] for field in drafted[:5])), accepted
 
-    def _pieces(
+    def _chunks(
         self, starts: list[int], head: Drafter | None, nodes: int, width: int
     ) -> list[Tensor]:
         """The starts of each call. On a GPU the last is repeated, so that all have one shape."""
         logits = width * (head.vocab_size if head else 1 << 12)  # or lookup's scratch
-        most = max(self.pace.logits // max(logits, 4 * nodes**2), 1)  # or a mask's
+        most = max(self.limits.logits // max(logits, 4 * nodes**2), 1)  # or a mask's
         calls = math.ceil(len(starts) / most)
-        if self.pace.every_token:  # Triton compiles anew for what is not a multiple of 16
+        if self.limits.every_token:  # Triton compiles anew for what is not a multiple of 16
             starts = starts + starts[-1:] * (-len(starts) % (calls * min(most, 16)))
         return list(torch.tensor(starts, device=self.model.device).tensor_split(calls))
 
     def _features(self, number: int, layers: Sequence[int]) -> Tensor:
-        if (features := self._kept.get((number, *layers))) is None:
-            text, spans = self._rows[number]
-            # On a CPU, attention pays for the other examples of a row too.
+        if (features := self._feature_cache.get((number, *layers))) is None:
+            text, spans = self._batches[number]
+            # On a CPU, attention is quadratic in the packed length, so each example runs alone.
             apart = self.corpus.lengths[list(spans)].tolist()
             sizes = apart if text.tokens.is_cpu else [sum(apart)]
             parts = zip(text.tokens.split(sizes, 1), text.positions.split(sizes, 1), strict=True)
             features = torch.cat([self.model.forward(*p, layers=layers)[1] for p in parts], 1)
-            if self.nbytes + features.nbytes <= self._room:
-                self._kept[number, *layers] = features
+            if self.nbytes + features.nbytes <= self._cache_bytes:
+                self._feature_cache[number, *layers] = features
         return features
 
     def _begin(self, number: int, head: Drafter | None) -> tuple[State, Any]:
-        """The head's states and context. The latest are kept, which serves a text of one row."""
+        """The head's states and context. The latest batch's are cached."""
         if head is None:
             return (), None
         if self._begun is None or self._begun[0] != (number, head):
-            row, self._begun = self._rows[number].text, None
+            batch, self._begun = self._batches[number].text, None
             features = self._features(number, head.layers)
-            text = row.tokens, row.tokens.roll(-1, 1), row.positions
+            text = batch.tokens, batch.tokens.roll(-1, 1), batch.positions
             self._begun = (number, head), call_begin(head, self.model.embed, features, *text)
         return self._begun[1]
 
     def _drafter(
         self, number: int, head: Drafter | None, tree: TreeBuilder, prune: bool = False
     ) -> Draft:
-        row, model, reach = self._rows[number].text, self.model, tree.reach(head)
+        batch, model, reach = self._batches[number].text, self.model, tree.reach(head)
         frozen = bool(FROZEN_WEIGHTS) or model.device.type == "cpu"  # a CPU then packs the weights
         with FROZEN_WEIGHTS.on(frozen):
             (state, context), noise = self._begin(number, head), self._noises[number]
         # [A, P + 1]: each start's root, and the true tokens after it
-        after = row.starts.T + torch.arange(1, reach + 3, device=model.device)
-        truth = row.tokens[0, after.clamp(max=row.tokens.shape[1] - 1)]
+        after = batch.starts.T + torch.arange(1, reach + 3, device=model.device)
+        truth = batch.tokens[0, after.clamp(max=batch.tokens.shape[1] - 1)]
 
         @FROZEN_WEIGHTS.on(frozen)
         def draft(chosen: Tensor) -> tuple[Tree, Tensor, Tensor]:
-            slots, text = row.starts[:, chosen], truth[chosen]
-            history = History(row.tokens, slots - row.positions.gather(1, slots), slots + 1)
+            slots, text = batch.starts[:, chosen], truth[chosen]
+            history = History(batch.tokens, slots - batch.positions.gather(1, slots), slots + 1)
             own_noise = noise and noise._replace(positions=noise.positions[:, chosen])
             roots = Roots(text[None, :, 0], reorder(state, slots), context, own_noise, history)
             if prune and head is not None:
@@ -173,35 +175,35 @@ class Replayer:
 
         return draft
 
-    def _noise(self, row: Row) -> Noise | None:
+    def _noise(self, batch: PackedBatch) -> Noise | None:
         """The noise for the children of each start's root."""
         if self.sampling.greedy:
             return None
         positions = [
             _offset(self.seeds[index]) + torch.arange(1, len(span) + 1)
-            for index, span in row.spans.items()
+            for index, span in batch.spans.items()
         ]
-        seed = row.text.tokens.new_zeros(1)
+        seed = batch.text.tokens.new_zeros(1)
         temperature = torch.full_like(seed, self.sampling.temperature, dtype=torch.float32)
         return Noise(temperature, seed, torch.cat(positions)[None].to(seed.device))
 
 
-def _rows(corpus: Corpus, tokens: int, device: torch.device) -> list[Row]:
-    """Of like lengths, since a short last row would need kernels of its own."""
-    lengths, rows = corpus.lengths, []
+def _pack_batches(corpus: Corpus, tokens: int, device: torch.device) -> list[PackedBatch]:
+    """Of similar lengths, since a short last batch would need kernels of its own."""
+    lengths, batches = corpus.lengths, []
     places = (lengths.cumsum() - lengths) * math.ceil(lengths.sum() / tokens) // lengths.sum()
     for examples in (np.flatnonzero(places == place).tolist() for place in np.unique(places)):
         counts = (corpus.answer_lengths[examples] - 1).tolist()
         ends = np.cumsum(counts).tolist()
         spans = {i: range(end - n, end) for i, n, end in zip(examples, counts, ends, strict=True)}
-        rows.append(Row(pack(corpus, examples).to(device), spans))
-    return rows
+        batches.append(PackedBatch(pack(corpus, examples).to(device), spans))
+    return batches
 
 
 def _offset(seed: int) -> int:
     """The position from which seed 0 has the noise that `seed` has from position 0.
 
-    A row has one seed, but holds several answers. A seed only picks where its stream starts in
+    A batch has one seed, but holds several answers. A seed only picks where its stream starts in
     one cycle of 2**64 states, along which each position moves on by `GOLDEN`.
     """
     own, zero = splitmix64(torch.tensor([seed, 0]), 0).tolist()

@@ -109,7 +109,7 @@ class Transcript:
         ]
 
     def _compile(self, replayer: Replayer, head: Drafter | None, tree: TreeBuilder) -> None:
-        """On a GPU, the kernels of each new kind of head all at once, and not one by one."""
+        """On a GPU, compile the kernels of each new kind of head in parallel."""
         model = self.base.model
         if model.device.type != "cuda" or not model.can_capture_step or head is None:
             return
@@ -117,10 +117,10 @@ class Transcript:
         is_new = (kind := (type(head), head.options)) not in self._compiled
         if is_new and replayer.corpus.answer_lengths[example] > 1:
             self._compiled.append(kind)
-            # One that keeps no features, since those of a rehearsal mean nothing.
-            spare = Replayer(model, replayer.corpus, self.sampling, replayer.seeds, kept_bytes=0)
+            # It caches no features, since those of a dry run are garbage.
+            spare = Replayer(model, replayer.corpus, self.sampling, replayer.seeds, cache_bytes=0)
 
-            def rehearse() -> None:
+            def dry_run() -> None:
                 spare.step(head, tree, example, 0)
 
-            precompile([rehearse], model.device)
+            precompile([dry_run], model.device)

@@ -8,7 +8,7 @@ from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.trees import BestFirst
 from drafthead.eval.replay import pruning
 from drafthead.eval.replay import replayer as replay_module
-from drafthead.eval.replay.replayer import PACE, Pace, Replayer, replay
+from drafthead.eval.replay.replayer import LIMITS, Limits, Replayer, replay
 from tests.helpers import random_head, random_prompts
 
 
@@ -27,9 +27,9 @@ def test_replay_gives_exactly_the_live_decoders_runs(tiny, trained_head, tree):
     assert_replay_equals_decoding(Decoder(tiny, trained_head, tree))
 
 
-@pytest.mark.parametrize("pace", [Pace(300, 2000, False), Pace(300, 40_000, True)], ids=str)
-def test_replay_is_exact_with_a_draft_vocabulary_and_in_small_pieces(tiny, monkeypatch, pace):
-    monkeypatch.setattr(replay_module, "PACE", {"cpu": pace, "cuda": pace})
+@pytest.mark.parametrize("limits", [Limits(300, 2000, False), Limits(300, 40_000, True)], ids=str)
+def test_replay_is_exact_with_a_draft_vocabulary_and_in_small_chunks(tiny, monkeypatch, limits):
+    monkeypatch.setattr(replay_module, "LIMITS", {"cpu": limits, "cuda": limits})
     head = random_head(tiny, draft_vocab_size=16)
     assert_replay_equals_decoding(Decoder(tiny, head, {"nodes": 16}))
 
@@ -68,7 +68,7 @@ def test_at_a_gpus_pace_a_step_and_all_calls_have_one_shape(tiny, trained_head, 
     results = decoder.generate(prompts, max_new_tokens=30, trace=True)
     monkeypatch.setattr(replay_module, "reorder", reorder := Mock(wraps=replay_module.reorder))
     corpus = Corpus.of(zip(prompts, (result.token_ids for result in results), strict=True))
-    replayer, last = Replayer(tiny.model, corpus, pace=Pace(4096, 20_000, True)), results[2]
+    replayer, last = Replayer(tiny.model, corpus, limits=Limits(4096, 20_000, True)), results[2]
     assert list(replayer.runs(decoder.head, decoder.tree).values()) == [r.runs for r in results]
     tree, path = replayer.step(decoder.head, decoder.tree, 2, last.runs[0])
     assert (tree.tokens.tolist(), path[1:]) == ([last.trace[1].tokens], last.trace[1].accepted)
@@ -90,7 +90,7 @@ def test_pruning_changes_no_step_and_asks_the_head_for_less(
     def replayed(tree, narrow):
         step.reset_mock()
         monkeypatch.setattr(pruning, "gains", lambda tree: tree.width > narrow)
-        runs = Replayer(tiny.model, corpus, sampling, seeds, pace=PACE["cpu"]).runs(head, tree)
+        runs = Replayer(tiny.model, corpus, sampling, seeds, limits=LIMITS["cpu"]).runs(head, tree)
         return runs, sum(call.args[1].shape[1] for call in step.call_args_list)
 
     for tree in (BestFirst(4, 9, 4), BestFirst(200, 3, 3), BestFirst(40, 24, 3)):
