@@ -1,1 +1,1 @@
-"""Frozen base models: loading, the native runners, the transformers adapter and the KV cache."""
+"""Frozen base models: their interface and cache, the native families, the adapter and loading."""

@@ -1,4 +1,4 @@
-"""What the rest of the code may know about a base model."""
+"""The interface of a base model, which native models and the adapter implement."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -33,11 +33,11 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class Projection:
-    """From final hidden states to logits."""
+    """The LM head: from final hidden states to logits."""
 
     weight: Tensor  # [V, H], with any scale of the logits folded in
     bias: Tensor | None = None
-    cap: float | None = None  # a soft one: `cap * tanh(logits / cap)`
+    cap: float | None = None  # soft-capping: `cap * tanh(logits / cap)`
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = ops.linear(hidden, self.weight, self.bias)
@@ -66,12 +66,12 @@ class BaseModel(ABC):
     # from offset 0, and no cached prefix is reused.
     prefill_chunk: int | None
     quant: str | None = None
-    image_count = 0  # a prompt may also hold so many ids after the vocabulary's; see images.py
-    # Whether a CUDA graph can hold a pass over a tree, and one over a prompt or a training row
+    image_count = 0  # ids from vocab_size on stand for images; see chat/images.py
+    # Whether a CUDA graph can capture a pass over a tree, and a prefill or training pass
     can_capture_step = can_capture_prefill = True
     why_not_invariant: str | None = None
-    in_transformers = True  # which can then run it as a baseline
-    module: Any = None  # the transformers model, if that is what runs
+    in_transformers = True  # whether transformers can run it, as a baseline
+    module: Any = None  # the transformers model, if the adapter runs it
 
     @property
     def device(self) -> torch.device:
@@ -111,7 +111,7 @@ class BaseModel(ABC):
 
 @torch.no_grad()
 def check_no_overflow(model: BaseModel, prompt: Sequence[int], answer: Sequence[int]) -> None:
-    """Logits that are NaN give token 0, so an fp16 answer is read once more, up to its last."""
+    """NaN logits give token 0, so an fp16 answer is recomputed up to its last 0 and checked."""
     if model.dtype != torch.float16 or 0 not in answer:
         return
     last = max(index for index, token in enumerate(answer) if token == 0)

@@ -1,4 +1,4 @@
-"""The processes that `accelerate launch` started for one command, or the only one."""
+"""The process group that `accelerate launch` starts for a command, and its collectives."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from drafthead.models.hardware import pick_device
 
 Value = TypeVar("Value")
 
-PATIENCE = timedelta(days=1)  # for a process that is busy; one that has died is noticed at once
+TIMEOUT = timedelta(days=1)  # for a busy process; a dead one is noticed at once
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Processes:
 
     rank: int = 0
     count: int = 1
-    hosts: Any = None  # a gloo group, so that agreeing on a value never waits for a GPU
-    devices: Any = None  # the group for tensors; None is the launcher's own
+    cpu_group: Any = None  # gloo, so that exchanging Python objects never waits for a GPU
+    device_group: Any = None  # for tensors; None is the default group
 
     @property
     def is_main(self) -> bool:
@@ -36,7 +36,7 @@ class Processes:
         """Every process's value, by rank."""
         values = [value] * self.count
         if self.count > 1:
-            dist.all_gather_object(values, value, self.hosts)
+            dist.all_gather_object(values, value, self.cpu_group)
         return values
 
     def on_main(self, work: Callable[[], Value]) -> Value:
@@ -49,15 +49,15 @@ class Processes:
                 outcome = [work()]
             except InputError as error:
                 outcome = [error]
-        dist.broadcast_object_list(outcome, 0, self.hosts)
+        dist.broadcast_object_list(outcome, 0, self.cpu_group)
         if isinstance(outcome[0], InputError):
             raise outcome[0]
         return outcome[0]
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         """Replace the tensor by its sum over the processes."""
         if self.count > 1:
-            dist.all_reduce(tensor, group=self.devices)
+            dist.all_reduce(tensor, group=self.device_group)
 
 
 ALONE = Processes()
@@ -65,7 +65,7 @@ ALONE = Processes()
 
 @contextmanager
 def launched(device: str | None) -> Iterator[Processes]:
-    """Join the launcher's other processes. Within, the current GPU is this process's own."""
+    """Join the process group. Inside the context, the current GPU is this rank's."""
     if int(os.environ.get("WORLD_SIZE") or 1) == 1 or "RANK" not in os.environ:
         yield ALONE
         return
@@ -75,13 +75,15 @@ def launched(device: str | None) -> Iterator[Processes]:
     if not on_cpu and ":" in str(device):
         raise InputError(f"Each process takes a GPU of its own, so leave out device={device}.")
     state = PartialState(cpu=on_cpu)
-    hosts = dist.new_group(backend="gloo", timeout=PATIENCE)
+    gloo = dist.new_group(backend="gloo", timeout=TIMEOUT)
     # NCCL refuses processes that share a GPU.
-    crowded = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count()
+    shares_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count()
     try:
-        yield Processes(state.process_index, state.num_processes, hosts, hosts if crowded else None)
+        yield Processes(
+            state.process_index, state.num_processes, gloo, gloo if shares_gpu else None
+        )
     except BaseException:
-        if on_cpu or crowded:  # NCCL would wait for the others, which are waiting for this one
+        if on_cpu or shares_gpu:  # NCCL would wait for the others, which are waiting for this one
             state.destroy_process_group()
         raise
     state.destroy_process_group()

@@ -49,7 +49,7 @@ def named_dtype(name: str | torch.dtype) -> torch.dtype:
 
 
 def clock(device: torch.device) -> float:
-    """Seconds, read once the device has finished its work."""
+    """The time in seconds, after synchronizing the device."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()

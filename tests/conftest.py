@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from drafthead.models.loading.pretrained import load_pretrained
+from drafthead.models.loading.resolve import UnavailableError
 from tests.helpers import DEVICE, REAL_MODEL, briefly_trained_head, save_tiny_model
 
 
@@ -29,13 +30,9 @@ def tiny(tiny_folder):
 
 @pytest.fixture(scope="session")
 def real():
-    from drafthead import InputError
-
     try:
         return load_pretrained(REAL_MODEL, "float32", DEVICE)
-    except InputError as error:
-        if "not found" not in str(error):
-            raise
+    except UnavailableError as error:
         pytest.skip(str(error))
 
 

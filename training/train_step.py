@@ -110,11 +110,11 @@ class AccumulatingStep(_OptimizerStep):
         self.token_counts.zero_()
         for batch in micro_batches:
             self.token_counts += self.objective.count(batch)
-        self.processes.add_up(self.token_counts)
+        self.processes.all_reduce(self.token_counts)
         self.bucket.zero_()
         for batch in micro_batches:
             self._run_or_replay(self._accumulate, batch)
-        self.processes.add_up(self.bucket)
+        self.processes.all_reduce(self.bucket)
         self._clip_and_step()
 
     def _to_device(self, tensor: Tensor) -> Tensor:

@@ -16,13 +16,13 @@ from drafthead.models.base import BaseModel, ModelSpec, Projection
 from drafthead.models.cache import MAX_DEPTH, KVCache
 from drafthead.models.loading.config import FULL, SLIDING, checked_layer_types, context_length
 
-PIECE = 1024  # tokens of a packed row in one pass, since its mask grows with the square
-# Not cuDNN's, which plans anew for each length
+CHUNK = 1024  # tokens in one pass, since the mask is quadratic in them
+# Not cuDNN's, which builds a new plan for each length
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class _View(DynamicCache):
-    """Our cache for one pass, which writes to `slots` [B, N] and reads the first `used`."""
+class _CacheView(DynamicCache):
+    """Our cache in transformers' interface: a pass writes `slots` [B, N], and reads `used`."""
 
     def __init__(self, data: Tensor, slots: Tensor, used: int) -> None:
         super().__init__()
@@ -34,43 +34,48 @@ class _View(DynamicCache):
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        def write(held: Tensor, new: Tensor) -> Tensor:
-            held = held[:, : new.shape[1], : self._used, : new.shape[3]]
-            held.scatter_(2, self._slots[:, None, :, None].expand_as(new), new.to(held))
-            return held.to(new)  # a sharded model's layer may be on another device
+        def write(cached: Tensor, new: Tensor) -> Tensor:
+            cached = cached[:, : new.shape[1], : self._used, : new.shape[3]]
+            cached.scatter_(2, self._slots[:, None, :, None].expand_as(new), new.to(cached))
+            return cached.to(new)  # a sharded model's layer may be on another device
 
         keys, values = self._data[layer_idx]
         return write(keys, key_states), write(values, value_states)
 
 
 class Adapter(BaseModel):
-    """It reads lengths on the host, as transformers' code may too, so nothing is captured."""
+    """It syncs with the host, as transformers' code may too, so no CUDA graph can capture it."""
 
     can_capture_step = can_capture_prefill = False
-    prefill_chunk = PIECE
-    why_not_invariant = "it runs on transformers' kernels, whose sums depend on the tree"
+    prefill_chunk = CHUNK
+    why_not_invariant = (
+        "it runs on transformers' kernels, whose reduction order depends on the tree"
+    )
 
     @torch.no_grad()
     def __init__(self, name: str, module: Any, fingerprint: str, device: torch.device) -> None:
         self.module, self.config = module.eval(), module.config.get_text_config(decoder=True)
         self.body = module.get_decoder() if module.base_model is module else module.base_model
         self._layer_types = checked_layer_types(name, self.config, (FULL, SLIDING))
-        takes = inspect.signature(self.body.forward).parameters
-        if reason := _obstacle(module, self.config, "position_ids" in takes):
+        parameters = inspect.signature(self.body.forward).parameters
+        if reason := _why_unsupported(module, self.config, "position_ids" in parameters):
             raise InputError(f"{name} cannot verify a tree: {reason}.")
-        self._cache_key = "cache" if "cache" in takes else "past_key_values"  # by version
+        self._cache_key = "cache" if "cache" in parameters else "past_key_values"  # older name
         self.context_length = context_length(self.config)
         self.output = _projection(module.get_output_embeddings(), self.config, device)
         table = module.get_input_embeddings().weight
-        self.entry = device if table.is_meta else table.device  # accelerate moves things on from it
+        self.input_device = device if table.is_meta else table.device
 
-        seen, token = DynamicCache(), torch.zeros(1, 1, dtype=torch.int64, device=self.entry)
-        self.body(input_ids=token, use_cache=True, **{self._cache_key: seen})
-        layers: Any = seen.layers
-        held = [x.shape for layer in layers for x in (layer.keys, layer.values) if x is not None]
-        if not held:
+        probe, token = (
+            DynamicCache(),
+            torch.zeros(1, 1, dtype=torch.int64, device=self.input_device),
+        )
+        self.body(input_ids=token, use_cache=True, **{self._cache_key: probe})
+        layers: Any = probe.layers
+        shapes = [x.shape for layer in layers for x in (layer.keys, layer.values) if x is not None]
+        if not shapes:
             raise InputError(f"{name} cannot verify a tree: it keeps no keys and values.")
-        self._sizes = len(layers), max(s[1] for s in held), max(s[3] for s in held)
+        self._sizes = len(layers), max(s[1] for s in shapes), max(s[3] for s in shapes)
 
         vocab, hidden = self.output.weight.shape
         heads = self.config.num_attention_heads
@@ -90,7 +95,9 @@ class Adapter(BaseModel):
 
     @torch.no_grad()
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.module.get_input_embeddings()(tokens.to(self.entry)).to(self.device, self.dtype)
+        return self.module.get_input_embeddings()(tokens.to(self.input_device)).to(
+            self.device, self.dtype
+        )
 
     def new_cache(self, batch: int, slots: int) -> KVCache:
         return KVCache.empty(*self._sizes, batch, slots, self.output.weight)
@@ -106,9 +113,9 @@ class Adapter(BaseModel):
         max_depth: int = MAX_DEPTH,
     ) -> tuple[Tensor, Tensor]:
         if cache is None and len(tokens) == 1:
-            sizes = _piece_sizes(positions[0], min(PIECE, self.context_length))
-            pieces = zip(tokens.split(sizes, 1), positions.split(sizes, 1), strict=True)
-            features = torch.cat([self._pass(*piece, None, None, layers) for piece in pieces], 1)
+            sizes = _chunk_sizes(positions[0], min(CHUNK, self.context_length))
+            chunks = zip(tokens.split(sizes, 1), positions.split(sizes, 1), strict=True)
+            features = torch.cat([self._pass(*chunk, None, None, layers) for chunk in chunks], 1)
         else:
             features = self._pass(tokens, positions, cache, tree_mask, layers)
         return features[..., -self.spec.hidden_size :].contiguous(), features
@@ -125,15 +132,15 @@ class Adapter(BaseModel):
         used = nodes if cache is None else int(cache.lengths.max()) + nodes
         slots = None if cache is None else cache.next_slots(nodes)
         if cache is not None and slots is not None:
-            view = _View(cache.data, slots, used)
+            view = _CacheView(cache.data, slots, used)
         if tree_mask is not None or (positions[:, -1] != nodes - 1).any():  # or it is plain causal
-            masks = self._masks(_distances(positions, tree_mask, slots, used).to(self.entry))
+            masks = self._masks(_distances(positions, tree_mask, slots, used).to(self.input_device))
         with sdpa_kernel(BACKENDS):
             out = self.body(
-                input_ids=tokens.to(self.entry),
+                input_ids=tokens.to(self.input_device),
                 attention_mask=masks,
                 # A tree may reach past the context, where no node is accepted.
-                position_ids=positions.clamp(max=self.context_length - 1).to(self.entry),
+                position_ids=positions.clamp(max=self.context_length - 1).to(self.input_device),
                 use_cache=view is not None,
                 output_hidden_states=bool(layers),
                 return_dict=True,
@@ -147,32 +154,34 @@ class Adapter(BaseModel):
             )
         return torch.cat([state.to(self.device, self.dtype) for state in states], dim=-1)
 
-    def _masks(self, behind: Tensor) -> Tensor | dict[str, Tensor]:
+    def _masks(self, distances: Tensor) -> Tensor | dict[str, Tensor]:
         """Additive, since some attention code adds a boolean mask to the scores as it is."""
         window = getattr(self.config, "sliding_window", None)
         masks = {}
         for kind in self._layer_types or [SLIDING if window else FULL]:
-            unseen = (behind < 0) | (behind >= window) if kind == SLIDING and window else behind < 0
-            masks[kind] = unseen[:, None].to(self.dtype) * torch.finfo(self.dtype).min
+            masked = distances < 0
+            if kind == SLIDING and window:
+                masked |= distances >= window
+            masks[kind] = masked[:, None].to(self.dtype) * torch.finfo(self.dtype).min
         return masks if len(masks) > 1 else masks.popitem()[1]
 
 
-def _distances(positions: Tensor, sees: Tensor | None, slots: Tensor | None, used: int) -> Tensor:
-    """[B, N, used]: how far each key lies behind each node; negative where it is not seen."""
+def _distances(positions: Tensor, mask: Tensor | None, slots: Tensor | None, used: int) -> Tensor:
+    """[B, N, used]: how far each key lies behind each node; negative where it is masked."""
     positions, order = positions.int(), torch.arange(used, device=positions.device).int()
     behind = positions[:, :, None] - positions[:, None]
-    if sees is None:  # a packed row or a prefill chunk
+    if mask is None:  # a packed row or a prefill chunk
         new = order[: positions.shape[1]]
-        sees = behind == new[:, None] - new
-    behind = behind.masked_fill(~sees, -1)
+        mask = behind == new[:, None] - new
+    behind = behind.masked_fill(~mask, -1)
     if slots is None:
         return behind
     text = (positions[..., None] - order).masked_fill(order >= slots[:, None, :1], -1)
     return text.scatter(2, slots[:, None].expand_as(behind), behind)
 
 
-def _obstacle(module: Any, config: Any, takes_positions: bool) -> str | None:
-    """What is known to go wrong, in part only on texts longer than those of the self-check."""
+def _why_unsupported(module: Any, config: Any, takes_positions: bool) -> str | None:
+    """Known obstacles, some of which show only on texts longer than the self-check's."""
     if module.config.is_encoder_decoder or module.get_output_embeddings() is None:
         return "it is not a causal language model"
     if getattr(module, "_is_stateful", False):
@@ -186,12 +195,12 @@ def _obstacle(module: Any, config: Any, takes_positions: bool) -> str | None:
     return None
 
 
-def _size(config: Any, key: str, usual: int) -> int:
-    """For a drafter that copies a layer, so any will do where there is no one size for all."""
-    with suppress(Exception):  # some configs raise for a size that differs by layer
+def _size(config: Any, key: str, default: int) -> int:
+    """A size for a drafter that copies a layer. `default` serves if the layers differ."""
+    with suppress(AttributeError, RuntimeError):  # the latter for a size that differs by layer
         if isinstance(size := getattr(config, key), int):
             return size
-    return usual
+    return default
 
 
 def _projection(linear: Any, config: Any, device: torch.device) -> Projection:
@@ -199,16 +208,16 @@ def _projection(linear: Any, config: Any, device: torch.device) -> Projection:
 
     scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
 
-    def own(tensor: Tensor) -> Tensor:
+    def scaled(tensor: Tensor) -> Tensor:
         return tensor.detach().to(device) if scale == 1 else tensor.to(device) * scale
 
     with align_module_device(linear):  # which fetches offloaded weights
-        weight, bias = own(linear.weight), None if linear.bias is None else own(linear.bias)
+        weight, bias = scaled(linear.weight), None if linear.bias is None else scaled(linear.bias)
     return Projection(weight, bias, getattr(config, "final_logit_softcapping", None))
 
 
-def _piece_sizes(positions: Tensor, most: int) -> list[int]:
-    """Whole sequences of a packed row, as many together as have at most `most` tokens."""
+def _chunk_sizes(positions: Tensor, most: int) -> list[int]:
+    """Split a packed row between its sequences, into chunks of up to `most` tokens if possible."""
     edges = sorted({0, *(positions == 0).nonzero()[:, 0].tolist(), len(positions)})
     sizes: list[int] = []
     for start, end in itertools.pairwise(edges):

@@ -1,16 +1,17 @@
-"""Bringing a transformers model behind the adapter: from a checkpoint, or as the user holds it."""
+"""Wrapping a transformers model in the adapter: from a checkpoint, or as the user holds it."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from drafthead.errors import InputError, first_line
+from drafthead.errors import InputError
 from drafthead.models.hf.adapter import Adapter
 from drafthead.models.hf.self_check import check_tree
+from drafthead.models.loading.config import bad_checkpoint
 from drafthead.models.loading.weights import (
     OUTPUT,
     check_shapes,
@@ -20,18 +21,30 @@ from drafthead.models.loading.weights import (
     without_redundant,
 )
 
-
-@contextmanager
-def _failing_as(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # each model's code fails in its own way
-        raise InputError(f"{what}: {first_line(error)}.") from error
+MODEL_ERRORS = (RuntimeError, AssertionError)  # from torch, in a model's code
 
 
-def load_module(
+def load_adapter(
+    name: str,
+    folder: Path,
+    raw: Mapping[str, Any],
+    dtype: torch.dtype,
+    device: torch.device,
+    device_map: str | None,
+) -> Adapter:
+    module = _load_module(name, folder, raw, dtype, device_map or device)
+    with bad_checkpoint(f"{name} cannot verify a tree, since its code fails on one", *MODEL_ERRORS):
+        return adapt(name, module, folder, device)
+
+
+def adapt(name: str, module: Any, folder: Path | None, device: torch.device) -> Adapter:
+    """Catches nothing, since a model that the user holds may run the user's own code."""
+    model = Adapter(name, module, _fingerprint(module, folder), device)
+    check_tree(model)
+    return model
+
+
+def _load_module(
     name: str,
     folder: Path,
     raw: Mapping[str, Any],
@@ -49,7 +62,7 @@ def load_module(
     read_weights(folder)  # which names a missing, damaged or pickled file
     # transformers' sdpa leaves out the soft cap on attention scores.
     is_capped = (raw.get("text_config") or raw).get("attn_logit_softcapping")
-    with _failing_as(f"transformers cannot load {name} as a causal language model"):
+    with bad_checkpoint(f"transformers cannot load {name} as a causal model", *MODEL_ERRORS):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
@@ -67,28 +80,21 @@ def load_module(
     return module
 
 
-def adapt(name: str, module: Any, folder: Path | None, device: torch.device) -> Adapter:
-    with _failing_as(f"{name} cannot verify a tree, for its code failed on a small one"):
-        model = Adapter(name, module, _fingerprint(module, folder), device)
-        check_tree(model)
-    return model
-
-
 def _fingerprint(module: Any, folder: Path | None) -> str:
-    """The checkpoint's, while the model has its weights: transformers renames and merges some."""
+    """The checkpoint's, unless the weights have changed: transformers renames and merges some."""
     own = {key: t for key, t in module.state_dict().items() if not t.is_meta}
     tensors: Mapping[str, Tensor] = own
     if folder and not getattr(module, "peft_config", None):
         with suppress(InputError):
             stored = read_weights(folder)
-            tensors = stored if _agree(own, stored, f"{module.base_model_prefix}.") else own
+            tensors = stored if _same_weights(own, stored, f"{module.base_model_prefix}.") else own
     table = module.get_input_embeddings()
     embedding = next(f"{key}.weight" for key, part in module.named_modules() if part is table)
     is_tied = getattr(module.config, "tie_word_embeddings", False) and OUTPUT in tensors
     return fingerprint(without_redundant(tensors, embedding, is_tied))
 
 
-def _agree(own: Mapping[str, Tensor], stored: Mapping[str, Tensor], prefix: str) -> bool:
+def _same_weights(own: Mapping[str, Tensor], stored: Mapping[str, Tensor], prefix: str) -> bool:
     for key, tensor in own.items():
         original = stored.get(key, stored.get(key.removeprefix(prefix)))
         if original is not None and tensor.dtype.is_floating_point:

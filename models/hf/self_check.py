@@ -1,4 +1,4 @@
-"""The check on loading: a small tree through the adapter, against each path read by itself."""
+"""The check on loading: a small tree through the adapter, against each path run separately."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,31 +11,31 @@ from drafthead.errors import InputError
 from drafthead.models.hf.adapter import Adapter
 
 PATHS = ((0,), (0, 1), (0, 2), (0, 3), (0, 1, 4), (0, 3, 5), (0, 2, 6), (0, 3, 5, 7))
-LENGTHS = (6, 2)  # of two rows' verified texts
+LENGTHS = (6, 2)  # of the two sequences' prompts
 WINDOW = 4
 SAMPLED_ROWS = 2048  # of the output matrix
-# Of the logits' spread. In fp32 the worst node counts. In half precision the median does, because
-# rounding can send a token to another expert.
+# Relative to the logits' spread. In fp32 the worst node counts. In half precision the median does,
+# because rounding can send a token to another expert.
 TOLERANCES = {torch.float32: 5e-3, torch.float16: 0.02, torch.bfloat16: 0.08}
 
 
 @torch.no_grad()
 def check_tree(model: Adapter) -> None:
-    """Refuse a model that would decode wrongly without a word."""
+    """Refuse a model that would silently decode wrong tokens."""
     name, nodes, longest = model.spec.name, len(PATHS), max(LENGTHS)
     generator = torch.Generator().manual_seed(0)
     vocab = model.spec.vocab_size
     drawn = torch.randint(vocab // 8, vocab // 2 + 1, (2, longest + nodes), generator=generator)
     prompts, tokens = drawn.to(model.device).split([longest, nodes], dim=1)
     texts = [
-        torch.cat([prompts[row, :length], tokens[row, list(path)]])
-        for row, length in enumerate(LENGTHS)
+        torch.cat([prompts[index, :length], tokens[index, list(path)]])
+        for index, length in enumerate(LENGTHS)
         for path in PATHS
     ]
     with _short_window(model.config):
         found = _tree_pass(model, prompts, tokens).flatten(0, 1)
         padded = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True, padding_value=vocab // 8)
-        hidden, logits = _own_pass(model, padded.to(model.entry))
+        hidden, logits = _reference_pass(model, padded.to(model.input_device))
     last = list(range(len(texts))), [len(text) - 1 for text in texts]
     hidden, logits, tolerance = hidden[last], logits[last], TOLERANCES[model.dtype]
 
@@ -58,16 +58,16 @@ def check_tree(model: Adapter) -> None:
 
 
 def _tree_pass(model: Adapter, prompts: Tensor, tokens: Tensor) -> Tensor:
-    device, (rows, longest), nodes = model.device, prompts.shape, len(PATHS)
-    cache = model.new_cache(rows, longest + nodes)
+    device, (batch, longest), nodes = model.device, prompts.shape, len(PATHS)
+    cache = model.new_cache(batch, longest + nodes)
     model.forward(prompts, torch.arange(longest, device=device).expand_as(prompts), cache)
     cache.lengths.copy_(torch.tensor(LENGTHS))
     mask = torch.tensor([[node in path for node in range(nodes)] for path in PATHS], device=device)
     positions = cache.lengths[:, None] + mask.sum(1) - 1
-    return model.forward(tokens, positions, cache, mask.expand(rows, -1, -1))[0]
+    return model.forward(tokens, positions, cache, mask.expand(batch, -1, -1))[0]
 
 
-def _own_pass(model: Adapter, tokens: Tensor) -> tuple[Tensor, Tensor]:
+def _reference_pass(model: Adapter, tokens: Tensor) -> tuple[Tensor, Tensor]:
     """The final states and the logits, with the model's own masks and positions."""
     hidden = model.body(input_ids=tokens, use_cache=False, return_dict=True).last_hidden_state
     logits = model.module(input_ids=tokens, use_cache=False, return_dict=True).logits
@@ -81,7 +81,7 @@ def _errors(found: Tensor, expected: Tensor) -> Tensor:
 
 @contextmanager
 def _short_window(config: Any) -> Iterator[None]:
-    """So that a text of a few tokens shows which layers slide, and how far."""
+    """Shorten the window, so that a few tokens show which layers slide."""
     if not (window := getattr(config, "sliding_window", None)):
         yield
         return

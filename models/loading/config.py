@@ -1,13 +1,25 @@
 """Reading a config.json: the checks that native models and the adapter share."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+
+import torch
 
 from drafthead.errors import InputError, first_line
 
 FULL, SLIDING = "full_attention", "sliding_attention"  # transformers' names for types of layer
 DEFAULT_CONTEXT = 1 << 17  # of a model whose config names none
+# What transformers raises on a malformed file, or on one that needs another package
+FILE_ERRORS = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    OSError,
+    ImportError,
+)
 
 
 def family_of(raw: Mapping[str, Any]) -> Any:
@@ -21,13 +33,25 @@ def require_unquantized(name: str, raw: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def parsing_config(name: str) -> Iterator[None]:
+def bad_checkpoint(failure: str, *others: type[Exception]) -> Iterator[None]:
+    """Report what transformers raises on a checkpoint's files as an `InputError`.
+
+    It has no error class of its own, and lets built-in ones escape. Run no user's code within.
+    """
+    from huggingface_hub.errors import StrictDataclassError
+
     try:
         yield
+    except (InputError, torch.OutOfMemoryError):
+        raise
     except KeyError as error:
-        raise InputError(f"The config of {name} lacks the key {error}.") from error
-    except Exception as error:  # transformers' validation has no common base class
-        raise InputError(f"The config of {name} is not valid: {first_line(error)}.") from error
+        raise InputError(f"{failure}: it lacks the key {error}.") from error
+    except (StrictDataclassError, *FILE_ERRORS, *others) as error:
+        raise InputError(f"{failure}: {first_line(error)}.") from error
+
+
+def parsing_config(name: str) -> AbstractContextManager[None]:
+    return bad_checkpoint(f"The config of {name} is not valid")
 
 
 def checked_layer_types(name: str, config: Any, supported: Collection[str]) -> set[str]:
@@ -43,5 +67,5 @@ def context_length(config: Any) -> int:
     if rope.get("rope_type") == "longrope":  # past this, one far node changes every node's angles
         return rope["original_max_position_embeddings"]
     length = getattr(config, "max_position_embeddings", None) or DEFAULT_CONTEXT
-    # Past this, Doge drops keys, and breaks ties among them by the shape of the pass.
+    # Past this, Doge drops keys, and which of tied keys it drops depends on the pass's shape.
     return min(length, getattr(config, "keep_window_size", length))

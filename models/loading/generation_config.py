@@ -11,9 +11,9 @@ from drafthead.files import read_json_object
 log = logging.getLogger(__name__)
 
 APPLIED = ("eos_token_id", "repetition_penalty")
-THE_CALLERS = ("do_sample", "temperature", "top_k", "top_p", "max_new_tokens", "max_length")
-# Parts of the names of settings that change no token, or that only tune one which is named anyway.
-# Any other field of GenerationConfig is named, so one that transformers adds later is too.
+SET_BY_CALLER = ("do_sample", "temperature", "top_k", "top_p", "max_new_tokens", "max_length")
+# Parts of the names of settings that change no token, or only tune one that gets a warning.
+# Every other field of GenerationConfig gets a warning, even one that transformers adds later.
 HARMLESS = ("cache", "compile", "output_", "assistant", "lookbehind", "prompt_lookup", "batching")
 HARMLESS_NAMES = (
     *("_from_model_config", "_commit_hash", "transformers_version", "return_dict_in_generate"),
@@ -22,7 +22,7 @@ HARMLESS_NAMES = (
     *("early_stopping", "length_penalty", "diversity_penalty", "num_beam_groups"),
 )
 # The values with which a setting does nothing, where those are not 0, False or empty
-IDLE: dict[str, tuple[Any, ...]] = {
+NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("temperature", "top_p", "typical_p", "guidance_scale"), (1,)),
     **dict.fromkeys(("num_beams", "num_return_sequences", "encoder_repetition_penalty"), (1,)),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), ()),
@@ -31,7 +31,7 @@ IDLE: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Generation(NamedTuple):
+class GenerationSettings(NamedTuple):
     stop_ids: list[int]
     repetition_penalty: float
 
@@ -43,7 +43,7 @@ def stored_settings(folder: Path, raw: Mapping[str, Any]) -> Mapping[str, Any]:
     return (raw.get("text_config") or {}) | {k: v for k, v in raw.items() if v is not None}
 
 
-def generation_of(name: str | None, settings: Mapping[str, Any]) -> Generation:
+def parse_generation_config(name: str | None, settings: Mapping[str, Any]) -> GenerationSettings:
     stops, penalty = (settings.get(key) for key in APPLIED)
     stop_ids = [] if stops is None else list(stops) if isinstance(stops, list | tuple) else [stops]
     stop_ids = [int(s) if isinstance(s, float) and s.is_integer() else s for s in stop_ids]
@@ -52,15 +52,15 @@ def generation_of(name: str | None, settings: Mapping[str, Any]) -> Generation:
     require_number(f"The repetition_penalty of {name}", penalty := penalty or 1.0)
 
     unapplied = _unapplied(settings)
-    if others := [key for key in unapplied if key not in THE_CALLERS]:
+    if others := [key for key in unapplied if key not in SET_BY_CALLER]:
         log.warning("The generation settings %s of %s are not applied.", ", ".join(others), name)
-    if callers := [f"{key}={settings[key]}" for key in unapplied if key in THE_CALLERS]:
+    if callers := [f"{key}={settings[key]}" for key in unapplied if key in SET_BY_CALLER]:
         log.warning(
             "Sampling and length are yours to set, so %s of %s are not applied.",
             ", ".join(callers),
             name,
         )
-    return Generation(stop_ids, penalty)
+    return GenerationSettings(stop_ids, penalty)
 
 
 def _unapplied(settings: Mapping[str, Any]) -> list[str]:
@@ -71,5 +71,5 @@ def _unapplied(settings: Mapping[str, Any]) -> list[str]:
         for key in vars(GenerationConfig())
         if key not in (*APPLIED, *HARMLESS_NAMES)
         and not any(part in key for part in HARMLESS)
-        and settings.get(key) not in (None, *IDLE.get(key, (0, [], {})))
+        and settings.get(key) not in (None, *NO_OP_VALUES.get(key, (0, [], {})))
     ]

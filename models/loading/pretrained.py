@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,8 +23,9 @@ from drafthead.models.loading.config import (
     parsing_config,
     require_unquantized,
 )
-from drafthead.models.loading.generation_config import generation_of, stored_settings
-from drafthead.models.loading.resolve import find_folder, find_tokenizer, lasting_name
+from drafthead.models.loading.generation_config import parse_generation_config, stored_settings
+from drafthead.models.loading.resolve import cached_folder, find_folder, lasting_name
+from drafthead.models.loading.tokenizer import find_tokenizer
 from drafthead.models.loading.weights import read_weights
 from drafthead.models.native.cogvlm import CogVLM
 from drafthead.models.native.families import FAMILIES, Family
@@ -100,10 +100,9 @@ def _from_checkpoint(
     elif quant:
         raise InputError(f"quant works on one device, for the model types {', '.join(FAMILIES)}.")
     else:
-        from drafthead.models.hf.load import adapt, load_module
+        from drafthead.models.hf.load import load_adapter
 
-        module = load_module(name, folder, raw, dtype, device_map or device)
-        model = adapt(name, module, folder, device)
+        model = load_adapter(name, folder, raw, dtype, device, device_map)
         tokenizer = find_tokenizer(tokenizer, folder, name)
     return _with_chat(model, tokenizer, folder, stored_settings(folder, raw))
 
@@ -122,7 +121,7 @@ def load_chat(
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config = config.get_text_config(decoder=True)
         tokenizer = find_tokenizer(tokenizer, folder, name)
-    stop_ids, _ = generation_of(name, stored_settings(folder, raw))
+    stop_ids, _ = parse_generation_config(name, stored_settings(folder, raw))
     chat = Chat(tokenizer, stop_ids)
     if family_of(raw) == "cogvlm":
         spec = ModelSpec(name, None, config.hidden_size, config.vocab_size)
@@ -133,7 +132,7 @@ def load_chat(
 def _find_checkpoint(
     name: str | os.PathLike[str], weights: bool
 ) -> tuple[str, Path, dict[str, Any]]:
-    """Its lasting name, its folder and its config.json."""
+    """The name to store in a head, the folder, and the contents of config.json."""
     folder = find_folder(name, "model", weights)
     return lasting_name(name), folder, read_json_object(folder / "config.json")
 
@@ -153,7 +152,6 @@ def _config_and_tokenizer(
 
 def _from_module(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretrained:
     """A model object stays where it is, and keeps its dtype."""
-    from huggingface_hub import try_to_load_from_cache
     from transformers import PreTrainedModel
 
     from drafthead.models.hf.load import adapt
@@ -172,11 +170,9 @@ def _from_module(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretra
     if chosen != own and not is_sharded:
         raise InputError(f"The model object is on {own}, so leave out device or move it.")
 
-    folder = Path(name) if module.name_or_path and Path(name).is_dir() else None
-    if module.name_or_path and folder is None:
-        with suppress(ValueError):  # not a Hub name either
-            cached = try_to_load_from_cache(name, "config.json")
-            folder = Path(cached).parent if isinstance(cached, str) else None
+    folder = None
+    if module.name_or_path:
+        folder = Path(name) if Path(name).is_dir() else cached_folder(name)
     tokenizer = find_tokenizer(tokenizer, folder, name)
     generation: Any = module.generation_config
     return _with_chat(adapt(name, module, folder, chosen), tokenizer, folder, generation.to_dict())
@@ -185,7 +181,7 @@ def _from_module(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretra
 def _with_chat(
     model: BaseModel, tokenizer: Any, folder: Path | None, settings: Mapping[str, Any]
 ) -> Pretrained:
-    stop_ids, repetition_penalty = generation_of(model.spec.name, settings)
+    stop_ids, repetition_penalty = parse_generation_config(model.spec.name, settings)
     chat = Chat(tokenizer, stop_ids)
     if isinstance(model, CogVLM):
         chat = ImageChat(tokenizer, stop_ids, model.images)

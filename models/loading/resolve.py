@@ -1,5 +1,6 @@
-"""Finding a model, a head or a tokenizer, in a folder or on the Hub."""
+"""Resolving the name of a model, a head or a tokenizer to a folder, local or from the Hub."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,15 @@ from tqdm.auto import tqdm
 
 from drafthead.errors import InputError, first_line
 
-TOKENIZER_FILES = ("*token*", "vocab*", "*.model", "tekken.json")
+log = logging.getLogger(__name__)
 
 
-class _SlowOnly(tqdm):  # type: ignore[type-arg]
-    """A progress bar that stays away when the files are already in the cache."""
+class UnavailableError(InputError):
+    """No folder has the name, and the Hub does not serve it."""
+
+
+class _DelayedProgressBar(tqdm):  # type: ignore[type-arg]
+    """Appears only after 2 s, so that files already in the cache show none."""
 
     def __init__(self, *args: Any, name: str | None = None, **kwargs: Any) -> None:
         kwargs["delay"] = 2
@@ -27,44 +32,63 @@ def find_folder(name: str | os.PathLike[str], what: str, weights: bool = True) -
     if not isinstance(name, str | os.PathLike) or name == "":
         raise InputError(f"The {what} must be a folder or a Hub name, not {name!r}.")
     path = Path(name).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
+    try:
+        if path.is_dir():
+            return path
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        raise InputError(f"Cannot read the {what} {name}: {error.strerror}.") from error
+    else:
         raise InputError(f"The {what} must be a folder, but {name} is a file.")
-    missing = f"The {what} {name} was not found: there is no such folder"
     is_path = not isinstance(name, str) or name.startswith((".", "/", "~")) or len(path.parts) > 2
     if is_path or (len(path.parts) == 2 and path.parent.is_dir()):
-        raise InputError(f"{missing}.")
-    from huggingface_hub import snapshot_download
+        raise UnavailableError(f"The {what} {name} was not found: there is no such folder.")
+    return _download(str(name), what, weights)
+
+
+def _download(name: str, what: str, weights: bool) -> Path:
+    from huggingface_hub import errors, snapshot_download
 
     patterns = ["*.json", "*.txt", "*.jinja", "*.model"] + ["model*.safetensors"] * weights
+    missing = f"The {what} {name} was not found: there is no such folder"
     try:
-        return Path(
-            snapshot_download(
-                str(name), allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_SlowOnly
-            )
+        folder = snapshot_download(
+            name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_DelayedProgressBar
         )
-    except Exception as error:  # the Hub client raises many kinds, and they differ by version
-        raise InputError(f"{missing}, and the Hub said: {first_line(error)}.") from error
+    except errors.GatedRepoError as error:
+        raise UnavailableError(
+            f"The {what} {name} is gated: accept its licence at https://huggingface.co/{name}, "
+            "and log in with `hf auth login`."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise UnavailableError(
+            f"{missing} or Hub repository; for a private one, log in with `hf auth login`."
+        ) from error
+    except (OSError, errors.HTTPError, RuntimeError) as error:  # the last is the Xet client's
+        # transformers downloads only the files that it reads, so its snapshots look incomplete.
+        if isinstance(error, errors.LocalEntryNotFoundError) and (cached := cached_folder(name)):
+            log.warning("Using the cached files of %s. %s.", name, first_line(error))
+            return cached
+        raise UnavailableError(
+            f"{missing}, and the download from the Hub failed: {first_line(error)}."
+        ) from error
+    return Path(folder)
+
+
+def cached_folder(name: str) -> Path | None:
+    """A repository's folder in the Hub's cache, with no request to the Hub."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+    except errors.HFValidationError:  # not a Hub name
+        return None
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def lasting_name(name: str | os.PathLike[str]) -> str:
     """A head stores this name, and must find the model again from any working directory."""
     path = Path(name).expanduser()
     return str(path.resolve() if name and path.is_dir() else name)
-
-
-def find_tokenizer(given: Any, folder: Path | None, name: str, config: Any = None) -> Any:
-    from transformers import AutoTokenizer, PreTrainedTokenizerBase
-
-    if isinstance(given, PreTrainedTokenizerBase):
-        return given
-    if given is not None:
-        folder, name, config = find_folder(given, "tokenizer", weights=False), given, None
-    # Without its files, transformers makes up an empty tokenizer.
-    if folder is None or not any(next(folder.glob(files), None) for files in TOKENIZER_FILES):
-        raise InputError(f"{name} comes with no tokenizer, so name one with tokenizer=.")
-    try:
-        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-    except Exception as error:
-        raise InputError(f"Cannot load the tokenizer of {name}: {first_line(error)}.") from error

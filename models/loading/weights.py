@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from drafthead.errors import InputError, UnreadableError, first_line
+from drafthead.errors import InputError, first_line
 from drafthead.files import read_json_object
 
 WEIGHTS = "model.safetensors"
@@ -21,26 +21,27 @@ COGVLM_VISION = "model.vision."
 
 def read_file(path: Path) -> dict[str, Tensor]:
     try:
-        path.open("rb").close()  # safetensors reports any failure to open as a missing file
-        return load_file(path)
+        path.open("rb").close()  # safetensors reports any file that it cannot open as missing
     except FileNotFoundError as error:
         raise InputError(f"{path} is missing.") from error
-    except PermissionError as error:
-        raise UnreadableError(f"Cannot read {path}: {error.strerror}.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    try:
+        return load_file(path)
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} is damaged or cut short: {first_line(error)}.") from error
 
 
 def write_file(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Raises OSError on a full disk, like any other writer."""
+    """Like any other writer, this obeys the umask and raises OSError on a full disk."""
     path.touch()
-    mode = path.stat().st_mode  # the umask's; safetensors renames a private file into place
+    mode = path.stat().st_mode
     try:
         save_file({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, path)
     except SafetensorError as error:
         raise OSError(first_line(error)) from error
-    with suppress(PermissionError):  # a file system without modes
-        path.chmod(mode)
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(mode)  # safetensors renames a temporary file, whose mode is 0600
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
@@ -104,7 +105,7 @@ def sample_of(tensor: Tensor) -> Tensor:
 
 
 def fingerprint(tensors: Mapping[str, Tensor]) -> str:
-    """A hash of a sample of every tensor, in bf16, so that sharding and widening keep it."""
+    """A hash of a sample of every tensor, in bf16, so that sharding or upcasting keeps it."""
     digest = hashlib.sha256()
     for name in sorted(tensors):
         sample = sample_of(tensors[name]).to("cpu", torch.bfloat16)

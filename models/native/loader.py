@@ -11,7 +11,7 @@ from torch import Tensor
 from drafthead.kernels.quantization import Weight, quantize
 from drafthead.kernels.twins.norm import fold_gain
 from drafthead.models.native.linear import InputLinear, LayerNorm, OutputLinear, RMSNorm
-from drafthead.models.native.rope import Rope, rope_of
+from drafthead.models.native.rope import Rope, rope_from_config
 
 if TYPE_CHECKING:
     from drafthead.models.native.families import Family
@@ -31,7 +31,7 @@ class Loader:
 
     @cached_property
     def rope(self) -> Rope:
-        return rope_of(self.config, self.device)
+        return rope_from_config(self.config, self.device)
 
     @cached_property
     def no_rope(self) -> Rope:

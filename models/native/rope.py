@@ -35,7 +35,7 @@ class Rope:
         return ops.rope_cos_sin(positions, self.frequencies, self.gain)
 
 
-def rope_of(config: Any, device: torch.device) -> Rope:
+def rope_from_config(config: Any, device: torch.device) -> Rope:
     """From a transformers config, which has gathered every spelling in `rope_parameters`."""
     kind = config.rope_parameters.get("rope_type", "default")
     if kind not in UNSCALED + SCALED:

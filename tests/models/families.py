@@ -147,7 +147,7 @@ def save_cogvlm(folder, second=False):
         def norm(name, x):
             return F.rms_norm(x, (32,), t[f"{name}.weight"], 1e-5)
 
-        def turned(x):
+        def rotated(x):
             z = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles)
             return torch.cat([z.real, z.imag], -1)
 
@@ -155,8 +155,8 @@ def save_cogvlm(folder, second=False):
             y = norm(f"{at}.input_layernorm", x)
             qkv = linear(at + ".self_attn.{}_expert_query_key_value", y).unflatten(1, (-1, 8))
             q, k, v = qkv.split([4, kv_heads, kv_heads], 1)
-            seen = _attend(turned(q), turned(k), v, 8**-0.5)
-            x = x + linear(at + ".self_attn.{}_expert_dense", seen)
+            attended = _attend(rotated(q), rotated(k), v, 8**-0.5)
+            x = x + linear(at + ".self_attn.{}_expert_dense", attended)
             y, mlp = norm(f"{at}.post_attention_layernorm", x), at + ".mlp.{}_mlp."
             y = F.silu(linear(mlp + "gate_proj", y)) * linear(mlp + "up_proj", y)
             x = x + linear(mlp + "down_proj", y)
@@ -175,7 +175,7 @@ def module_logits(module):
 
 @torch.no_grad()
 def packed_logits(model, *texts):
-    """Of texts that share a row, as in training."""
+    """The logits of sequences packed into one row, as in training."""
     tokens = torch.tensor([[token for text in texts for token in text]], device=DEVICE)
     positions = torch.cat([torch.arange(len(text)) for text in texts]).to(DEVICE)
     return model.output(model.forward(tokens, positions[None])[0])[0].float().cpu()
@@ -224,7 +224,7 @@ def check_tree_pass(model, reference, prompt=None):
 
 @torch.no_grad()
 def check_chunked_prefill(model, reference):
-    """Two sequences at unlike offsets, each from a copied prefix, in chunks of unlike sizes."""
+    """Two sequences at different offsets, each from a copied prefix, in chunks of several sizes."""
     texts, offsets = random_prompts(30, 21), (9, 0)
     first, cache = model.new_cache(2, 12), model.new_cache(2, 32)
     tokens = torch.tensor([texts[1][:12], texts[0][:12]], device=DEVICE)

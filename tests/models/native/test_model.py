@@ -4,7 +4,7 @@ import torch
 from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import DEVICE, editing_config, reference_model, save_tiny_model
 
-# Sums in another order move fp32 logits of size 1 by about 1e-5; a fault moves them by 1e-2.
+# Another reduction order moves fp32 logits of size 1 by about 1e-5; a fault moves them by 1e-2.
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 ORIGINAL = {"original_max_position_embeddings": 96}
 ROPES = {
@@ -89,7 +89,7 @@ def test_the_real_models_logits_equal_transformers(real):
     torch.testing.assert_close(run(real.model, tokens)[0], expected, atol=2e-3, rtol=0)
 
 
-def test_a_tree_pass_equals_each_path_alone_and_a_kept_path_goes_on(tiny):
+def test_a_tree_pass_equals_each_path_alone_and_decoding_continues_from_a_committed_path(tiny):
     model, prompt, tokens = tiny.model, random_tokens(1, 9), random_tokens(1, 6)
     paths = [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4], [0, 2, 4, 5]]
     mask = torch.tensor([[[j in path for j in range(6)] for path in paths]], device=DEVICE)

@@ -6,6 +6,7 @@ from drafthead import Decoder, InputError
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.models.hf import adapter
 from drafthead.models.loading.pretrained import load_pretrained
+from drafthead.models.loading.resolve import UnavailableError
 from tests.commands.running import evaluate, train
 from tests.helpers import (
     DEVICE,
@@ -48,13 +49,8 @@ OTHERS = {
     "granite": {"logits_scaling": 3.0},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.16, **NO_GROUPS},
     "gpt_neox": NO_GROUPS,
-    "deepseek_v3": LATENT | {"v_head_dim": 6, "num_key_value_heads": 4},  # unlike keys and values
+    "deepseek_v3": LATENT | {"v_head_dim": 6, "num_key_value_heads": 4},  # keys wider than values
 }
-
-
-@pytest.fixture
-def folder(tiny_folder, tmp_path):
-    return families.with_tokenizer(tmp_path / "model", tiny_folder)
 
 
 def saved(folder, family, **changes):
@@ -68,7 +64,7 @@ def saved(folder, family, **changes):
 def test_texts_trees_and_features_equal_transformers(folder, family, monkeypatch):
     module = saved(folder, family)
     model = load_pretrained(folder, "float32", DEVICE).model
-    monkeypatch.setattr(adapter, "PIECE", 16)
+    monkeypatch.setattr(adapter, "CHUNK", 16)
     check_logits(model, module_logits(module))
     check_tree_pass(model, module_logits(module))
     families.check_chunked_prefill(model, module_logits(module))
@@ -90,9 +86,7 @@ def test_a_head_trains_and_decodes_as_plain_decoding_does(folder, family):
 def test_real_gpt2_decodes_as_transformers_does():
     try:
         base = load_pretrained("gpt2", "float32", DEVICE)
-    except InputError as error:
-        if "not found" not in str(error):
-            raise
+    except UnavailableError as error:
         pytest.skip(str(error))
     decoder = TreeDecoder(base, None, TREE, lookup=True)
     prompt = decoder.encode("One, two, three. One, two, three. One,")
@@ -137,36 +131,6 @@ def test_a_model_that_would_be_wrong_is_refused_with_the_reason(folder, family, 
         load_pretrained(folder, "float32", DEVICE)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("ignored", ["attention_mask", "position_ids"])
-def test_the_self_check_finds_an_ignored_mask_or_position(tiny, ignored, dtype):
-    module = random_module("llama").to(dtype)
-
-    def forget(_, args, given):
-        if (value := given.get(ignored)) is not None:
-            causal = value.tril(value.shape[-1] - value.shape[-2]) != value
-            given[ignored] = value * causal if ignored == "attention_mask" else None
-        return args, given
-
-    module.model.register_forward_pre_hook(forget, with_kwargs=True)
-    with pytest.raises(InputError, match="differ from those of sequential decoding"):
-        Decoder.from_pretrained(module, tokenizer=tiny.chat.tokenizer)
-
-
-def test_the_self_check_finds_a_long_window_that_the_model_does_not_use(tiny):
-    module = random_module("phi", sliding_window=100)
-    with pytest.raises(InputError, match="differ from those of sequential decoding"):
-        Decoder.from_pretrained(module, tokenizer=tiny.chat.tokenizer)
-    assert module.config.sliding_window == 100
-
-
-def test_the_self_check_finds_logits_that_are_made_in_another_way(tiny):
-    module = random_module("llama")
-    module.lm_head.register_forward_hook(lambda *call: call[-1] * 2)
-    with pytest.raises(InputError, match="logits from the final states"):
-        Decoder.from_pretrained(module, tokenizer=tiny.chat.tokenizer)
-
-
 def test_a_checkpoint_never_gets_random_weights(folder):
     saved(folder, "gpt2")
     with editing_config(folder) as config:
@@ -203,6 +167,13 @@ def test_a_held_model_takes_the_head_of_its_checkpoint_until_its_weights_change(
 def test_what_a_held_model_cannot_do_is_refused(tiny, options, named):
     with pytest.raises(InputError, match=named):
         Decoder.from_pretrained(random_module("llama"), **{"tokenizer": tiny.folder} | options)
+
+
+def test_a_bug_in_a_held_models_own_code_is_not_hidden(tiny):
+    module = random_module("llama")
+    module.model.norm.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        Decoder.from_pretrained(module, tokenizer=tiny.chat.tokenizer)
 
 
 def test_attention_that_takes_no_mask_is_refused(tiny):

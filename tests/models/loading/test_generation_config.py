@@ -5,7 +5,7 @@ import torch
 from transformers import GenerationConfig
 
 from drafthead import Decoder, InputError
-from drafthead.models.loading.generation_config import generation_of
+from drafthead.models.loading.generation_config import parse_generation_config
 from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import (
     DEVICE,
@@ -38,21 +38,21 @@ CHANGING = {
 def test_every_setting_that_changes_the_output_is_named(caplog):
     for key in CHANGING.keys() & vars(GenerationConfig()).keys():
         caplog.clear()
-        generation_of("the model", {key: CHANGING[key]})
+        parse_generation_config("the model", {key: CHANGING[key]})
         (message,) = caplog.messages
         assert key in message
 
 
 def test_a_setting_that_transformers_adds_later_is_named(caplog, monkeypatch):
     monkeypatch.setattr(GenerationConfig, "validate", lambda self, **_: setattr(self, "top_z", 0))
-    generation_of("the model", {"top_z": 0.5})
+    parse_generation_config("the model", {"top_z": 0.5})
     assert "top_z" in caplog.text
 
 
 def test_defaults_and_harmless_settings_are_passed_over_in_silence(caplog):
     usual = GenerationConfig().to_dict() | GenerationConfig._get_default_generation_params()
     usual |= {"bos_token_id": 1, "pad_token_id": 2, "cache_implementation": "hybrid"}
-    assert generation_of("the model", usual | {"hidden_size": 32}) == ([], 1)
+    assert parse_generation_config("the model", usual | {"hidden_size": 32}) == ([], 1)
     assert not caplog.records
 
 
@@ -92,7 +92,10 @@ def test_a_setting_of_the_wrong_type_is_refused_on_loading(tmp_path, settings):
 
 
 def test_a_stop_token_may_be_negative_or_written_as_a_float():
-    assert json.dumps(generation_of("it", {"eos_token_id": [-100, 2.0]}).stop_ids) == "[-100, 2]"
+    assert (
+        json.dumps(parse_generation_config("it", {"eos_token_id": [-100, 2.0]}).stop_ids)
+        == "[-100, 2]"
+    )
 
 
 @pytest.mark.parametrize("method", ["generate", "stream"])

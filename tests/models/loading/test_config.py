@@ -14,7 +14,7 @@ from drafthead.models.native.model import NativeModel
 from tests.helpers import DEVICE, editing_config, random_head, without_stops
 from tests.models import families
 from tests.models.families import TREE, check_logits, check_tree_pass, module_logits, random_module
-from tests.models.test_llama import ORIGINAL, ROPES
+from tests.models.native.test_model import ORIGINAL, ROPES
 
 # transformers 5.17 fails on that config itself, before any check of ours.
 NESTED_THETA = "not valid" if version("transformers").startswith("5.17.") else "rope_theta"
@@ -95,6 +95,7 @@ def test_an_unusual_config_gives_transformers_logits(saved, family, changes, pat
         ("llama", {"rope_theta": 0}, "rope_theta"),
         ("llama", {"rope_theta": "500"}, "rope_theta"),
         ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 50.0}}}, NESTED_THETA),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
         ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),

@@ -1,0 +1,83 @@
+"""Loading a tokenizer from a folder, so that it gives the ids that it gives by its Hub name."""
+
+import copy
+import logging
+from pathlib import Path
+from typing import Any
+
+from drafthead.errors import InputError, first_line
+from drafthead.models.loading.config import bad_checkpoint
+from drafthead.models.loading.resolve import find_folder
+
+log = logging.getLogger(__name__)
+
+TEKKEN = "tekken.json"  # Mistral's own format
+TOKENIZER_FILES = ("*token*", "vocab*", "*.model", TEKKEN)
+
+
+def find_tokenizer(given: Any, folder: Path | None, name: str, config: Any = None) -> Any:
+    """`given` is a tokenizer, a folder or a Hub name. With None, it is the model's own."""
+    from transformers import PreTrainedTokenizerBase
+
+    if isinstance(given, PreTrainedTokenizerBase):
+        return _with_jinja_template(given)
+    if given is not None:
+        folder, name, config = find_folder(given, "tokenizer", weights=False), str(given), None
+    # Without its files, transformers makes up an empty tokenizer.
+    if folder is None or not any(next(folder.glob(files), None) for files in TOKENIZER_FILES):
+        raise InputError(f"{name} comes with no tokenizer, so name one with tokenizer=.")
+    failure = f"Cannot load the tokenizer of {name}"
+    try:
+        with bad_checkpoint(failure):
+            tokenizer = _with_jinja_template(_load(folder, name, config))
+    except Exception as error:
+        if type(error) is not Exception:  # the very class that `tokenizers` raises for a bad file
+            raise
+        raise InputError(f"{failure}: {first_line(error)}.") from error
+    if not tokenizer.chat_template and (folder / TEKKEN).exists():
+        log.warning("%s has no chat template; for Mistral's, install mistral-common.", name)
+    return tokenizer
+
+
+def _load(folder: Path, name: str, config: Any) -> Any:
+    from tokenizers import Tokenizer, decoders
+    from transformers import AutoTokenizer, LlamaTokenizer, TokenizersBackend
+
+    config = _auto_config(folder) if config is None else copy.copy(config)
+    config.name_or_path = name  # transformers corrects some tokenizers' classes by their Hub names
+    tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    # DeepSeek's byte-level tokenizers name Llama's class, which would impose SentencePiece's rules.
+    # transformers 5.17 knows them only by name, which a copy in a folder does not have.
+    rules = folder / "tokenizer.json"
+    is_llama = isinstance(tokenizer, LlamaTokenizer) and rules.exists()
+    if is_llama and isinstance(Tokenizer.from_file(str(rules)).decoder, decoders.ByteLevel):
+        return TokenizersBackend.from_pretrained(folder)
+    return tokenizer
+
+
+def _auto_config(folder: Path) -> Any:
+    """The config that `AutoTokenizer` would read."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (ValueError, OSError):  # an unknown type of model, or a tokenizer alone
+        return PreTrainedConfig.from_pretrained(folder)
+
+
+def _with_jinja_template(tokenizer: Any) -> Any:
+    """Replace mistral-common's tokenizer, which has no template and reads no special token in text.
+
+    transformers picks it for a tekken.json wherever mistral-common is installed.
+    """
+    if type(tokenizer).__name__ != "MistralCommonBackend":
+        return tokenizer
+    from mistral_common.integrations.chat_templates.chat_templates import (
+        convert_tokenizer_to_chat_template,
+    )
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    file = Path(tokenizer.tokenizer.instruct_tokenizer.tokenizer.file_path)
+    if file.suffix != ".json":
+        raise InputError(f"mistral-common's tokenizer works only with a {TEKKEN}, not {file.name}.")
+    return convert_tekken_tokenizer(str(file), convert_tokenizer_to_chat_template(file))
