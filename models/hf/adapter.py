@@ -66,10 +66,8 @@ class Adapter(BaseModel):
         table = module.get_input_embeddings().weight
         self.input_device = device if table.is_meta else table.device
 
-        probe, token = (
-            DynamicCache(),
-            torch.zeros(1, 1, dtype=torch.int64, device=self.input_device),
-        )
+        probe = DynamicCache()  # one token through the model shows the cache's shape
+        token = torch.zeros(1, 1, dtype=torch.int64, device=self.input_device)
         self.body(input_ids=token, use_cache=True, **{self._cache_key: probe})
         layers: Any = probe.layers
         shapes = [x.shape for layer in layers for x in (layer.keys, layer.values) if x is not None]
@@ -95,9 +93,8 @@ class Adapter(BaseModel):
 
     @torch.no_grad()
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.module.get_input_embeddings()(tokens.to(self.input_device)).to(
-            self.device, self.dtype
-        )
+        embeddings = self.module.get_input_embeddings()(tokens.to(self.input_device))
+        return embeddings.to(self.device, self.dtype)
 
     def new_cache(self, batch: int, slots: int) -> KVCache:
         return KVCache.empty(*self._sizes, batch, slots, self.output.weight)

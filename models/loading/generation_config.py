@@ -11,7 +11,8 @@ from drafthead.files import read_json_object
 log = logging.getLogger(__name__)
 
 APPLIED = ("eos_token_id", "repetition_penalty")
-SET_BY_CALLER = ("do_sample", "temperature", "top_k", "top_p", "max_new_tokens", "max_length")
+SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p")
+SET_BY_CALLER = (*SAMPLING, "max_new_tokens", "max_length")
 # Parts of the names of settings that change no token, or only tune one that gets a warning.
 # Every other field of GenerationConfig gets a warning, even one that transformers adds later.
 HARMLESS = ("cache", "compile", "output_", "assistant", "lookbehind", "prompt_lookup", "batching")

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from drafthead.errors import InputError, first_line
+from drafthead.errors import InputError, UnreadableError, first_line
 from drafthead.files import read_json_object
 
 WEIGHTS = "model.safetensors"
@@ -25,7 +25,7 @@ def read_file(path: Path) -> dict[str, Tensor]:
     except FileNotFoundError as error:
         raise InputError(f"{path} is missing.") from error
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        raise UnreadableError(f"Cannot read {path}: {error.strerror}.") from error
     try:
         return load_file(path)
     except (SafetensorError, OSError) as error:

@@ -76,7 +76,7 @@ def test_the_models_settings_are_applied_as_in_transformers_or_named(tmp_path, c
     decoder = Decoder.from_pretrained(
         model, dtype="float32", device=DEVICE, lookup=True, device_map=device_map
     )
-    assert all(named in caplog.text for named in ("do_sample=True", "top_p=0.9", "min_p"))
+    assert all(named in caplog.text for named in ("do_sample=True", "top_p=0.9", "min_p=0.1"))
     results = decoder.generate(prompts, max_new_tokens=24)
     assert [r.token_ids for r in results] == [reference_greedy(module, p, 24) for p in prompts]
     assert "stop_token" in {result.stop_reason for result in results}
@@ -101,7 +101,7 @@ def test_a_stop_token_may_be_negative_or_written_as_a_float():
 @pytest.mark.parametrize("method", ["generate", "stream"])
 def test_a_callers_setting_that_is_not_supported_is_named(tiny, method):
     call = getattr(Decoder(tiny), method)
-    for key in CHANGING.keys() - {"temperature", "top_k", "top_p", "max_new_tokens"}:
+    for key in CHANGING.keys() - {"temperature", "top_k", "top_p", "min_p", "max_new_tokens"}:
         with pytest.raises(TypeError, match=key):
             call("hello", **{key: CHANGING[key]})
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from drafthead import InputError
+from drafthead.errors import InputError, UnreadableError
 from drafthead.models.loading.pretrained import load_pretrained
 from drafthead.models.loading.weights import read_file, write_file
 from tests.helpers import cut_short, editing_tensors, save_tiny_model
@@ -71,6 +71,8 @@ def test_an_unreadable_file_is_not_called_missing(checkpoint):
     denied = PermissionError(errno.EACCES, "Permission denied")  # no mode would deny root
     with (
         patch.object(Path, "open", side_effect=denied),
-        pytest.raises(InputError, match=r"Cannot read .*model\.safetensors: Permission denied"),
+        pytest.raises(
+            UnreadableError, match=r"Cannot read .*model\.safetensors: Permission denied"
+        ),
     ):
         read_file(checkpoint / "model.safetensors")
