@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from drafthead.kernels.ops import uses_triton
+from drafthead.kernels.triton_support import is_known_triton
 
 Work = Callable[[], None]
 
@@ -55,7 +56,7 @@ def capture(work: Work, device: torch.device) -> Work:
 
 def precompile(works: list[Work], device: torch.device) -> None:
     """Compile the kernels of all these in parallel. Overwrites their tensors with garbage."""
-    if works and uses_triton(device):
+    if works and uses_triton(device) and is_known_triton():
         from drafthead.kernels.fused.runtime.precompile import compile_only
 
         with torch.cuda.device(device), compile_only():

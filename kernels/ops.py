@@ -10,13 +10,13 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
 import torch
 
 from drafthead.errors import InputError
 from drafthead.kernels.modes import ONE_OFF_TREE
+from drafthead.kernels.triton_support import load_triton_driver, triton_runs_on
 from drafthead.kernels.twins import (
     attention,
     gather_scatter,
@@ -57,20 +57,18 @@ def uses_triton(device: torch.device) -> bool:
     if _backend not in ("auto", "triton", "twins"):
         raise InputError(f"DRAFTHEAD_KERNELS must be auto, triton or twins, not {_backend!r}.")
     if _backend == "auto":
-        return device.type == "cuda" and _triton_runs_on(device)
+        return triton_runs_on(device)
     return _backend == "triton"
 
 
 @cache
-def _triton_runs_on(device: torch.device) -> bool:
-    return find_spec("triton") is not None and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
-@cache
-def _import_kernels() -> None:
+def _import_kernels(on_gpu: bool) -> None:
     """Deferred to the first launch, since Triton may not be installed."""
     global fused
     from drafthead.kernels import fused
+
+    if on_gpu:
+        load_triton_driver()
 
 
 def _op(
@@ -82,8 +80,9 @@ def _op(
         device = (first[0] if isinstance(first, tuple) else first).device
         if not uses_triton(device):
             return twin(*args, **kwargs)
-        _import_kernels()
-        if device.type == "cuda" and device.index != torch.cuda.current_device():
+        on_gpu = device.type == "cuda"
+        _import_kernels(on_gpu)
+        if on_gpu and device.index != torch.cuda.current_device():
             with torch.cuda.device(device):  # Triton launches on the current device
                 return kernel()(*args, **kwargs)
         return kernel()(*args, **kwargs)

@@ -9,6 +9,7 @@ import torch
 
 from drafthead.kernels.ops import uses_triton
 from drafthead.kernels.quantization import quantize
+from drafthead.kernels.triton_support import is_known_triton
 
 logger = logging.getLogger(__name__)
 _warmed: set[torch.device] = set()
@@ -22,9 +23,8 @@ def background_warmup(device: torch.device) -> Iterator[None]:
         if device.type == "cuda" and device not in _warmed and uses_triton(device):
             _warmed.add(device)
             threads.append(_start_thread(_warm_up_torch, device))
-            import triton  # noqa: F401  # on this thread, since the caller may import it too
-
-            threads.append(_start_thread(_warm_up_triton, device))
+            if is_known_triton():  # imports it on this thread, since the caller may import it too
+                threads.append(_start_thread(_warm_up_triton, device))
         yield
     finally:
         for thread in threads:

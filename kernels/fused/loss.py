@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from drafthead.kernels.fused.common import as_rows, compute_dtype, next_pow2
+from drafthead.kernels.fused.runtime.launch import launch_plain
 from drafthead.kernels.structs import Teacher
 from drafthead.kernels.twins.loss import MIX_DECAY
 
@@ -103,7 +104,8 @@ class _VocabLoss(torch.autograd.Function):
                 teacher = target.project(target.hidden[rows]).contiguous()
             else:
                 tokens = target[rows].contiguous()
-            _loss_and_grad_kernel[(len(logits),)](
+            launch_plain(
+                _loss_and_grad_kernel, (len(logits),),
                 logits, teacher, tokens, row_weights[rows], losses[rows], decay, vocab, block,
                 num_warps=8,
             )  # fmt: skip

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from drafthead.kernels.fused.common import Int, as_rows, needs_grad, next_pow2
-from drafthead.kernels.fused.runtime.launch import launch
+from drafthead.kernels.fused.runtime.launch import launch, launch_plain
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
 
 BACKWARD_PROGRAMS = 512  # each writes a partial sum of dw
@@ -87,7 +87,8 @@ class _RMSNorm(torch.autograd.Function):
         rows, dx, options = as_rows(x), x.new_empty(x.shape), _tile_options(len(weight))
         programs = min(triton.cdiv(len(rows), options["ROWS"]), BACKWARD_PROGRAMS)
         dw = x.new_empty(programs, len(weight), dtype=torch.float32)
-        _rms_norm_backward_kernel[(programs,)](
+        launch_plain(
+            _rms_norm_backward_kernel, (programs,),
             rows, weight.contiguous(), grad.contiguous(), dx, dw, len(rows), rows.stride(0),
             ctx.eps, **options,
         )  # fmt: skip

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from drafthead.kernels.fused.common import Int, as_rows, compute_dtype, dot_precision, needs_grad
 from drafthead.kernels.fused.gemm.linear import linear
-from drafthead.kernels.fused.runtime.launch import launch
+from drafthead.kernels.fused.runtime.launch import launch, launch_plain
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
 
 
@@ -119,7 +119,8 @@ def _silu_backward(grad: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
     (rows, width), block_m, block_n = grad.shape, 32, 128
     grid = (triton.cdiv(rows, block_m), triton.cdiv(width, block_n))
     dz, sums = torch.empty_like(z), grad.new_empty(grid[0], width, dtype=torch.float32)
-    _silu_backward_kernel[grid](grad, z, dz, sums, rows, grad.stride(0), width, block_m, block_n)
+    args = (grad, z, dz, sums, rows, grad.stride(0), width, block_m, block_n)
+    launch_plain(_silu_backward_kernel, grid, *args)
     return dz, sums.sum(0)
 
 

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from drafthead.kernels.fused.common import Int, as_rows, needs_grad
+from drafthead.kernels.fused.runtime.launch import launch_plain
 
 BLOCK = 1024
 
@@ -40,7 +41,7 @@ def _launch(gate_up: Tensor, grad: Tensor | None = None) -> Tensor:
     rows, width = as_rows(gate_up), gate_up.shape[-1] // 2
     out = rows.new_empty(*gate_up.shape[:-1], width if grad is None else 2 * width)
     grid = (triton.cdiv(len(rows) * width, BLOCK),)
-    _silu_mul_kernel[grid](rows, grad, out, len(rows), rows.stride(0), width, BLOCK)
+    launch_plain(_silu_mul_kernel, grid, rows, grad, out, len(rows), rows.stride(0), width, BLOCK)
     return out
 
 

@@ -1,5 +1,6 @@
 """Running a command's job under Hydra, and ending a user's mistake in one sentence."""
 
+import argparse
 import logging
 import os
 import sys
@@ -60,6 +61,9 @@ def _run_hydra(config_name: str, task: Callable[[DictConfig], None]) -> None:
 
     wants_traceback = bool(os.environ.get(FULL_ERROR))
     os.environ[FULL_ERROR] = "1"
+    if sys.version_info >= (3, 14):
+        # argparse now validates each help text as it is added, and one of Hydra's is not a string.
+        argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     try:
         hydra.main("pkg://drafthead.configs", config_name, version_base="1.3")(watched)()
     except HYDRA_ERRORS as error:

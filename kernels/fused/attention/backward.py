@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from drafthead.kernels.fused.common import Int, dot_precision, next_pow2
+from drafthead.kernels.fused.runtime.launch import launch_plain
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -130,11 +131,13 @@ def attention_backward(
     block_d = next_pow2(head_dim, 16)
     block = 64 if block_d * q.element_size() <= 256 and q.dtype != torch.float32 else 32
     common = (1 / math.sqrt(head_dim), heads, gqa, head_dim, block, block_d, dot_precision(q))
-    _dq_kernel[(batch * heads, triton.cdiv(nodes, block))](
+    launch_plain(
+        _dq_kernel, (batch * heads, triton.cdiv(nodes, block)),
         q, keys, values, end, first, extra_kv, out, grad, lse, deltas, dq, d_extra,
         nodes, slots, num_extra, *common, num_stages=2,
     )  # fmt: skip
-    _dk_dv_kernel[(batch * kv_heads, triton.cdiv(slots, block))](
+    launch_plain(
+        _dk_dv_kernel, (batch * kv_heads, triton.cdiv(slots, block)),
         q, keys, values, end, first, grad, lse, deltas, dk, dv,
         nodes, slots, *common, num_stages=2,
     )  # fmt: skip

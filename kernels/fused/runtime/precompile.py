@@ -1,4 +1,7 @@
-"""Compiling a workload's kernels in parallel, by a dry run in which none of them is launched."""
+"""Compiling a workload's kernels in parallel, by a dry run in which none of them is launched.
+
+This uses Triton's private API, so a caller first checks `is_known_triton`.
+"""
 
 import os
 import threading
@@ -53,7 +56,8 @@ def compile_only() -> Iterator[None]:
                     yield
                 finally:
                     dry_run_done.set()
-            list(pool.map(_build_launcher, queue.results()))
+                kernels = queue.results()  # here, since leaving the mode discards compile errors
+            list(pool.map(_build_launcher, kernels))
     finally:
         active_queue.reset(token)
 
