@@ -33,7 +33,7 @@ from tests.helpers import ROOT, TEMPLATE, random_head, save_tiny_model, write_js
 MODEL, SHIPPED = "HuggingFaceTB/SmolLM2-135M-Instruct", "heads/smollm2-135m-instruct"
 BLOCK = re.compile(r"(<!-- needs [^\n]+ -->\s*)?^ *```(\w*)\n(.*?)^ *```$", re.M | re.S)
 SHELLS = ("sh", "bash", "shell")
-INSTALLERS = ("pip install", "make test", "make setup")  # .ci/run does these itself
+INSTALLERS = ("pip install", "make check", "make test", "make setup")  # .ci/run does these itself
 OPTIONAL = ("wandb", "gguf")  # a command that names one is left out where it is not installed
 MOST = {  # of a setting, after the page's own value has been composed
     "max_new_tokens": 4,

@@ -6,7 +6,7 @@ import drafthead
 from tests.helpers import REAL_MODEL, ROOT
 from tests.manual import Reader, save_stand_ins, snippets
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -16,6 +16,13 @@ def test_links_lead_to_pages_and_headings_that_exist(page):
     for name, heading in re.findall(r"\]\(([\w/-]+\.md)(?:#([\w-]+))?\)", text):
         target = (page.parent / name).read_text().lower()
         assert not heading or f"## {heading.replace('-', ' ')}\n" in target
+
+
+def test_the_contributors_guide_and_the_makefile_name_files_that_exist():
+    text = (ROOT / "CONTRIBUTING.md").read_text() + (ROOT / "Makefile").read_text()
+    paths = re.findall(r"[`\t]([a-z]+/[a-z_/]+\.(?:py|md|yaml))", text)
+    assert len(paths) > 20
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_the_api_page_has_the_public_names():
