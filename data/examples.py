@@ -12,8 +12,9 @@ from drafthead.data.masks import AnswerEncoder, EncodedAnswer, first_stop, has_r
 from drafthead.data.readers.conversations import Conversation
 from drafthead.data.stats import DataStats
 from drafthead.errors import InputError
+from drafthead.models.chat.messages import Messages
 from drafthead.models.chat.reasoning import reasoning_format
-from drafthead.models.chat.template import ChatTemplateError, Messages
+from drafthead.models.chat.template import ChatTemplateError
 from drafthead.models.chat.tokenizer import Chat
 
 CALL_ENDINGS = (">", "}", "]", ")", "`")  # of a tool call that is written out in the content
@@ -98,7 +99,8 @@ class ExampleBuilder:
     def _from_messages(
         self, conversation: Conversation, encoder: AnswerEncoder
     ) -> Iterator[Example]:
-        messages, skipped = conversation.messages, self.stats.skipped
+        messages = encoder.chat.template.with_supported_calls(conversation.messages)
+        skipped = self.stats.skipped
         reasons = reasoning_format(encoder.chat) and any(map(has_reasoning, messages))
         limit = self.max_length_with_reasoning if reasons else self.max_length
         # With no question at all, a system message is the prompt.

@@ -12,14 +12,9 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from drafthead.models.chat.messages import Messages, message
 from drafthead.models.chat.reasoning import END_TAG, reasoning_format
-from drafthead.models.chat.template import (
-    PLACEHOLDER,
-    QUESTION,
-    ChatTemplateError,
-    Messages,
-    message,
-)
+from drafthead.models.chat.template import PLACEHOLDER, QUESTION, ChatTemplateError
 from drafthead.models.chat.tokenizer import TAIL, Chat
 
 Answer = Mapping[str, Any]
@@ -68,10 +63,10 @@ class AnswerEncoder:
         return EncodedAnswer(ids, [] if lost_calls else ending, lost_reasoning, lost_calls)
 
     def _writes_calls(self, history: Messages, prompt: str, answer: Answer) -> bool:
-        text = self._templated(history, prompt, answer) or ""
-        without = self._templated(history, prompt, _without(answer, "tool_calls")) or ""
-        name = answer["tool_calls"][0]["function"]["name"]
-        return name in text and text.removesuffix(self._suffix) != without
+        *calls, last = answer["tool_calls"]
+        marked = last | {"function": last["function"] | {"name": PLACEHOLDER}}
+        text = self._templated(history, prompt, {**answer, "tool_calls": [*calls, marked]})
+        return PLACEHOLDER in (text or "")
 
     def _with_reasoning(self, history: Messages, prompt: str, answer: Answer) -> str:
         """The answer's text, with its reasoning wherever the prompt allows any."""
@@ -111,9 +106,14 @@ class AnswerEncoder:
 
     def _templated(self, history: Messages, prompt: str, answer: Answer) -> str | None:
         """A template that rewrites the history once it is answered is given a plain one."""
-        return self._completion(history, prompt, answer) or self._completion(
-            QUESTION, self._probe_prompt, answer
-        )
+        if text := self._completion(history, prompt, answer):
+            return text
+        text, markers = self._completion(QUESTION, self._probe_prompt, answer), self._markers
+        if text and markers and markers.end in text and markers.state(prompt) is None:
+            # Only the plain prompt may have opened the reasoning.
+            _, begin, gap = self._probe_prompt.rpartition(markers.begin)
+            return begin + gap + text if markers.state(self._probe_prompt) == "open" else text
+        return text
 
     def _completion(self, history: Messages, prompt: str, answer: Answer) -> str | None:
         """What the template adds to the prompt. Only a tool call keeps the end of its turn."""

@@ -19,8 +19,9 @@ from drafthead.data.token_cache import JOURNAL_SUFFIX, cache_paths, cached_date,
 from drafthead.errors import InputError
 from drafthead.files import make_folder
 from drafthead.memory import naming_memory
+from drafthead.models.chat.messages import message
 from drafthead.models.chat.reasoning import parse_answer
-from drafthead.models.chat.template import DATE_KEY, message
+from drafthead.models.chat.template import DATE_KEY
 from drafthead.models.chat.tokenizer import Chat
 from drafthead.models.distributed import ALONE, Processes
 from drafthead.models.loading.pretrained import Pretrained

@@ -114,7 +114,10 @@ def _other_inputs(base: Pretrained, settings: DataSettings) -> list[object]:
 def _later_inputs(chat: Chat, settings: DataSettings) -> list[object]:
     """Empty for the self-written data that version 1 got right, so that its caches stay in use."""
     options = [chat.template.kwargs, settings.thinking_modes]
-    is_plain = not (any(options) or chat.template.date or reasoning_format(chat))
+    # Version 1 dropped an answer's special tokens on its way into a follow-up.
+    is_plain = not (
+        any(options) or settings.follow_ups or chat.template.date or reasoning_format(chat)
+    )
     if settings.path is None and is_plain and end_of_question(chat) in (None, *chat.stop_ids):
         return []
     lengths = settings.reasoning_tokens, settings.max_lengths

@@ -12,8 +12,9 @@ from drafthead.data.examples import chat_for, tokenized_examples
 from drafthead.data.readers.conversations import Conversation, read_conversations
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.errors import InputError, require_count, require_flag
+from drafthead.models.chat.messages import message
 from drafthead.models.chat.reasoning import parse_answer
-from drafthead.models.chat.template import DATE_KEY, message
+from drafthead.models.chat.template import DATE_KEY
 from drafthead.models.distributed import ALONE, Processes
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from drafthead.data.distill.generator import TextGenerator
 from drafthead.data.distill.repetition import loops
 from drafthead.data.examples import ExampleBuilder, chat_for, has_question, tokenized_examples
 from drafthead.data.readers.conversations import Conversation
+from drafthead.models.chat.messages import Messages
 from drafthead.models.chat.reasoning import parse_answer, reasoning_format
-from drafthead.models.chat.template import Messages
 from drafthead.models.chat.tokenizer import Chat
 
 

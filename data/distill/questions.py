@@ -12,7 +12,8 @@ from typing import Any
 
 from drafthead.data.distill.generator import TextGenerator
 from drafthead.errors import InputError, require_number
-from drafthead.models.chat.template import PLACEHOLDER, Messages, message
+from drafthead.models.chat.messages import Messages, message
+from drafthead.models.chat.template import PLACEHOLDER
 from drafthead.models.chat.tokenizer import Chat
 
 OPENERS: dict[str, Any] = json.loads(files(__package__).joinpath("openers.json").read_bytes())

@@ -1,13 +1,14 @@
 """Messages and tools as chat APIs have them, in the one form that chat templates read."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from drafthead.errors import InputError, first_line
 
 Message = dict[str, Any]
+Messages = Sequence[Mapping[str, Any]]
 Tool = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -22,6 +23,10 @@ RESULT_PARTS = (
 )
 
 
+def message(role: str, content: str, **fields: Any) -> Message:
+    return {"role": role, "content": content, **fields}
+
+
 def normalize_messages(messages: Iterable[Any], *, skip_media: bool = False) -> list[Message]:
     """OpenAI's or Anthropic's messages, each as a `role` and a `content` that is a string.
 
@@ -30,7 +35,7 @@ def normalize_messages(messages: Iterable[Any], *, skip_media: bool = False) -> 
     refused, or left out with `skip_media`. An `InputError` gives only the cause, in lower case and
     without a full stop, so that the caller can put the place before it.
     """
-    return [each for message in messages for each in _normalize(message, skip_media)]
+    return [each for given in messages for each in _normalize(given, skip_media)]
 
 
 def normalize_tools(tools: Any) -> list[Tool] | None:

@@ -7,13 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from drafthead.models.chat.template import (
-    MARKER,
-    PLACEHOLDER,
-    QUESTION,
-    ChatTemplateError,
-    message,
-)
+from drafthead.models.chat.messages import message
+from drafthead.models.chat.template import MARKER, PLACEHOLDER, QUESTION, ChatTemplateError
 from drafthead.models.chat.tokenizer import TAIL, Chat
 
 END_TAG = re.compile(r"</[\w:]*think\w*>|\[/THINK\]")

@@ -5,9 +5,7 @@ silently, so short probe conversations find out what each one keeps.
 """
 
 import datetime
-import hashlib
 import inspect
-import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -18,18 +16,24 @@ from typing import Any, TypeVar
 from jinja2 import TemplateError
 
 from drafthead.errors import InputError, first_line
+from drafthead.models.chat.messages import Messages, message
+from drafthead.models.chat.rewrites import (
+    REWRITES,
+    SEPARATOR,
+    alternating,
+    message_kinds,
+    one_call_a_turn,
+    with_json_arguments,
+)
 
 log = logging.getLogger(__name__)
 
-Messages = Sequence[Mapping[str, Any]]
 Probed = TypeVar("Probed")
 
-SEPARATOR = "\n\n"  # between joined messages, and between all for a model with no template
 PLACEHOLDER = "DRAFTHEAD0TEXT"  # stands for a message's text, to find where a template puts it
 DATE_KEY = "today"  # in chat_template_kwargs: the ISO date that `strftime_now` gives
 DATE_CALL = re.compile(r"""strftime_now\(\s*((["']).*?\2)\s*\)""")
 MARKER = re.compile(r"<[^<>\s]+>|\[[^][\s]+\]")  # such as <|im_end|> or [/INST]
-CALL_ID_LENGTH = 9  # the only one that Mistral's templates accept
 # What a Jinja program raises on input that it was not written for
 TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError, ArithmeticError)
 
@@ -38,12 +42,9 @@ class ChatTemplateError(InputError):
     """The chat template cannot take a conversation."""
 
 
-def message(role: str, content: str, **fields: Any) -> dict[str, Any]:
-    return {"role": role, "content": content, **fields}
-
-
 QUESTION = [message("user", "Why?")]
 _CALL = {"type": "function", "id": "123456789", "function": {"name": "look", "arguments": {}}}
+_RESULT = message("tool", "So.", tool_call_id=_CALL["id"], name="look")
 ROLE_PROBES = {
     "opening system": [message("system", PLACEHOLDER), *QUESTION],
     "later system": [
@@ -57,7 +58,7 @@ ROLE_PROBES = {
     "tool result": [
         *QUESTION,
         message("assistant", "", tool_calls=[_CALL]),
-        message("tool", PLACEHOLDER, tool_call_id=_CALL["id"], name="look"),
+        _RESULT | {"content": PLACEHOLDER},
     ],
 }
 
@@ -112,21 +113,32 @@ class ChatTemplate:
             return SEPARATOR.join(each["content"] for each in messages)
         if self.tools and "tools" not in self.source:
             self._warn("ignores tools, so their schemas are in no prompt")
-        unsupported = {kind for kind in _kinds(messages) if not self._supports(kind)}
+        messages = self.with_supported_calls(messages)
+        unsupported = {kind for kind in message_kinds(messages) if not self._supports(kind)}
         if unsupported:
             kinds = " or ".join(sorted(unsupported))
             self._warn(f"has no place for {kinds} messages, so they become the user's text")
-            messages = _alternating(messages, unsupported)
+            messages = alternating(messages, unsupported)
         try:
             return self._apply(messages, add_generation_prompt)
         except ChatTemplateError:
-            for repair, warning in REPAIRS:
+            for rewrite, warning in REWRITES:
                 with suppress(ChatTemplateError):
-                    if (repaired := repair(messages)) != messages:
-                        text = self._apply(repaired, add_generation_prompt)
+                    if (rewritten := rewrite(messages)) != messages:
+                        text = self._apply(rewritten, add_generation_prompt)
                         self._warn(warning)
                         return text
             raise
+
+    def with_supported_calls(self, messages: Messages) -> Messages:
+        """With parallel tool calls one after another, if the template writes only one a turn."""
+        most = max((len(each.get("tool_calls") or []) for each in messages), default=0)
+        if most and not self._writes_calls(1):
+            self._warn("has no place for tool_calls, so earlier turns lack them")
+        elif most > 1 and not self._writes_calls(2):
+            self._warn("takes one tool call a turn, so parallel calls come one after another")
+            return one_call_a_turn(messages)
+        return messages
 
     def around_question(self) -> tuple[str, str]:
         """A prompt's text before and after its one user message."""
@@ -154,36 +166,54 @@ class ChatTemplate:
     def _supports(self, kind: str) -> bool:
         if kind not in ROLE_PROBES:
             return True
-        kept = self.probe(kind, lambda: self._keeps(ROLE_PROBES[kind], self._needs_parts()))
-        # A template that refuses the probe's tool call may take the real one. If not, see REPAIRS.
+        kept = self.probe(kind, lambda: self._keeps([*map(self._input, ROLE_PROBES[kind])]))
+        # A template that refuses the probe's tool call may take the real one. If not, see REWRITES.
         return kind == "tool result" if kept is None else kept
 
     def _needs_parts(self) -> bool:
         """A multimodal model's template may read content only as a list of parts."""
-        text = [message("user", PLACEHOLDER)]
-        return bool(
-            self.probe("parts", lambda: not self._keeps(text, False) and self._keeps(text, True))
+        text = message("user", PLACEHOLDER)
+        return self.probe(
+            "parts", lambda: not self._keeps([text]) and bool(self._keeps([_in_parts(text)]))
         )
 
-    def _keeps(self, probe: Messages, as_parts: bool) -> bool | None:
+    def _writes_calls(self, count: int) -> bool:
+        """Whether a turn with that many tool calls keeps them all."""
+
+        def run() -> bool:
+            functions = [{"name": f"{PLACEHOLDER}{n}", "arguments": {}} for n in range(count)]
+            calls = [_CALL | {"function": function} for function in functions]
+            turns = [*QUESTION, message("assistant", "", tool_calls=calls), _RESULT]
+            probe = [*map(self._input, turns)]
+            return any(map(self._keeps, (probe, with_json_arguments(probe))))
+
+        return self.probe(f"{count} calls", run)
+
+    def _keeps(self, probe: Messages) -> bool | None:
         """Whether the placeholders reach the text. None if the template refuses the probe."""
         with suppress(ChatTemplateError):
-            text = self._apply(probe, True, as_parts).upper()  # some templates change the case
-            return all(each["content"] in text for each in probe if PLACEHOLDER in each["content"])
+            text = self._run(probe, True).upper()  # some templates change the case
+            return all(each in text for each in re.findall(rf"{PLACEHOLDER}[?!\d]?", str(probe)))
         return None
 
-    def _apply(
-        self, messages: Messages, add_generation_prompt: bool, as_parts: bool | None = None
-    ) -> str:
-        as_parts = self._needs_parts() if as_parts is None else as_parts
+    def _input(self, each: Mapping[str, Any]) -> dict[str, Any]:
+        """A message in the form that this template reads."""
+        given = _in_parts(each) if self._needs_parts() else dict(each)
+        if reasoning := each.get("reasoning_content"):
+            given["thinking"] = reasoning  # gpt-oss's name for it
+        return given
+
+    def _apply(self, messages: Messages, add_generation_prompt: bool) -> str:
+        return self._run([*map(self._input, messages)], add_generation_prompt)
+
+    def _run(self, messages: Messages, add_generation_prompt: bool) -> str:
         options = {**self.kwargs, **({"tools": list(self.tools)} if self.tools else {})}
         if options.get(DATE_KEY):  # transformers passes no function to a template
             day = datetime.date.fromisoformat(options[DATE_KEY])
             options["chat_template"] = DATE_CALL.sub(lambda m: day.strftime(m[1]), self.source)
-        given = [_template_input(each, as_parts) for each in messages]
         try:
             return self.tokenizer.apply_chat_template(
-                given, add_generation_prompt=add_generation_prompt, tokenize=False, **options
+                messages, add_generation_prompt=add_generation_prompt, tokenize=False, **options
             )
         except TEMPLATE_ERRORS as error:
             raise ChatTemplateError(
@@ -215,96 +245,5 @@ def _is_tool(tool: object) -> bool:
     return isinstance(tool, dict) or inspect.isroutine(tool)
 
 
-def _template_input(each: Mapping[str, Any], as_parts: bool) -> dict[str, Any]:
-    given = dict(each)
-    if reasoning := each.get("reasoning_content"):
-        given["thinking"] = reasoning  # gpt-oss's name for it
-    if as_parts:
-        given["content"] = [{"type": "text", "text": each["content"]}]
-    return given
-
-
-def _kinds(messages: Messages) -> list[str]:
-    """Each message's role, with system and tool messages named as in ROLE_PROBES."""
-    has_calls = any(each.get("tool_calls") for each in messages)
-    names = {"system": "later system", "tool": "tool result" if has_calls else "tool"}
-    kinds = [names.get(each["role"], each["role"]) for each in messages]
-    return ["opening system", *kinds[1:]] if kinds[:1] == ["later system"] else kinds
-
-
-def _alternating(messages: Messages, as_user: set[str]) -> Messages:
-    """The same text with the user first and neighbours of one role joined, tool results apart."""
-    joined: list[dict[str, Any]] = []
-    for kind, each in zip(_kinds(messages), messages, strict=True):
-        each = message("user", each["content"]) if kind in as_user else dict(each)
-        if "tool result" in as_user:
-            each.pop("tool_calls", None)
-        role = each["role"]
-        if role == "assistant" and not (each["content"].strip() or each.get("tool_calls")):
-            continue
-        if role == "assistant" and all(earlier["role"] == "system" for earlier in joined):
-            joined.append(message("user", ""))
-        if joined and joined[-1]["role"] == role != "tool" and not joined[-1].get("tool_calls"):
-            texts = filter(None, (joined[-1]["content"], each["content"]))
-            joined[-1] |= each | {"content": SEPARATOR.join(texts)}
-        else:
-            joined.append(each)
-    return joined
-
-
-def _with_short_call_ids(messages: Messages) -> Messages:
-    def short(call_id: object) -> str:
-        if isinstance(call_id, str) and len(call_id) == CALL_ID_LENGTH:
-            return call_id
-        return hashlib.sha256(repr(call_id).encode()).hexdigest()[:CALL_ID_LENGTH]
-
-    return [
-        {**each, "tool_call_id": short(each.get("tool_call_id"))}
-        if each["role"] == "tool"
-        else each
-        for each in _map_calls(messages, lambda call: call | {"id": short(call.get("id"))})
-    ]
-
-
-def _with_json_arguments(messages: Messages) -> Messages:
-    def as_text(function: Mapping[str, Any]) -> dict[str, Any]:
-        arguments = function.get("arguments")
-        text = (
-            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        )
-        return {**function, "arguments": text}
-
-    return _map_calls(messages, lambda call: call | {"function": as_text(call.get("function", {}))})
-
-
-def _map_calls(messages: Messages, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Messages:
-    return [
-        {**each, "tool_calls": [*map(change, each["tool_calls"])]}
-        if each.get("tool_calls")
-        else each
-        for each in messages
-    ]
-
-
-def _without_call_preambles(messages: Messages) -> Messages:
-    """gpt-oss takes reasoning or text before a tool call, but not both."""
-    return [
-        {**each, "content": ""} if each.get("tool_calls") and "reasoning_content" in each else each
-        for each in messages
-    ]
-
-
-# Tried in this order on a conversation that the template refuses, each with its warning
-REPAIRS: list[tuple[Callable[[Messages], Messages], str]] = [
-    (_with_short_call_ids, f"needs call ids of {CALL_ID_LENGTH} characters, so they are replaced"),
-    (_with_json_arguments, "needs a tool call's arguments as text, so they are given as JSON"),
-    (_without_call_preambles, "refuses text between reasoning and a tool call, so it is left out"),
-    (
-        lambda messages: _alternating(_with_short_call_ids(messages), {"later system", "tool"}),
-        "needs the user and the assistant to alternate, so some messages are joined",
-    ),
-    (
-        lambda messages: _alternating(messages, {"later system", "tool", "tool result"}),
-        "refuses some tool calls, so they are left out and their results become the user's text",
-    ),
-]
+def _in_parts(each: Mapping[str, Any]) -> dict[str, Any]:
+    return {**each, "content": [{"type": "text", "text": each["content"]}]}

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
-from drafthead.models.chat.template import ChatTemplate, Messages
+from drafthead.models.chat.messages import Messages
+from drafthead.models.chat.template import ChatTemplate
 
 TAIL = 64  # the characters or tokens at a text's end that may merge with what follows
 CHARS_PER_TOKEN = 8  # a first guess of how much text gives a number of tokens

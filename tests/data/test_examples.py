@@ -1,5 +1,7 @@
 """What is masked and what is learned of the answers that a file holds, under any template."""
 
+import re
+
 import pytest
 
 from drafthead import InputError
@@ -220,6 +222,24 @@ def test_a_tool_call_is_learned_after_the_prompt_of_apply_chat_template(template
         )
         for turn in (1, 3)
     ]
+
+
+@pytest.mark.parametrize("ids", [("a", "b"), (None, None)], ids=["by id", "in order"])
+@pytest.mark.parametrize("template", [t.ONE_CALL, t.CHANNELS], ids=["refuses", "drops"])
+def test_parallel_calls_are_learned_in_turn_if_the_template_writes_one(template, ids):
+    question, calling, *results, answer = said("u:Rain?", "a:", "t:Seen", "t:Heard", "a:No.")
+    calling["tool_calls"] = [
+        {"id": key, "function": {"name": name, "arguments": {}}}
+        for key, name in zip(ids, ("look", "listen"), strict=True)
+    ]
+    if ids[0]:
+        results = [each | {"tool_call_id": key} for each, key in zip(results, ids, strict=True)]
+        results.reverse()
+    examples = decoded(chat_with(template), [question, calling, *results, answer])
+    calls = [re.findall("look|listen", text) for _, text in examples]
+    assert calls == [["look"], ["listen"], []]
+    history = re.findall("look|listen|Seen|Heard", examples[2][0])
+    assert history == ["look", "Seen", "listen", "Heard"]
 
 
 def test_a_call_that_the_template_cannot_write_is_counted():

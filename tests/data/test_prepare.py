@@ -157,14 +157,16 @@ def test_an_older_cache_of_a_file_serves_only_the_run_that_used_it(
         assert prepare_corpus(tiny, settings(), resumed=fingerprint).fingerprint() == fingerprint
 
 
+@pytest.mark.parametrize("follow_ups", [0, 0.5])
 def test_an_older_cache_of_self_written_data_serves_unless_the_rules_changed(
-    tiny, settings, tmp_path
+    tiny, settings, tmp_path, follow_ups
 ):
-    own = settings(path=None)
+    own = settings(path=None, follow_ups=follow_ups)
     described = {name: getattr(own, name) for name in SELF_WRITTEN} | {"path": OPENERS}
     config = json.loads((tiny.folder / "config.json").read_bytes()) | {"transformers_version": None}
     old = save_old_cache(tiny, tmp_path, described, config)
-    assert prepare_corpus(tiny, own).fingerprint() == old
+    assert (prepare_corpus(tiny, own).fingerprint() == old) == (not follow_ups)
+    assert prepare_corpus(tiny, own, resumed=old).fingerprint() == old
     assert prepare_corpus(tiny.with_template_kwargs({"a": 1}), own).fingerprint() != old
 
 

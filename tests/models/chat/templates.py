@@ -59,7 +59,7 @@ TAKES_TURNS = template(each=refusing("m.role != ['user', 'assistant'][loop.index
 DROPS_ROLES = PLAIN.replace("in messages", "in messages if m.role in ['user', 'assistant']")
 ONE_SYSTEM = PLAIN.replace("in messages", "in messages if m.role != 'system' or m == messages[0]")
 NEEDS_CALLS = template(
-    "m.content + (m.tool_calls[0].name if m.tool_calls else '')",
+    "m.content + (m.tool_calls[0].function.name if m.tool_calls else '')",
     each=refusing("m.role == 'tool' and not loop.previtem.tool_calls"),
 )
 PICKY = template(each=refusing("'taboo' in m.content"))

@@ -20,7 +20,7 @@ def test_a_system_message_without_a_place_opens_the_users(name, caplog):
 
 def test_a_conversation_that_the_template_takes_is_left_as_it_is(caplog):
     with_call = said("u:Rain?", "a:", "t:Dry")
-    with_call[1]["tool_calls"] = [{"name": "look"}]
+    with_call[1]["tool_calls"] = [{"function": {"name": "look", "arguments": {}}}]
     for template, messages in ((t.PLAIN, said(*UNTIDY)), (t.NEEDS_CALLS, with_call)):
         chat = chat_with(template)
         assert chat.encode_prompts([messages])[0] == chat.tokenizer.apply_chat_template(
@@ -67,10 +67,25 @@ def test_tools_that_the_template_ignores_get_a_warning(caplog):
         (t.SHORT_IDS, tool_use(), r"look\w{9}</s>\n\[tool\]Dry", "call ids"),
         (t.TEXT_ARGUMENTS, tool_use(), r'look\{"at": 1\}</s>\n\[tool\]Dry', "as JSON"),
         (t.CHANNELS, tool_use("Wait.", reasoning_content="Hm."), "<plan>Hm.*look<call>", "between"),
-        (t.ONE_CALL, tool_use("Wait.", calls=2), r"Wait.</s>\n\[user\]Dry", "some tool calls"),
+        (t.ONE_CALL, tool_use(calls=2), r"(?s)look.*\[tool\]Dry.*look", "one after another"),
+        (
+            t.with_calls("1", "true"),
+            tool_use("Wait."),
+            r"Wait.</s>\n\[user\]Dry",
+            "some tool calls",
+        ),
+        (t.DESCRIBES, tool_use(), r"\[assistant\]</s>\n\[tool\]Dry", "no place for tool_calls"),
         (t.DROPS_ROLES, tool_use("Wait."), r"Wait.</s>\n\[user\]Dry", "no place for tool"),
     ],
-    ids=["ids", "arguments", "preamble", "parallel calls", "no tool role"],
+    ids=[
+        "ids",
+        "arguments",
+        "preamble",
+        "parallel calls",
+        "refused calls",
+        "dropped calls",
+        "no tool role",
+    ],
 )
 def test_tool_use_that_the_template_cannot_take_is_adapted(
     template, messages, text, warning, caplog
