@@ -2,12 +2,13 @@
 
 import logging
 import os
+import stat
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from drafthead.errors import InputError, first_line
+from drafthead.errors import InputError, UnreadableError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +34,14 @@ def find_folder(name: str | os.PathLike[str], what: str, weights: bool = True) -
         raise InputError(f"The {what} must be a folder or a Hub name, not {name!r}.")
     path = Path(name).expanduser()
     try:
-        if path.is_dir():
-            return path
-        path.stat()
-    except (FileNotFoundError, NotADirectoryError):
+        mode = path.stat().st_mode  # from Python 3.14 on, `is_dir` hides a permission error
+    except (FileNotFoundError, NotADirectoryError, ValueError):  # the last for a NUL in the name
         pass
     except OSError as error:
-        raise InputError(f"Cannot read the {what} {name}: {error.strerror}.") from error
+        raise UnreadableError(f"Cannot read the {what} {name}: {error.strerror}.") from error
     else:
+        if stat.S_ISDIR(mode):
+            return path
         raise InputError(f"The {what} must be a folder, but {name} is a file.")
     is_path = not isinstance(name, str) or name.startswith((".", "/", "~")) or len(path.parts) > 2
     if is_path or (len(path.parts) == 2 and path.parent.is_dir()):
@@ -65,6 +66,11 @@ def _download(name: str, what: str, weights: bool) -> Path:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise UnavailableError(
             f"{missing} or Hub repository; for a private one, log in with `hf auth login`."
+        ) from error
+    except PermissionError as error:
+        raise UnreadableError(
+            f"Cannot use {error.filename} in the Hub's cache: {error.strerror}; "
+            "HF_HUB_CACHE names another cache."
         ) from error
     except (OSError, errors.HTTPError, RuntimeError) as error:  # the last is the Xet client's
         # transformers downloads only the files that it reads, so its snapshots look incomplete.

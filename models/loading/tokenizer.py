@@ -23,20 +23,25 @@ def find_tokenizer(given: Any, folder: Path | None, name: str, config: Any = Non
         return _with_jinja_template(given)
     if given is not None:
         folder, name, config = find_folder(given, "tokenizer", weights=False), str(given), None
-    # Without its files, transformers makes up an empty tokenizer.
-    if folder is None or not any(next(folder.glob(files), None) for files in TOKENIZER_FILES):
-        raise InputError(f"{name} comes with no tokenizer, so name one with tokenizer=.")
     failure = f"Cannot load the tokenizer of {name}"
     try:
         with bad_checkpoint(failure):
+            # Without its files, transformers makes up an empty tokenizer.
+            if folder is None or not _has_tokenizer(folder):
+                raise InputError(f"{name} comes with no tokenizer, so name one with tokenizer=.")
             tokenizer = _with_jinja_template(_load(folder, name, config))
-    except Exception as error:
-        if type(error) is not Exception:  # the very class that `tokenizers` raises for a bad file
+    except Exception as error:  # `tokenizers` raises this very class for a bad file
+        if type(error) is not Exception:
             raise
         raise InputError(f"{failure}: {first_line(error)}.") from error
     if not tokenizer.chat_template and (folder / TEKKEN).exists():
         log.warning("%s has no chat template; for Mistral's, install mistral-common.", name)
     return tokenizer
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    # Not `glob`, which takes a folder that it may not list for an empty one
+    return any(path.match(pattern) for path in folder.iterdir() for pattern in TOKENIZER_FILES)
 
 
 def _load(folder: Path, name: str, config: Any) -> Any:

@@ -47,15 +47,26 @@ def write_file(path: Path, tensors: Mapping[str, Tensor]) -> None:
 def read_weights(folder: Path) -> dict[str, Tensor]:
     """A folder's tensors, mapped from disk, so that only those in use take memory."""
     index = folder / f"{WEIGHTS}.index.json"
-    if (folder / WEIGHTS).exists():
+    if _is_there(folder / WEIGHTS):
         return read_file(folder / WEIGHTS)
-    if not index.exists():
+    if not _is_there(index):
         raise InputError(f"{folder} has no {WEIGHTS}, and pickled weights are never loaded.")
     shards = read_json_object(index).get("weight_map")
     if not isinstance(shards, dict):
         raise InputError(f"{index} has no weight_map.")
     files = sorted({str(name) for name in shards.values()})
     return {name: t for file in files for name, t in read_file(folder / file).items()}
+
+
+def _is_there(path: Path) -> bool:
+    """Unlike `Path.exists`, this never takes a file that it may not reach for a missing one."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise UnreadableError(f"Cannot read {path}: {error.strerror}.") from error
+    return True
 
 
 def _listed(names: Iterable[str]) -> str:
