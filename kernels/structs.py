@@ -105,10 +105,10 @@ class Teacher(NamedTuple):
 
 
 class Text(NamedTuple):
-    """The verified tokens of each row of a batch."""
+    """The verified tokens of each sequence in a batch."""
 
     tokens: Tensor  # [B, S]: the prompt, then the output
     lengths: Tensor  # [B]: how many are in the cache, so the root is `tokens[lengths]`
-    limits: Tensor  # [B]: the most tokens that the row may hold
+    limits: Tensor  # [B]: the most tokens that the sequence may hold
     done: Tensor  # [B] bool
     ends_step: Tensor  # [B, S] bool: marks the last token that each base-model pass gave

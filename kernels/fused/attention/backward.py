@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from drafthead.kernels.fused.common import Int, dot_precision, next_pow2
+from drafthead.kernels.fused.runtime.hardware import shared_memory
 from drafthead.kernels.fused.runtime.launch import launch_plain
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -130,6 +131,8 @@ def attention_backward(
         d_extra = q.new_empty(batch, nodes, num_extra, 2, kv_heads, gqa, head_dim)
     block_d = next_pow2(head_dim, 16)
     block = 64 if block_d * q.element_size() <= 256 and q.dtype != torch.float32 else 32
+    if (4 * block_d + 2 * block) * block * q.element_size() > shared_memory(q.device):
+        block //= 2  # shared memory holds a tile each of q, k, v and do, and two of probabilities
     common = (1 / math.sqrt(head_dim), heads, gqa, head_dim, block, block_d, dot_precision(q))
     launch_plain(
         _dq_kernel, (batch * heads, triton.cdiv(nodes, block)),

@@ -10,7 +10,7 @@ from torch import Tensor
 from drafthead.kernels.fused.attention.backward import attention_backward
 from drafthead.kernels.fused.attention.forward import attention_kernel, merge_splits_kernel
 from drafthead.kernels.fused.common import dot_precision, needs_grad, next_pow2, unit_stride
-from drafthead.kernels.fused.runtime.hardware import NUM_SMS, shared_memory
+from drafthead.kernels.fused.runtime.hardware import NUM_SMS, has_wgmma, shared_memory
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.modes import INVARIANT
 from drafthead.kernels.structs import KVSpan
@@ -26,6 +26,7 @@ class Tiles(NamedTuple):
     block_s: int
     num_warps: int
     warp_sliced: bool
+    num_stages: int = 3
 
 
 def _choose_tiles(queries: int, batch_heads: int, tree: bool, max_block_s: int) -> Tiles:
@@ -42,6 +43,26 @@ def _choose_tiles(queries: int, batch_heads: int, tree: bool, max_block_s: int) 
         return Tiles(block_q, block_s, num_warps, warp_sliced=block_s >= 64)
     block_q = min(next_pow2(queries, 16), 64)
     return Tiles(block_q, block_s if tree else min(block_s, 64), 4, warp_sliced=False)
+
+
+def _shared_bytes(tiles: Tiles, block_d: int, q: Tensor) -> int:
+    """What Triton allocates: the pipeline's KV tiles, the query tile and the probabilities."""
+    wgmma = has_wgmma(q.device) and tiles.block_q >= 64 and q.dtype != torch.float32
+    kv = (tiles.num_stages if wgmma else tiles.num_stages - 1) * 2 * tiles.block_s * block_d
+    queries = tiles.block_q * block_d * (tiles.num_warps if tiles.warp_sliced else 1)
+    in_registers = wgmma or (tiles.warp_sliced and q.dtype != torch.float32)
+    probs = 0 if in_registers else tiles.block_q * tiles.block_s
+    return (kv + queries + probs) * q.element_size()
+
+
+def _fit_shared_memory(tiles: Tiles, min_block_q: int, block_d: int, q: Tensor) -> Tiles:
+    """Wide heads get a shorter pipeline, then fewer queries. The reduction order is unchanged."""
+    budget = shared_memory(q.device)
+    if q.dtype == torch.float32 or _shared_bytes(tiles, block_d, q) > budget:
+        tiles = tiles._replace(num_stages=2)
+    while tiles.block_q > min_block_q and _shared_bytes(tiles, block_d, q) > budget:
+        tiles = tiles._replace(block_q=tiles.block_q // 2)
+    return tiles
 
 
 def _num_splits(programs: int, slots: int) -> int:
@@ -66,9 +87,11 @@ def _forward(
     if num_recent == 8 and batch * kv_heads >= 32 and slots <= MAX_UNSPLIT_SLOTS and block_d <= 64:
         max_block_s = 64  # leaves shared memory for PDL to start the next kernels
     tiles = _choose_tiles(nodes * gqa, batch * kv_heads, num_recent > 0, max_block_s)
+    min_block_q = next_pow2(gqa if num_recent else 1, 16)  # a tree's tile holds whole nodes
+    tiles = tiles._replace(block_q=max(tiles.block_q, min_block_q))
+    tiles = _fit_shared_memory(tiles, min_block_q, block_d, q)
     block_q = tile_queries = tiles.block_q
-    if num_recent:  # whole nodes, and only as many as have their recent slots in one KV tile
-        block_q = max(block_q, next_pow2(gqa))
+    if num_recent:  # only as many nodes as have their recent slots in one KV tile
         tile_queries = gqa * min(block_q // gqa, tiles.block_s // num_recent)
     grid = (batch * kv_heads, triton.cdiv(nodes * gqa, tile_queries))
     splits = 1 if training else _num_splits(math.prod(grid), slots)
@@ -90,7 +113,7 @@ def _forward(
         BLOCK_Q=block_q, BLOCK_S=tiles.block_s, BLOCK_D=block_d, PRECISION=dot_precision(q),
         WARP_SLICES=tiles.num_warps if tiles.warp_sliced else 0,
         PREFETCH_SLOTS=PREFETCH_SLOTS if splits == 1 and grid[0] <= 64 else 0,
-        num_warps=tiles.num_warps, num_stages=2 if q.dtype == torch.float32 else 3,
+        num_warps=tiles.num_warps, num_stages=tiles.num_stages,
     )  # fmt: skip
     if splits > 1:
         args = (partials, lse, out, splits, head_dim, block_d)

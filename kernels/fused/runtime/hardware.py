@@ -28,5 +28,11 @@ def has_fp8(device: torch.device) -> bool:
 
 
 @cache
+def has_wgmma(device: torch.device) -> bool:
+    """Warp-group MMA, or its successor on sm100. sm120 has neither."""
+    return not is_compiled() or 9 <= torch.cuda.get_device_capability(device)[0] < 12
+
+
+@cache
 def has_pdl(device_index: int) -> bool:
     return torch.cuda.get_device_capability(device_index) >= (9, 0)

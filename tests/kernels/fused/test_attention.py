@@ -112,3 +112,19 @@ def test_extra_keys_count_once_when_the_context_is_split():
     extra_kv = randn(1, 2, 5, 2, 1, 16)
     args = (q, keys, values, KVSpan(torch.tensor([[9, 9]], device=DEVICE)), extra_kv)
     assert_near(fused(ops.tree_attention, *args), twin(ops.tree_attention, *args), torch.float32)
+
+
+@every_dtype
+def test_wide_heads_agree_with_the_twin_in_the_tiles_of_a_small_gpu(dtype, monkeypatch):
+    from drafthead.kernels.fused.attention import backward, tree_attention
+
+    for module in (tree_attention, backward):
+        monkeypatch.setattr(module, "shared_memory", lambda device: 99 << 10)
+    monkeypatch.setattr(tree_attention, "NUM_SMS", 0)  # so that a small problem gets large tiles
+    monkeypatch.setattr(tree_attention, "TARGET_PROGRAMS", 0)
+    q, (keys, values) = randn(1, 20, 2, 144, dtype=dtype), randn(2, 1, 1, 60, 144, dtype=dtype)
+    span = fused(ops.tree_kv_span, random_tree(1, 20), torch.tensor([40], device=DEVICE), 8)
+    args = (q, keys, values, span)
+    assert_near(fused(ops.tree_attention, *args), twin(ops.tree_attention, *args), dtype)
+    causal = KVSpan(torch.arange(41, 61, device=DEVICE)[None])
+    assert_same_gradients(ops.tree_attention, [q, keys, values], (causal,), dtype)
