@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from drafthead.eval.report.intervals import Interval, intervals, tokens_per_step_interval
-from drafthead.eval.report.runs import Run, best_runs, group_runs, ranking_metric
+from drafthead.eval.report.runs import TREE_KEYS, Run, best_runs, group_runs, ranking_metric
 
 STYLE: Any = {
     "axes.axisbelow": True,
@@ -98,26 +100,28 @@ def width_by_depth(runs: Sequence[Run]) -> Figure | None:
         return None
     rows, columns = (len(grids) + 1) // 2, min(len(grids), 2)
     figure = Figure((WIDTH if columns > 1 else 5, 3 * rows))
+    name = ranking_metric(drawn := [run for _, group in grids for run in group])
+    values = [run.results[name] for run in drawn]
+    colours = ScalarMappable(Normalize(min(values), max(values)), "viridis")  # for all the panels
     for number, (label, group) in enumerate(grids, 1):
-        _heat_map(axes := figure.add_subplot(rows, columns, number), group)
+        _heat_map(axes := figure.add_subplot(rows, columns, number), group, name, colours)
         axes.set_title(_wrapped(label, 45), fontsize=9)
+    figure.colorbar(colours, ax=figure.axes, label=TITLES[name])
     return figure
 
 
-def _heat_map(axes: Axes, runs: Sequence[Run]) -> None:
-    name = ranking_metric(runs)
+def _heat_map(axes: Axes, runs: Sequence[Run], name: str, colours: ScalarMappable) -> None:
     cells: dict[Any, float] = {(r.size("width"), r.size("depth")): r.results[name] for r in runs}
     widths, depths = (sorted(set(sizes)) for sizes in zip(*cells, strict=True))
     values = np.array([[cells.get((w, d), np.nan) for d in depths] for w in widths])
-    mesh = axes.pcolormesh(values, cmap="viridis")
+    axes.pcolormesh(values, cmap=colours.cmap, norm=colours.norm)
     for (row, column), value in np.ndenumerate(values):
         if np.isfinite(value):
-            colour = "black" if value > (np.nanmin(values) + np.nanmax(values)) / 2 else "white"
+            colour = "black" if colours.norm(value) > 0.5 else "white"
             axes.text(column + 0.5, row + 0.5, f"{value:.2f}", ha="center", va="center", c=colour)
     axes.set_xticks(np.arange(len(depths)) + 0.5, map(str, depths))
     axes.set_yticks(np.arange(len(widths)) + 0.5, map(str, widths))
     axes.set(xlabel="depth", ylabel="width")
-    axes.figure.colorbar(mesh, label=TITLES[name])
 
 
 def acceptance_by_depth(runs: Sequence[Run]) -> Figure | None:
@@ -136,7 +140,8 @@ def acceptance_by_depth(runs: Sequence[Run]) -> Figure | None:
 
 
 def acceptance_by_task(runs: Sequence[Run]) -> Figure | None:
-    runs = best_runs(runs, MOST_BARS)
+    arms = len(group_runs(runs, TREE_KEYS))
+    runs = best_runs(runs, min(max(arms, MOST_BARS), MOST_LINES))
     tasks = list(dict.fromkeys(task for run in runs for task in run.results["groups"]))[:MOST_TASKS]
     figure, handles = Figure((WIDTH, 0.8 + len(tasks) * (0.18 + 0.12 * len(runs)))), []
     axes, thickness = figure.subplots(), 0.8 / len(runs)

@@ -46,7 +46,7 @@ def best_runs(runs: Sequence[Run], most: int) -> list[Run]:
     ranks: dict[Run, int] = {}
     for group in group_runs(runs, TREE_KEYS).values():
         ranks |= {run: rank for rank, run in enumerate(ranked(group))}
-    chosen = sorted(runs, key=ranks.__getitem__)[:most]
+    chosen = sorted(ranked(runs), key=ranks.__getitem__)[:most]
     return [run for run in runs if run in chosen]
 
 

@@ -107,3 +107,17 @@ def test_the_heat_map_has_each_width_and_depth_in_its_cell():
     }
     assert cells == {(0.5, 0.5): "2.10", (1.5, 0.5): "2.30", (0.5, 1.5): "4.10"}
     assert figures.tree_size(runs) is None
+
+
+def test_heat_maps_share_one_colour_scale():
+    sizes = [(2, 1), (2, 3), (4, 1)]
+    runs = [point(gain * w * d, str(gain), width=w, depth=d) for gain in (1, 5) for w, d in sizes]
+    *panels, _colour_bar = figures.width_by_depth(runs).axes
+    assert [axes.collections[0].get_clim() for axes in panels] == [(2, 30)] * 2
+
+
+@pytest.mark.parametrize(("arms", "drawn"), [(5, range(5)), (12, range(2, 12))])
+def test_the_figure_by_task_has_every_arm_or_the_best_ten(arms, drawn):
+    runs = [point(1 + arm, str(arm)) for arm in range(arms)]
+    (legend,) = figures.acceptance_by_task(runs).legends
+    assert [text.get_text() for text in legend.texts] == [f"head={arm}" for arm in drawn]
