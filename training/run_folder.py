@@ -16,14 +16,13 @@ from drafthead.drafters.storage.saving import CONFIG, save_head
 from drafthead.errors import InputError
 from drafthead.eval.loggers import Logger
 from drafthead.files import read_json_object, remove_partial, set_aside, write_text
-from drafthead.models.chat.template import DATE_KEY
 from drafthead.models.loading.weights import WEIGHTS, read_weights
 from drafthead.training.checkpoints import Checkpoint, Checkpoints, TrainState
 from drafthead.training.resuming import check_same
 
 log = logging.getLogger(__name__)
 
-RUN_CONFIG = "config.yaml"  # a record for people; only its template date is read back
+RUN_CONFIG = "config.yaml"
 
 
 class RunFolder:
@@ -45,15 +44,17 @@ class RunFolder:
     def _checkpoint(self) -> Checkpoint | None:
         return self.checkpoints.load() if self.resume else None
 
-    def resumed_data(self) -> tuple[str | None, str | None]:
-        """Of a resumed run: its corpus's fingerprint, and the date that its chat template wrote."""
-        if self._checkpoint is None:
-            return None, None
-        date = None
-        with suppress(OSError, yaml.YAMLError, LookupError, TypeError):  # it recorded none
-            recorded = yaml.safe_load((self.path / RUN_CONFIG).read_bytes())
-            date = recorded["model"]["chat_template_kwargs"][DATE_KEY]
-        return self._checkpoint.settings.get("data"), date
+    @property
+    def resumed_corpus(self) -> str | None:
+        """The fingerprint of the corpus that a resumed run has been training on."""
+        return self._checkpoint and self._checkpoint.settings.get("data")
+
+    def recorded(self, group: str) -> dict[str, Any]:
+        """That group of a resumed run's config. Empty for a new run, or if the file is lost."""
+        with suppress(OSError, yaml.YAMLError, LookupError, TypeError, ValueError):
+            if self._checkpoint is not None:
+                return dict(yaml.safe_load((self.path / RUN_CONFIG).read_bytes())[group])
+        return {}
 
     def start(self, settings: Mapping[str, Any]) -> tuple[TrainState, Checkpoint | None]:
         """The state to start from, and its checkpoint if any. A refused resume changes no file."""

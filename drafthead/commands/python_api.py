@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from drafthead.classes import TARGET, path_of
 from drafthead.commands import eval as eval_command
 from drafthead.commands import train as train_command
-from drafthead.commands.common.config import Config, quote_path, resolved
+from drafthead.commands.common.config import Config, for_hydra, resolved
 from drafthead.commands.common.override_errors import HYDRA_ERRORS, explain
 from drafthead.errors import InputError
 from drafthead.eval.results_format import read_results
@@ -62,7 +62,7 @@ def _compose(
     groups = GlobalHydra.instance().config_loader().list_groups("")
     chosen = {k: v for k, v in settings.items() if k in groups and isinstance(v, str)}
     arguments = [*(f"{group}={choice}" for group, choice in chosen.items())]
-    arguments += map(quote_path, overrides)
+    arguments += map(for_hydra, overrides)
     if config_dir is not None:
         if not (folder := Path(config_dir).expanduser().resolve()).is_dir():
             raise InputError(f"The config_dir {config_dir} is not a folder.")

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from hydra import compose
@@ -16,6 +17,7 @@ from drafthead.commands.common.config import (
     Config,
     Figures,
     check_keys,
+    for_hydra,
     model_options,
     resolved,
     settings_of,
@@ -52,6 +54,7 @@ def job(config: Config) -> Figures:
     from drafthead.training.run_folder import RunFolder
 
     check_keys(config, KEYS)
+    config.setdefault("resume", False)  # a run's config.yaml leaves it out
     for flag in FLAGS:
         require_flag(flag, config[flag])
     evals = _eval_configs(config)
@@ -139,17 +142,29 @@ def _prepare_data(
     folder: "RunFolder",
     processes: "Processes",
 ) -> "Corpus":
-    """A date that the chat template writes is recorded, and a resumed run keeps its own."""
+    """A resumed run keeps its reasoning budget, its template's date and its token cache."""
     from drafthead.data.prepare import corpus_date, prepare_corpus
     from drafthead.models.chat.template import DATE_KEY
 
-    fingerprint, date = processes.on_main(folder.resumed_data)
+    resumed, recorded_model, recorded_data = processes.on_main(
+        lambda: (folder.resumed_corpus, folder.recorded("model"), folder.recorded("data"))
+    )
+    if recorded_data:  # a run of 0.1.0 records no budget, and had none
+        data = replace(data, reasoning_tokens=recorded_data.get("reasoning_tokens", 0))
+        config["data"]["reasoning_tokens"] = data.reasoning_tokens
+
     kwargs = base.chat.template.kwargs
     if base.chat.template.date and not kwargs.get(DATE_KEY):
-        dated = {DATE_KEY: date or processes.on_main(lambda: corpus_date(base, data))}
-        config["model"]["chat_template_kwargs"] = {**kwargs, **dated}
-        base = base.with_template_kwargs(dated)
-    return prepare_corpus(base, data, processes, fingerprint)
+        date = (recorded_model.get("chat_template_kwargs") or {}).get(DATE_KEY)
+        if not resumed:
+            date = processes.on_main(lambda: corpus_date(base, data))
+        if date:
+            config["model"]["chat_template_kwargs"] = {**kwargs, DATE_KEY: date}
+            base = base.with_template_kwargs({DATE_KEY: date})
+
+    # The caches under older keys were made without these options, so they cannot serve them.
+    has_options = kwargs or data.thinking_modes or data.encoding
+    return prepare_corpus(base, data, processes, None if has_options else resumed)
 
 
 def _finish(folder: "RunFolder", evals: Mapping[str, Config]) -> Figures:
@@ -182,7 +197,8 @@ def _eval_configs(config: Config) -> dict[str, Config]:
                 f"evals.{name} needs a plain name other than head, and a text of settings."
             )
         try:
-            raw = compose("eval", [f"device='{config['device']}'", *(overrides or "").split()])
+            words = map(for_hydra, (overrides or "").split())
+            raw = compose("eval", [f"device='{config['device']}'", *words])
         except HYDRA_ERRORS as error:
             raise InputError(f"evals.{name} is not valid: {first_line(error)}.") from error
         composed[name] = evaluation = resolved(raw)

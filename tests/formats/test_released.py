@@ -14,6 +14,7 @@ from drafthead.data.distill.journal import Journal
 from drafthead.decoding.batch import Request
 from drafthead.drafters.storage.loading import built_in_kinds
 from drafthead.drafters.storage.tuned_trees import NAME, read_tuned
+from drafthead.eval.report.sweep import POINTS, read_points
 from drafthead.eval.results_format import read_results
 from drafthead.training.checkpoints import GROUPS, Checkpoint
 from tests.commands.running import succeed
@@ -29,6 +30,7 @@ FORMATS = {
     "token_cache": ("data.corpus", "Token cache"),
     "journal": ("data.distill.journal", "Journal"),
     "results": ("eval.results_format", "Results"),
+    "sweep": ("eval.report.sweep", "Sweep"),
 }
 NEVER_READ = {"bench": ("commands.bench", "Timings"), "verify": ("commands.verify", "Verdict")}
 
@@ -123,6 +125,13 @@ def test_a_journal_gives_its_texts_for_their_own_requests_only():
     assert journal.find(Request([1, 9, 4], 3, 8), 0.0) is None
 
 
+@pytest.mark.parametrize("name", files_of("sweep"))
+def test_a_sweep_is_read_whole(name, tmp_path):
+    shutil.copy(FOLDER / name, tmp_path / POINTS)
+    stored = json.loads((FOLDER / name).read_bytes())["points"]
+    assert list(map(asdict, read_points(tmp_path))) == [{"subdir": None} | each for each in stored]
+
+
 def test_results_are_read_whole_and_go_into_one_report(tmp_path):
     pytest.importorskip("matplotlib")
     paths = [FOLDER / name for name in files_of("results")]
@@ -142,6 +151,7 @@ def test_results_are_read_whole_and_go_into_one_report(tmp_path):
         ("checkpoint", "checkpoint_v1/step-3.safetensors", "step.safetensors", Checkpoint.load),
         ("token_cache", "token_cache_v1.safetensors", "tokens.safetensors", Corpus.load),
         ("results", "results_v1.json", "results.json", read_results),
+        ("sweep", "sweep_v1.json", POINTS, lambda path: read_points(path.parent)),
     ],
 )
 def test_a_newer_version_is_refused_by_name(name, source, target, read, tmp_path):

@@ -1,5 +1,6 @@
 """From Hydra's composed config to a checked dict, and from its groups to settings classes."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, fields
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -41,9 +42,16 @@ PATH_KEYS = (
     "cache_dir",
     "bench.path",
     "questions",
+    "tools",
+    "assistant",
     "hydra.run.dir",
     "hydra.sweep.dir",
 )
+ESCAPES = {
+    "n": "\n",
+    "t": "\t",
+    "\\": "\\",
+}  # in a stop string; neither a shell nor Hydra reads them
 
 
 def _by_device(cpu: Any, gpu: Any, *, _root_: DictConfig) -> Any:
@@ -55,13 +63,19 @@ def _by_device(cpu: Any, gpu: Any, *, _root_: DictConfig) -> Any:
 OmegaConf.register_new_resolver("by_device", _by_device, replace=True)
 
 
-def quote_path(override: str, sweeping: bool = False) -> str:
-    """Hydra's grammar trips over accents, brackets and commas, which file names often have."""
+def for_hydra(override: str, sweeping: bool = False) -> str:
+    """Quote a path or stop string: Hydra's grammar trips over accents, brackets and commas."""
     key, _, value = override.partition("=")
-    if key not in PATH_KEYS or value in ("", "null") or value[0] in "'\"" or "${" in value:
+    if key.startswith("model.chat_template_kwargs."):  # no file can list a template's variables
+        return f"++{override}"
+    if key not in (*PATH_KEYS, "stop") or value in ("", "null") or "${" in value:
         return override
-    paths = value.split(",") if sweeping else [value]
-    return f"{key}=" + ",".join("'" + p.rstrip("\\").replace("'", "\\'") + "'" for p in paths)
+    if key == "stop":
+        value = re.sub(r"\\([nt\\])", lambda found: ESCAPES[found[1]], value)
+    if value[0] in "'\"" or (key == "stop" and value[0] == "["):
+        return f"{key}={value}"
+    texts = value.split(",") if sweeping else [value]
+    return f"{key}=" + ",".join("'" + t.rstrip("\\").replace("'", "\\'") + "'" for t in texts)
 
 
 def resolved(composed: DictConfig) -> Config:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import hydra
 from omegaconf import DictConfig
 
-from drafthead.commands.common.config import Config, Figures, quote_path, resolved
+from drafthead.commands.common.config import Config, Figures, for_hydra, resolved
 from drafthead.commands.common.folders import in_sweep
 from drafthead.commands.common.override_errors import HYDRA_ERRORS, explain, explain_deleted_keys
 from drafthead.commands.common.sweeps import Sweep
@@ -25,7 +25,7 @@ def run(command: str, job: Callable[[Config], Figures], config_name: str | None 
     """Run `job` on configs/COMMAND.yaml with the command line's overrides, or on a sweep's."""
     job, sweep = within_memory(job, command), Sweep(command)
     sweeping = bool({"-m", "--multirun"} & set(sys.argv))
-    sys.argv[1:] = [quote_path(argument, sweeping) for argument in sys.argv[1:]]
+    sys.argv[1:] = [for_hydra(argument, sweeping) for argument in sys.argv[1:]]
 
     def task(config: DictConfig) -> None:  # which a launcher may send to another machine
         _set_up()

@@ -16,8 +16,9 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from drafthead.errors import InputError, first_line
 
-# Hydra raises a plain ValueError for `tree=16`, and an OSError for a folder that it cannot make.
-HYDRA_ERRORS = (HydraException, OmegaConfBaseException, ValueError, OSError)
+# Hydra raises a plain ValueError for `tree=16`, a TypeError for `tree=[16]`, and an OSError for a
+# folder that it cannot make.
+HYDRA_ERRORS = (HydraException, OmegaConfBaseException, ValueError, TypeError, OSError)
 
 
 @contextmanager
@@ -41,6 +42,9 @@ def explain(error: Exception, config_name: str, arguments: Sequence[str]) -> str
         group, _, choice = error.missing_cfg_file.rpartition("/")
         return f"{group} must be one of {', '.join(error.options)}, not {choice!r}."
     if isinstance(error, OverrideParseException):
+        if "={" in error.override:
+            advice = "as in {enable_thinking:false}, with no quotes around a name"
+            return f"Write the mapping in {error.override} {advice}."
         if "=" in error.override:
             return f"The value in {error.override} needs quotes of its own, as in \"key='a (b)'\"."
         return f"Settings are key=value pairs, and {error.override!r} is not one."
@@ -57,7 +61,7 @@ def explain(error: Exception, config_name: str, arguments: Sequence[str]) -> str
         if key not in keys:  # a group of another command
             return _no_such_key(key, keys)
         for value in override.sweep_iterator() if is_sweep else [override.value()]:
-            if value is None or isinstance(value, int | float):
+            if value is None or isinstance(value, int | float | list):
                 typed = (override.input_line or "").partition("=")[2]
                 return f"{key} must be one of {', '.join(groups[key])}, not {typed}."
     if isinstance(cause := error.__cause__, ConfigAttributeError | ConfigKeyError):

@@ -5,7 +5,7 @@ import torch
 from hydra.utils import get_class
 
 from drafthead.commands import bench
-from drafthead.commands.common.config import check_keys, settings_of
+from drafthead.commands.common.config import check_keys, for_hydra, settings_of
 from drafthead.data.settings import DataSettings
 from drafthead.decoding.trees import make_tree
 from drafthead.drafters.base import Drafter
@@ -68,3 +68,21 @@ def test_tune_and_verify_compose_into_valid_settings(monkeypatch, name, own, dev
     assert config.keys() == set(import_module(f"drafthead.commands.{name}").KEYS)
     for key, cls in (SETTINGS | {name: own}).items():
         assert key not in config or settings_of(cls, config, key)
+
+
+@pytest.mark.parametrize(
+    ("typed", "stop"),
+    [
+        ("###", "###"),
+        ("</s>", "</s>"),
+        ("42", "42"),
+        (r"\n\nQ: it's, a", "\n\nQ: it's, a"),
+        (r'"\t"', "\t"),
+        (r"['\n\n',END]", ["\n\n", "END"]),
+        (r"\boxed", r"\boxed"),
+        (r"\\text", r"\text"),
+        ("null", None),
+    ],
+)
+def test_a_stop_string_needs_no_quotes_and_may_have_line_breaks(typed, stop):
+    assert composed("eval", for_hydra(f"stop={typed}"))["stop"] == stop

@@ -29,6 +29,8 @@ from tests.commands.running import (
         ("eval", "outputs/run", "key=value pairs"),
         ("eval", "tree=16", "tree must be one of auto, beam, best_first, not 16"),
         ("eval", "-m tree=16,32", "tree must be one of"),
+        ("eval", "tree=[16]", "tree must be one of"),
+        ("eval", 'model.chat_template_kwargs={"a":1}', "no quotes around a name"),
         ("eval", "bench=null", "bench must be one of"),
         ("train", "logger=false", "logger must be one of local, wandb, not false"),
         ("train", "experiment=1.5", "experiment must be one of"),
