@@ -133,15 +133,13 @@ class Evaluator:
         trials = gather_trials(own, self.processes)
         if not self.processes.is_main:
             return None
-        replayer = (
-            replayer if self.processes.count == 1 else None
-        )  # it has only this rank's answers
+        if self.processes.count > 1:
+            replayer = None  # it has only this rank's answers
         return collect(trials, decoder, workload.bench.batch_size) | {
             "rejection_sampling_acceptance": self._rejection_rate(trials, decoder, workload),
             "samples": diagnostics.samples(trials, decoder.base.chat),
             "drawn_tree": diagnostics.drawn_tree(trials, decoder, workload.sampling, replayer),
             "skipped_prompts": count_turns(workload.prompts) - len(trials),
-            "chat_template_kwargs": dict(decoder.base.chat.template.kwargs),
             "template_date": (trials[0].question.prompt.chat_template_kwargs or {}).get(DATE_KEY),
             "seed": workload.seed,
             "processes": self.processes.count,

@@ -81,14 +81,16 @@ def _answer(trial: Trial) -> dict[str, Any]:
 
 
 def provenance(decoder: TreeDecoder) -> dict[str, Any]:
-    """The model, hardware and library versions of a measurement."""
-    model = decoder.base.model
+    """The model, its template's variables, the hardware and the library versions."""
+    model, template = decoder.base.model, decoder.base.chat.template
     libraries = ["drafthead", "torch", "transformers"] + ["triton"] * ops.uses_triton(model.device)
     versions = {name: str(import_module(name).__version__) for name in libraries}
     return {
         "model": model.spec.name,
         "dtype": str(model.dtype).removeprefix("torch."),
         "quant": model.quant,
+        "chat_template_kwargs": dict(template.kwargs),
+        "template_date": template.date,
         "hardware": describe(model.device),
         "versions": versions | {"python": platform.python_version()},
     }

@@ -68,6 +68,8 @@ def job(config: Config) -> Figures:
             print_rows(part, rows)
             is_first = not results.keys() & set(PARTS)
             results[part] = as_json(rows)
+            if part in ("peers", "batches"):  # which render prompts
+                results["template_date"] = bench.template_date
             # After each part, so that a later failure loses nothing.
             write_json(path, results, keep_earlier=is_first)
     print(f"The results are in {path}")
@@ -143,18 +145,25 @@ class Bench:
         settings: dict[str, Any] = named | {"head": head}
         return Decoder.from_pretrained(**settings)
 
+    @cached_property
+    def template_date(self) -> str | None:
+        return self.decoder.base.chat.template.date
+
     def _prompts(self, count: int | None, context: int = 0) -> list[list[int]]:
-        """Every prompt of the file serves to lengthen them, whatever `bench.limit` is."""
+        """Every question of the file serves to lengthen them, whatever `bench.limit` is."""
         from dataclasses import replace
 
         from drafthead.eval.perf.decoders import lengthened
-        from drafthead.eval.prompts import BenchSettings, load_prompts
+        from drafthead.eval.prompts import BenchSettings, QuestionSet, load_prompts, with_date
 
         settings = settings_of(BenchSettings, self.config, "bench")
-        prompts = load_prompts(replace(settings, limit=None))
-        questions = [prompt.messages[-1]["content"] for prompt in prompts]
-        count = min(n for n in (count, settings.limit, len(questions)) if n)
-        return lengthened(self.decoder, questions, count, context)
+        prompts = with_date(load_prompts(replace(settings, limit=None)), self.template_date)
+        count = min(n for n in (count, settings.limit, len(prompts)) if n)
+        asked = QuestionSet(self.decoder, prompts if context else prompts[:count], 0).first_turn
+        if not context:
+            return [question.ids for question in asked]
+        texts = [question.prompt.messages[-1]["content"] for question in asked]
+        return lengthened(self.decoder, texts, count, context)
 
     def kernels(self) -> Iterable["Row"]:
         from drafthead.eval.perf.kernels import time_kernels

@@ -11,6 +11,7 @@ from drafthead.commands.common.config import COMMON_KEYS, Config, Figures, check
 from drafthead.commands.common.launch import run
 from drafthead.commands.common.loading import chosen_head
 from drafthead.errors import InputError, require_flag
+from drafthead.eval.report.terminal import printable
 from drafthead.files import read_json
 
 SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
@@ -75,6 +76,8 @@ def job(config: Config, prompt: str | None) -> Figures:
 
 def _show(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
+    if sys.stdout.isatty():  # a model may repeat the escape codes in its prompt
+        text = printable(text)
     try:
         print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
     except BrokenPipeError:  # as after `| head`; Python would flush again on its way out

@@ -80,9 +80,8 @@ def _print(candidates: Sequence["Candidate"], best: "Candidate") -> None:
     plain = candidates[0]
     for candidate in sorted(candidates, key=lambda candidate: candidate.sizes):
         nodes, width, depth = candidate.sizes if candidate is not plain else ("plain", "", "")
+        mark = "  best" if candidate is best else ""
         print(
             f"{nodes:>5}  {width:>5}  {depth:>5}  {candidate.tokens_per_step:15.2f}  "
-            f"{1000 * candidate.step_seconds:9.2f}  {candidate.rate / plain.rate:16.2f}"
-            + "  best"
-            * (candidate is best)
+            f"{1000 * candidate.step_seconds:9.2f}  {candidate.rate / plain.rate:16.2f}{mark}"
         )

@@ -23,7 +23,7 @@ def main() -> None:
 def job(config: Config) -> Figures:
     from drafthead.eval.evaluator import Evaluator
     from drafthead.eval.live.exactness import ExactnessChecker, VerifySettings
-    from drafthead.eval.prompts import QuestionSet
+    from drafthead.eval.prompts import QuestionSet, with_date
     from drafthead.eval.results import provenance
 
     check_keys(config, KEYS)
@@ -34,6 +34,8 @@ def job(config: Config) -> Figures:
     refuse_if_locked(config, "verify")
     decoder = load_decoder(config, Evaluator())
     sampling = with_model_defaults(sampling, config, decoder)
+    about = provenance(decoder)
+    prompts = list(with_date(prompts, about["template_date"]))
     questions = QuestionSet(decoder, prompts, config["seed"]).first_turn
     decoder.size_tree([q.ids for q in questions], bench.batch_size)
     if not decoder.tree.reach(decoder.head):  # as an automatic tree is for these prompts
@@ -52,7 +54,7 @@ def job(config: Config) -> Figures:
         failed = [name for name, test in tests.items() if not test["passed"]]
         record = {"format_version": FORMAT_VERSION, "passed": not failed, **tests}
         path = folder / "verify.json"
-        write_json(path, record | provenance(decoder) | {"config": config}, keep_earlier=True)
+        write_json(path, record | about | {"config": config}, keep_earlier=True)
     if failed:
         raise InputError(f"The output is not the base model's ({', '.join(failed)}); see {path}.")
     print(f"All three tests passed. The details are in {path}")

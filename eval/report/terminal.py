@@ -57,9 +57,7 @@ def print_results(results: Mapping[str, Any]) -> None:
     for title in ("tokens\nper step", *(LIVE_TITLES if live else ("steps", "prompts"))):
         table.add_column(title, justify="right")
     for group, row in results["groups"].items():
-        table.add_row(
-            Text(printable(group)), *_cells(row, live)
-        )  # as Text, brackets are not markup
+        table.add_row(Text(printable(group)), *_cells(row, live))  # Text has no markup
     table.add_section()
     table.add_row("all", *_cells(results, live), style="bold")
     console = Console(highlight=False, markup=False, emoji=False)

@@ -1,6 +1,7 @@
 """A chat template's variables and date, through training and evaluation."""
 
 import datetime
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -8,9 +9,10 @@ import pytest
 import yaml
 
 from drafthead.data.corpus import Corpus
+from drafthead.decoding.decoder import TreeDecoder
 from drafthead.models.chat import template
 from drafthead.models.loading.pretrained import load_chat
-from tests.commands.running import CHATS, evaluate, train
+from tests.commands.running import CHATS, evaluate, succeed, train
 from tests.helpers import TEMPLATE, save_tiny_model, write_jsonl
 
 OWN = ("data.path=chats.jsonl", "data.regenerate=false")
@@ -66,3 +68,33 @@ def test_results_record_the_variables_the_date_and_the_skipped_prompts(
     assert ("Using the answers cached" in outcome.err) == (mode == "replay")
     assert (results["prompts"], results["skipped_prompts"]) == (1, 1)
     assert "too long for the model's context: 1." in outcome.out
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["verify", "verify.samples=4", "verify.sample_tokens=4"],
+        ["bench", "parts=batches", "batch_sizes=1"],
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_a_records_variables_win_in_the_prompts_and_the_date_is_recorded(
+    model, tmp_path, set_day, monkeypatch, arguments
+):
+    def encode(decoder, *given, original=TreeDecoder.encode):
+        ids = original(decoder, *given)
+        prompts.add(decoder.base.chat.decode(ids))
+        return ids
+
+    prompts = set()
+    monkeypatch.setattr(TreeDecoder, "encode", encode)
+    set_day(11)
+    own = {"prompt": "so?", "chat_template_kwargs": {"mode": "y"}}
+    write_jsonl(tmp_path / "asked.jsonl", [{"prompt": "why?"}, own])
+    options = ("head=none", "lookup=true", f"model.name={model}", "bench.path=asked.jsonl")
+    options += ("model.chat_template_kwargs={mode:x}", "max_new_tokens=4", "output_dir=.")
+    succeed(tmp_path, *arguments, *options)
+    assert {"11xu:why?\na:", "11yu:so?\na:"} <= prompts
+    record = json.loads((tmp_path / f"{arguments[0]}.json").read_bytes())
+    assert record["template_date"] == "2001-02-11"
+    assert record["config"]["model"]["chat_template_kwargs"] == {"mode": "x"}
