@@ -18,7 +18,8 @@ MAX_DEPTH = 32  # of a tree
 class MixerState(ABC):
     """What all layers with one kind of token mixer carry from pass to pass, for a batch.
 
-    `KVCache` describes the methods, and calls each on all of its states.
+    `KVCache` describes the methods, and calls each on all of its states. Only `KVCache.lengths`
+    says how many tokens count: a prefill chunk and a committed path may both end in padding.
     """
 
     @abstractmethod
@@ -150,7 +151,7 @@ def chunk_span(slots: Tensor) -> KVSpan:
     return KVSpan(recent[..., 0].clamp(min=0), recent=recent.int())
 
 
-def within(span: KVSpan, window: int, positions: Tensor) -> KVSpan:
+def sliding_span(span: KVSpan, window: int, positions: Tensor) -> KVSpan:
     """`span`, cut to each token's last `window` positions, its own among them."""
     end, first, recent = span
     start = (end if recent is None else positions + 1) - window

@@ -24,7 +24,7 @@ from drafthead.models.loading.config import (
     require_unquantized,
 )
 from drafthead.models.loading.generation_config import parse_generation_config, stored_settings
-from drafthead.models.loading.resolve import cached_folder, find_folder, lasting_name
+from drafthead.models.loading.resolve import cached_folder, canonical_name, find_folder
 from drafthead.models.loading.tokenizer import find_tokenizer
 from drafthead.models.loading.weights import read_weights
 from drafthead.models.native.cogvlm import CogVLM
@@ -65,13 +65,12 @@ def load_pretrained(
     if isinstance(name, torch.nn.Module):
         if quant or device_map or images is not None:
             raise InputError("quant, device_map and images need a checkpoint, not a model object.")
-        return _from_module(name, dtype, device, tokenizer).with_template_kwargs(
-            chat_template_kwargs
-        )
-    device = pick_device(device)
-    dtype = pick_dtype(dtype, device)
-    with background_warmup(device):
-        base = _from_checkpoint(name, dtype, device, quant, tokenizer, images, device_map)
+        base = _from_module(name, dtype, device, tokenizer)
+    else:
+        device = pick_device(device)
+        dtype = pick_dtype(dtype, device)
+        with background_warmup(device):
+            base = _from_checkpoint(name, dtype, device, quant, tokenizer, images, device_map)
     return base.with_template_kwargs(chat_template_kwargs)
 
 
@@ -134,7 +133,7 @@ def _find_checkpoint(
 ) -> tuple[str, Path, dict[str, Any]]:
     """The name to store in a head, the folder, and the contents of config.json."""
     folder = find_folder(name, "model", weights)
-    return lasting_name(name), folder, read_json_object(folder / "config.json")
+    return canonical_name(name), folder, read_json_object(folder / "config.json")
 
 
 def _native_family(raw: Mapping[str, Any]) -> Family | None:
@@ -158,10 +157,9 @@ def _from_module(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretra
 
     if not isinstance(module, PreTrainedModel) or not module.can_generate():
         raise InputError(f"{type(module).__name__} is not a causal language model of transformers.")
-    name = lasting_name(module.name_or_path or "") or type(module).__name__
-    if named_dtype(module.dtype) != (
-        module.dtype if dtype in (None, "auto") else named_dtype(dtype)
-    ):
+    name = canonical_name(module.name_or_path or "") or type(module).__name__
+    own_dtype = named_dtype(module.dtype)
+    if dtype not in (None, "auto") and named_dtype(dtype) != own_dtype:
         raise InputError(f"The model object has {module.dtype}, so leave out dtype or convert it.")
     places = [weight.device for weight in module.parameters() if not weight.is_meta]
     own = pick_device(next((place for place in places if place.type != "cpu"), "cpu"))

@@ -94,7 +94,7 @@ def cached_folder(name: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def lasting_name(name: str | os.PathLike[str]) -> str:
+def canonical_name(name: str | os.PathLike[str]) -> str:
     """A head stores this name, and must find the model again from any working directory."""
     path = Path(name).expanduser()
     return str(path.resolve() if name and path.is_dir() else name)

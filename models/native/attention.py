@@ -8,7 +8,7 @@ from torch import Tensor
 from drafthead.errors import InputError
 from drafthead.kernels import ops
 from drafthead.kernels.structs import KVSpan, Norm
-from drafthead.models.cache import KVState, within
+from drafthead.models.cache import KVState, sliding_span
 from drafthead.models.native.layer import ForwardPass, Mixer, Residual, Shapes, linear_shapes
 from drafthead.models.native.linear import InputLinear, OutputLinear
 from drafthead.models.native.loader import Loader
@@ -69,7 +69,7 @@ class Attention(Mixer):
 
 
 def _window_span(inputs: ForwardPass, window: int) -> KVSpan:
-    return within(inputs.span, window, inputs.positions)
+    return sliding_span(inputs.span, window, inputs.positions)
 
 
 def _cos_sin(inputs: ForwardPass, rope: Rope) -> tuple[Tensor, Tensor]:

@@ -29,6 +29,8 @@ class Family:
     scales: Callable[[Any], tuple[float, float]] | None = None  # of the embedding and the logits
     vision_blocks: tuple[BlockSpec, ...] = ()  # CogVLM's second expert
     optional: tuple[str, ...] = ()  # endings of the tensor names that a checkpoint may lack
+    # Of the tensors outside the layers that a checkpoint may also store, given those it does
+    buffer_shapes: Callable[[Any, Mapping[str, Tensor]], Shapes] | None = None
     # For a family that is not in transformers: from its config.json to a Llama's settings
     llama_settings: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
 
@@ -86,8 +88,8 @@ class Family:
         """Exactly the tensors that the config calls for, with no OUTPUT if it is tied."""
         found = without_redundant(tensors, self.embedding, config.tie_word_embeddings)
         expected = self.shapes(config, tied=config.tie_word_embeddings and OUTPUT not in found)
-        if jais.SLOPES in self.optional and (slopes := found.get(jais.SLOPES)) is not None:
-            expected[jais.SLOPES] = (config.num_attention_heads, 1)[: max(slopes.ndim, 1)]
+        if self.buffer_shapes:
+            expected |= self.buffer_shapes(config, found)
         absent = {key for key in expected.keys() - found.keys() if key.endswith(self.optional)}
         check_shapes(found, {key: s for key, s in expected.items() if key not in absent}, name)
         return found
@@ -148,7 +150,7 @@ FAMILIES = {  # by `model_type`
         conv1d=True,
         max_context=jais.RADIX**2,
         scales=lambda config: jais.mup_settings(config)[:2],
-        optional=(jais.SLOPES,),
+        buffer_shapes=jais.slopes_shape,
         llama_settings=jais.llama_settings,
     ),
     "cogvlm": Family(

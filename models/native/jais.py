@@ -58,6 +58,13 @@ def mup_settings(config: Any) -> tuple[float, float, bool]:
     return mup("embeddings_scale"), alpha * mup("width_scale"), bool(mup("scale_qk_dot_by_d", 0))
 
 
+def slopes_shape(config: Any, tensors: Mapping[str, Tensor]) -> Shapes:
+    """A checkpoint stores the slopes as a vector, as a column, or not at all."""
+    if SLOPES not in tensors:
+        return {}
+    return {SLOPES: (config.num_attention_heads, 1)[: max(tensors[SLOPES].ndim, 1)]}
+
+
 class AlibiMetadata(NamedTuple):
     span: KVSpan
     digits: Tensor  # [B, N, 1, 2], of the positions

@@ -18,7 +18,7 @@ from drafthead.kernels.structs import (
     Text,
     Truncation,
 )
-from drafthead.models.cache import within
+from drafthead.models.cache import sliding_span
 from tests.effort import EFFORT
 from tests.helpers import DEVICE
 from tests.kernels.compare import (
@@ -121,7 +121,7 @@ def test_attention_over_a_tree_agrees_with_its_twin(draw):
     span = fused(ops.tree_kv_span, tree.mask, lengths, window)
     torch.testing.assert_close(span[::2], twin(ops.tree_kv_span, tree.mask, lengths, window)[::2])
     if draw.random() < 0.5:
-        span = within(span, draw.size(200), lengths[:, None] + tree.depths)
+        span = sliding_span(span, draw.size(200), lengths[:, None] + tree.depths)
     q = draw.tensor(batch, nodes, kv_heads * draw.size(4), size, dtype=dtype)
     args = (q, *draw.tensor(2, batch, kv_heads, length + nodes, size, dtype=dtype), span)
     assert_near(fused(ops.tree_attention, *args), twin(ops.tree_attention, *args), dtype)
@@ -134,7 +134,7 @@ def test_attention_over_packed_sequences_and_its_gradients_agree_with_the_twin(d
     positions = torch.cat([torch.arange(n, device=DEVICE) for n in lengths])[None]
     span, count = KVSpan.causal(positions), sum(lengths)
     if draw.random() < 0.5:
-        span = within(span, draw.size(70, 3), positions)
+        span = sliding_span(span, draw.size(70, 3), positions)
     q = draw.tensor(1, count, kv_heads * draw.size(3), size, dtype=dtype)
     keys, values = draw.tensor(2, 1, kv_heads, count, size, dtype=dtype)
     assert_same_gradients(ops.tree_attention, (q, keys, values), (span,), dtype)
