@@ -12,7 +12,7 @@ from drafthead.data.examples import chat_for, tokenized_examples
 from drafthead.data.readers.conversations import Conversation, read_conversations
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.errors import InputError, require_count, require_flag
-from drafthead.models.chat.messages import message
+from drafthead.models.chat.messages import Messages, message
 from drafthead.models.chat.reasoning import parse_answer
 from drafthead.models.chat.template import DATE_KEY
 from drafthead.models.distributed import ALONE, Processes
@@ -60,7 +60,7 @@ class Question:
 
 
 def load_prompts(settings: BenchSettings) -> list[Conversation]:
-    """Conversations that hold the user's turns to be asked, and no answers to them."""
+    """Conversations that hold the turns to be asked, and no answers but the calls of tools."""
     limit = settings.limit
     with as_file(files(__package__) / "prompts.jsonl") as built_in:
         if settings.path is None:
@@ -73,18 +73,25 @@ def load_prompts(settings: BenchSettings) -> list[Conversation]:
             encoding=None if settings.path is None else settings.encoding,
         )
         chosen = itertools.islice(conversations, limit)
-        return [_user_side(found, settings.turns) for found in chosen]
+        return [_asking_side(found, settings.turns) for found in chosen]
 
 
-def _user_side(conversation: Conversation, turns: int) -> Conversation:
+def _asking_side(conversation: Conversation, turns: int) -> Conversation:
     if not conversation.messages:  # pre-tokenized
         return conversation
     roles = [each["role"] for each in conversation.messages]
     if "user" not in roles:
         raise InputError(f"{conversation.place} has no user message to answer.")
-    questions = [each for each in conversation.messages if each["role"] == "user"]
-    messages = conversation.messages[: roles.index("user")] + questions[:turns]
-    return replace(conversation, messages=messages)
+    first = roles.index("user")
+    messages = conversation.messages[:first]
+    for each, following in zip(
+        conversation.messages[first:], [*roles[first + 1 :], None], strict=True
+    ):
+        is_call = each["role"] == "assistant" and following == "tool"
+        is_result = each["role"] == "tool" and messages[-1]["role"] != "user"
+        if each["role"] == "user" or is_call or is_result:
+            messages.append(each)
+    return replace(conversation, messages=messages[: _turn_ends(messages)[:turns][-1]])
 
 
 def with_date(prompts: Sequence[Conversation], date: str | None) -> Sequence[Conversation]:
@@ -98,11 +105,18 @@ def with_date(prompts: Sequence[Conversation], date: str | None) -> Sequence[Con
 
 
 def count_turns(prompts: Sequence[Conversation]) -> int:
-    return sum(max(len(_user_indices(conversation)), 1) for conversation in prompts)
+    return sum(max(len(_turn_ends(conversation.messages)), 1) for conversation in prompts)
 
 
-def _user_indices(conversation: Conversation) -> list[int]:
-    return [index for index, each in enumerate(conversation.messages) if each["role"] == "user"]
+def _turn_ends(messages: Messages) -> list[int]:
+    """The length of each prompt. One ends with a user's message, or with a call's last result."""
+    ends: list[int] = []
+    for length, each in enumerate(messages, 1):
+        if each["role"] == "tool" and ends and messages[length - 2]["role"] == "tool":
+            ends[-1] = length
+        elif each["role"] == "user" or (each["role"] == "tool" and ends):
+            ends.append(length)
+    return ends
 
 
 class QuestionSet:
@@ -121,8 +135,8 @@ class QuestionSet:
         self.decoder, self.prompts, self.seed = decoder, prompts, seed
         questions = []
         for number, conversation in enumerate(prompts):
-            first = min(_user_indices(conversation), default=0)
-            questions += self._ask(number, conversation.messages[: first + 1], turn=1)
+            end = min(_turn_ends(conversation.messages), default=0)
+            questions += self._ask(number, conversation.messages[:end], turn=1)
         if prompts and not questions:
             raise InputError(
                 f"The prompt at {prompts[0].place} leaves no room for an answer in the model's "
@@ -135,12 +149,14 @@ class QuestionSet:
         questions = []
         for question, answer in answered:
             number, turn = question.conversation, question.turn
-            if later := _user_indices(self.prompts[number])[turn:]:
-                reply = parse_answer(self.decoder.base.chat, question.ids, answer).message
-                follow_up = self.prompts[number].messages[later[0]]
-                questions += self._ask(
-                    number, [*question.prompt.messages, reply, follow_up], turn + 1
-                )
+            messages = self.prompts[number].messages
+            if turn < len(ends := _turn_ends(messages)):
+                added = messages[ends[turn - 1] : ends[turn]]
+                if added[0]["role"] != "assistant":  # a tool's result fits only its recorded call
+                    added.insert(
+                        0, parse_answer(self.decoder.base.chat, question.ids, answer).message
+                    )
+                questions += self._ask(number, [*question.prompt.messages, *added], turn + 1)
         return questions
 
     def _ask(self, number: int, messages: list[dict[str, Any]], turn: int) -> list[Question]:

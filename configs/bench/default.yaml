@@ -5,7 +5,7 @@ columns: null
 encoding: null # of a text file that is not Unicode, such as cp1254
 limit: null # only the first so many prompts
 built_in_limit: ${by_device:12,null} # the same for the built-in 60, unless a limit is given
-turns: 1 # how many of a conversation's user turns are asked
+turns: 1 # how many turns of a conversation are asked: user messages, and results of tool calls
 batch_size: 1 # prompts decoded together
 share_baseline: true # in a sweep, time plain decoding once for all the heads and trees
 

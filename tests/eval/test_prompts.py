@@ -6,9 +6,9 @@ from unittest.mock import Mock
 import pytest
 
 from drafthead import Decoder, InputError
-from drafthead.eval.prompts import BenchSettings, QuestionSet, load_prompts
+from drafthead.eval.prompts import BenchSettings, QuestionSet, count_turns, load_prompts
 from tests.helpers import STOP, chat_of, composed, shared, write_jsonl
-from tests.models.chat.templates import AGENT, TOOLS, chat_with
+from tests.models.chat.templates import AGENT, TOOLS, chat_with, tool_use
 
 
 def load(**changes):
@@ -103,6 +103,22 @@ def test_a_records_tools_and_thinking_mode_reach_every_turn_with_a_clients_histo
     second = question_set.next_turn(list(zip(question_set.first_turn, answers, strict=True)))
     text = "[tool]look[user]one</s>[assistant]ours</s>[user]two</s>[assistant]"
     assert [chat.tokenizer.decode(q.ids) for q in second] == [text, f"{text}<think></think>"]
+
+
+def test_tool_results_are_a_turn_that_follows_the_recorded_call(tiny, tmp_path):
+    question, calling, result, _ = tool_use(calls=2)
+    messages = [question, calling, result, result, *chat_of("", "theirs", "more")[1:]]
+    path = str(write_jsonl(tmp_path / "a.jsonl", [{"messages": messages}]))
+    assert [len(load(path=path, turns=n)[0].messages) for n in (1, 2, 3, 4)] == [1, 4, 5, 5]
+
+    chat, prompts = chat_with(AGENT), load(path=path, turns=3)
+    decoder = Mock(base=dataclasses.replace(tiny, chat=chat), encode=lambda ids, name: ids)
+    question_set, (answer,) = QuestionSet(decoder, prompts, 0), chat.encode_continuations(["ours"])
+    (second,) = question_set.next_turn([(question_set.first_turn[0], answer)])
+    (third,) = question_set.next_turn([(second, answer)])
+    assert second.prompt.messages == messages[:4]
+    assert third.prompt.messages == [*messages[:4], *chat_of("", "ours", "more")[1:]]
+    assert (count_turns(prompts), question_set.next_turn([(third, answer)])) == (3, [])
 
 
 def test_a_prompt_that_fills_the_context_is_skipped_and_the_others_keep_their_seeds(
