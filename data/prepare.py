@@ -132,8 +132,10 @@ def generated_corpus(
 
 def _self_written_corpus(writer: AnswerWriter, settings: DataSettings) -> Corpus:
     rng = writer.generator.random
-    asker = QuestionWriter(writer.generator, settings.prompt_tokens, settings.document_tokens)
-    questions = asker.first_turns(settings.conversations, settings.mix)
+    question_writer = QuestionWriter(
+        writer.generator, settings.prompt_tokens, settings.document_tokens
+    )
+    questions = question_writer.first_turns(settings.conversations, settings.mix)
     questions = [questions[index] for index in rng.permutation(len(questions))]
     chats = [writer.chat(number) for number in range(len(questions))]
     prompts = [*map(writer.encode, chats, questions)]
@@ -148,7 +150,7 @@ def _self_written_corpus(writer: AnswerWriter, settings: DataSettings) -> Corpus
         for chat, question, example in zip(chats[cut:], questions[cut:], greedy, strict=True)
         if example and rng.random() < settings.follow_ups
     ]
-    follow_ups = asker.follow_ups([history for _, history in continued])
+    follow_ups = question_writer.follow_ups([history for _, history in continued])
     greedy += writer.answer(
         [
             writer.encode(chat, [*history, message("user", text)])

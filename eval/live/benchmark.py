@@ -18,7 +18,7 @@ from drafthead.models.base import BaseModel
 from drafthead.models.distributed import ALONE, Processes
 
 WARM_UP_TOKENS = 4
-BATCHES_A_CALL = 8  # so that finished rows take new prompts, as they do in use
+BATCHES_PER_CALL = 8  # so that freed batch slots take new requests, as they do in use
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ Baseline = dict[tuple[int, int], tuple[Timed, Timed | None]]
 
 def split_into_calls(questions: Sequence[Question], batch_size: int) -> list[Sequence[Question]]:
     """The questions that go to the decoder together."""
-    count = 1 if batch_size == 1 else batch_size * BATCHES_A_CALL
+    count = 1 if batch_size == 1 else batch_size * BATCHES_PER_CALL
     return [questions[start : start + count] for start in range(0, len(questions), count)]
 
 
@@ -65,15 +65,19 @@ def run_benchmark(
 ) -> list[Trial]:
     """This process's trials. What `baseline` lacks is timed too, and added to it."""
     question_set = QuestionSet(decoder, prompts, seed, processes)
-    race = _Race(decoder, settings, sampling, max_new_tokens, {} if baseline is None else baseline)
+    comparison = _Comparison(
+        decoder, settings, sampling, max_new_tokens, {} if baseline is None else baseline
+    )
     questions, trials = question_set.first_turn, list[Trial]()
     while questions:
-        startup = race.warm_up(questions)
+        startup = comparison.warm_up(questions)
         task = "Evaluating" + f" turn {questions[0].turn}" * (questions[0].turn > 1)
         shown = tqdm(
             split_into_calls(questions, settings.batch_size), task, disable=not processes.is_main
         )
-        new = [trial for n, asked in enumerate(shown) for trial in race.run(asked, n % 2 == 1)]
+        new = [
+            trial for n, asked in enumerate(shown) for trial in comparison.run(asked, n % 2 == 1)
+        ]
         ours = new[0].speculative
         ours = replace(ours, setup_seconds=ours.setup_seconds + startup)
         trials += [replace(new[0], speculative=ours), *new[1:]]
@@ -84,8 +88,8 @@ def run_benchmark(
     return trials
 
 
-class _Race:
-    """The decoders take turns on each prompt, so that a drift in speed meets them alike."""
+class _Comparison:
+    """Interleaves the decoders on each prompt, so that a drift in speed affects them alike."""
 
     def __init__(
         self,
@@ -103,7 +107,7 @@ class _Race:
         self.seen: Counter[str | None] = Counter()
 
     @cached_property
-    def peer(self) -> Transformers:
+    def transformers(self) -> Transformers:
         return Transformers(self.decoder.base)
 
     def _time(self, decoder: TreeDecoder, asked: Sequence[Question], tokens: int) -> list[Timed]:
@@ -112,10 +116,10 @@ class _Race:
             decoder, prompts, tokens, self.sampling, seeds, self.settings.batch_size
         )
 
-    def _known(self, asked: Sequence[Question]) -> bool:
+    def _has_baseline(self, asked: Sequence[Question]) -> bool:
         return all((q.conversation, q.turn) in self.baseline for q in asked)
 
-    def _peer_runs(self, question: Question) -> bool:
+    def _times_transformers(self, question: Question) -> bool:
         wanted = self.settings.transformers_prompts * (self.settings.batch_size == 1)
         known = self.decoder.base.model.in_transformers
         return known and self.seen[question.prompt.category] < wanted
@@ -123,20 +127,25 @@ class _Race:
     def warm_up(self, questions: Sequence[Question]) -> float:
         """The seconds that speculative decoding took to compile and capture."""
         by_length, size = sorted(questions, key=lambda q: len(q.ids)), self.settings.batch_size
-        startup, known = 0.0, self._known(questions)
+        startup, known = 0.0, self._has_baseline(questions)
         for batch in (by_length[-size:], by_length[:size]):
             startup += sum(a.setup_seconds for a in self._time(self.decoder, batch, WARM_UP_TOKENS))
             if not known:
                 self._time(self.plain, batch, WARM_UP_TOKENS)
-        if not known and self._peer_runs(first := questions[0]):
-            self.peer.time(first.ids, WARM_UP_TOKENS, self.sampling, first.seed)
+        if not known and self._times_transformers(first := questions[0]):
+            self.transformers.time(first.ids, WARM_UP_TOKENS, self.sampling, first.seed)
         return startup
 
-    def run(self, asked: Sequence[Question], ours_first: bool) -> list[Trial]:
-        sides = [self.decoder] if self._known(asked) else [self.plain, self.decoder]
-        timed = {s: self._time(s, asked, self.tokens) for s in sides[:: -1 if ours_first else 1]}
+    def run(self, asked: Sequence[Question], speculative_first: bool) -> list[Trial]:
+        sides = [self.decoder] if self._has_baseline(asked) else [self.plain, self.decoder]
+        timed = {
+            s: self._time(s, asked, self.tokens) for s in sides[:: -1 if speculative_first else 1]
+        }
         for question, answer in zip(asked, timed.get(self.plain, []), strict=False):
-            self.baseline[question.conversation, question.turn] = answer, self._theirs(question)
+            self.baseline[question.conversation, question.turn] = (
+                answer,
+                self._time_transformers(question),
+            )
         baselines = [self.baseline[q.conversation, q.turn] for q in asked]
         wanted = [plain for plain, _ in baselines]
         if self.exact:
@@ -151,12 +160,12 @@ class _Race:
             trials.append(Trial(q, base.chat.decode(ours.token_ids), ours, *others, difference))
         return trials
 
-    def _theirs(self, question: Question) -> Timed | None:
-        if not self._peer_runs(question):
+    def _time_transformers(self, question: Question) -> Timed | None:
+        if not self._times_transformers(question):
             return None
         self.seen[question.prompt.category] += 1
         tokens = min(self.tokens, self.settings.transformers_tokens)
-        return self.peer.time(question.ids, tokens, self.sampling, question.seed)
+        return self.transformers.time(question.ids, tokens, self.sampling, question.seed)
 
 
 def gather_trials(trials: list[Trial], processes: Processes) -> list[Trial]:
