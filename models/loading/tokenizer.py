@@ -13,6 +13,17 @@ log = logging.getLogger(__name__)
 
 TEKKEN = "tekken.json"  # Mistral's own format
 TOKENIZER_FILES = ("*token*", "vocab*", "*.model", TEKKEN)
+# mistral-common's encoder drops the spaces that end an answer, while its Jinja template does not.
+STRIP_ANSWERS = """
+{%- set stripped = namespace(messages=[]) %}
+{%- for each in messages %}
+    {%- if each.role == 'assistant' and each.content is string %}
+        {%- set each = dict(each, content=each.content.rstrip(' ')) %}
+    {%- endif %}
+    {%- set stripped.messages = stripped.messages + [each] %}
+{%- endfor %}
+{%- set messages = stripped.messages -%}
+"""
 
 
 def find_tokenizer(given: Any, folder: Path | None, name: str, config: Any = None) -> Any:
@@ -85,4 +96,5 @@ def _with_jinja_template(tokenizer: Any) -> Any:
     file = Path(tokenizer.tokenizer.instruct_tokenizer.tokenizer.file_path)
     if file.suffix != ".json":
         raise InputError(f"mistral-common's tokenizer works only with a {TEKKEN}, not {file.name}.")
-    return convert_tekken_tokenizer(str(file), convert_tokenizer_to_chat_template(file))
+    template = STRIP_ANSWERS + convert_tokenizer_to_chat_template(file)
+    return convert_tekken_tokenizer(str(file), template)

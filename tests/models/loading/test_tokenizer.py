@@ -1,5 +1,4 @@
 import json
-import shutil
 from importlib.resources import files
 
 import pytest
@@ -53,16 +52,32 @@ def test_a_sentencepiece_model_alone_loads(tmp_path):
     assert load_chat(tmp_path)[0].encode_continuations([TEXT]) == [expected]
 
 
-@pytest.mark.parametrize("held", [False, True])
-def test_tekken_gives_the_ids_of_mistral_commons_template(tmp_path, held):
+@pytest.mark.parametrize(("version", "held"), [("v3", False), ("v3", True), ("v7", False)])
+def test_tekken_gives_the_ids_of_mistral_commons_template(tmp_path, version, held):
     pytest.importorskip("mistral_common")
     MistralConfig().save_pretrained(tmp_path)
-    shutil.copy(files("mistral_common") / "data/tekken_240911.json", tmp_path / "tekken.json")
+    tekken = json.loads((files("mistral_common") / "data/tekken_240911.json").read_bytes())
+    config = tekken["config"] | {"version": version, "default_vocab_size": 4000}
+    small = {"config": config, "vocab": tekken["vocab"][:3000]}  # 1000 ids are special
+    (tmp_path / "tekken.json").write_text(json.dumps(small))
     reference = AutoTokenizer.from_pretrained(tmp_path)
     assert type(reference).__name__ == "MistralCommonBackend"
     chat, _ = load_chat(tmp_path, reference if held else None)
-    messages = [{"role": "system", "content": "Be brief."}, *chat_of(TEXT, "No.", "DON'T 1234")]
-    assert chat.encode_prompts([messages]) == [reference.apply_chat_template(messages).input_ids]
+
+    turns = [{"role": "system", "content": "Be brief."}, *chat_of(TEXT, "No. ", "DON'T 1234 ")]
+    function = {"name": "look", "description": "Look.", "parameters": {"type": "object"}}
+    call = {"id": "abc123456", "type": "function", "function": {"name": "look", "arguments": {}}}
+    tool_use = [
+        *chat_of(TEXT),
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "found", "tool_call_id": call["id"], "name": "look"},
+    ]
+    for messages, tools in [
+        (turns, None),
+        (tool_use, [{"type": "function", "function": function}]),
+    ]:
+        expected = reference.apply_chat_template(messages, tools=tools).input_ids
+        assert chat.with_options(tools).encode_prompts([messages]) == [expected]
 
 
 def test_tekken_with_no_template_names_the_package_that_has_it(checkpoint, caplog):
