@@ -11,7 +11,7 @@ defaults:
 
 head: null # a folder or a Hub name; null is the latest one trained, and none is no head
 lookup: false # also draft what followed earlier occurrences of the latest tokens
-invariant: false # in half precision too, give plain decoding's output to the bit; a little slower
+invariant: false # in half precision too, give plain decoding's output to the bit, at a cost in speed
 allow_code: false # let the head import a drafter from outside this package
 allow_other_base: false # let it run on other weights of the same sizes, such as a fine-tune
 
@@ -27,4 +27,4 @@ min_p: null
 repetition_penalty: null # that of the model's generation config
 stop: null # a string or a list; an answer ends at the first
 stop_token_ids: null # besides the model's own
-ignore_eos: false # go on past the model's own stop tokens
+ignore_eos: false # continue past the model's own stop tokens

@@ -41,7 +41,7 @@ min_p: null
 repetition_penalty: 1.0
 stop: null # a string or a list; an answer ends at the first
 stop_token_ids: null # besides the model's own
-ignore_eos: false # go on past the model's own stop tokens
+ignore_eos: false # continue past the model's own stop tokens
 
 batch_sizes: ${by_device:[1,4],[1,4,16,64]}
 contexts: [0] # prompts are lengthened to so many tokens; 0 leaves them as they are

@@ -23,9 +23,9 @@ min_p: null
 repetition_penalty: null # that of the model's generation config
 stop: null # a string or a list; an answer ends at the first
 stop_token_ids: null # besides the model's own
-ignore_eos: false # go on past the model's own stop tokens
+ignore_eos: false # continue past the model's own stop tokens
 
 verify:
   samples: ${by_device:24,256} # continuations in the test of fit; more find a smaller bias
   sample_tokens: ${by_device:32,64} # in each
-  significance: 0.001 # how often that test may fail a right decoder
+  significance: 0.001 # that test's false-positive rate

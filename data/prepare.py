@@ -18,7 +18,7 @@ from drafthead.data.stats import AT_BUDGET, DataStats, format_counts
 from drafthead.data.token_cache import JOURNAL_SUFFIX, cache_paths, cached_date, find_cache
 from drafthead.errors import InputError
 from drafthead.files import make_folder
-from drafthead.memory import naming_memory
+from drafthead.memory import explain_oom
 from drafthead.models.chat.messages import message
 from drafthead.models.chat.reasoning import parse_answer
 from drafthead.models.chat.template import DATE_KEY
@@ -116,7 +116,7 @@ def recorded_corpus(
     return Corpus.of(builder.build(_read(settings, stats)))
 
 
-@naming_memory("writing")
+@explain_oom("writing")
 def generated_corpus(
     generator: TextGenerator, settings: DataSettings, stats: DataStats, limit: int | None = None
 ) -> Corpus:

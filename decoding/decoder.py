@@ -20,7 +20,7 @@ from drafthead.decoding.trees import TreeBuilder, is_automatic, make_tree
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.kernels import ops
-from drafthead.memory import naming_memory
+from drafthead.memory import explain_oom
 from drafthead.models.base import check_fits, check_no_overflow
 from drafthead.models.chat.detokenizer import Detokenizer
 from drafthead.models.chat.messages import normalize_messages
@@ -34,7 +34,7 @@ MAX_SEED = 2**63 - 1
 class TreeDecoder:
     """Decodes with a head, or plainly with none. The output is the same either way."""
 
-    @naming_memory("loading")
+    @explain_oom("loading")
     def __init__(
         self,
         base: Pretrained,
@@ -226,7 +226,7 @@ class TreeDecoder:
             self._lock,
             torch.inference_mode(False),
             torch.autocast(device, enabled=False),
-            naming_memory("decoding"),
+            explain_oom("decoding"),
         ):
             yield
 

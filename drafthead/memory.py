@@ -1,4 +1,4 @@
-"""Naming the setting to lower when memory runs out. Every folder may import this module."""
+"""Out-of-memory (OOM) errors that name the setting to lower. Every folder may import this."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from drafthead.errors import InputError
 Config = TypeVar("Config")
 Value = TypeVar("Value")
 
-# By what is being done. The later keys are commands.
+# By stage; the last four are commands.
 ADVICE = {
     "loading": "loading the model and head; set the model's quant to int8 or int4, its dtype to "
     "bfloat16, or its device_map to auto",
@@ -28,44 +28,47 @@ ADVICE = {
     "verify": "verifying; lower bench.batch_size, tree.nodes, max_new_tokens or "
     "verify.sample_tokens",
 }
-# What PyTorch's allocators, CUDA, Triton and cuBLAS say. Only the first raises OutOfMemoryError.
-SIGNS = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+# PyTorch's CPU allocator, the CUDA driver, Triton and cuBLAS raise no class of their own for it.
+OOM_MESSAGES = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
-def _ran_out(error: RuntimeError) -> bool:
-    return type(error).__name__ == "OutOfMemoryError" or any(sign in str(error) for sign in SIGNS)
+def _is_oom(error: RuntimeError) -> bool:
+    import torch
+
+    has_message = any(message in str(error) for message in OOM_MESSAGES)
+    return isinstance(error, torch.OutOfMemoryError) or has_message
 
 
-def _advice(doing: str) -> str:
-    return f"Memory ran out while {ADVICE[doing]}."
+def _advice(stage: str) -> str:
+    return f"Memory ran out while {ADVICE[stage]}."
 
 
 @contextmanager
-def naming_memory(doing: str) -> Iterator[None]:
-    """Put the advice first in the error's message. The error is otherwise what callers catch.
+def explain_oom(stage: str) -> Iterator[None]:
+    """Prefix an OOM error's message with the stage's advice, and keep its class.
 
-    The innermost advice stays, but for a decoder's: whoever calls one has settings of their own.
+    The innermost stage wins, except "decoding": a decoder's caller has settings of its own.
     """
     try:
         yield
     except RuntimeError as error:
         notes = vars(error)
-        if doing in ADVICE and _ran_out(error) and notes.get("doing", "decoding") == "decoding":
-            notes["doing"] = doing
-            error.args = (f"{_advice(doing)}\n{notes.setdefault('cause', str(error))}",)
+        if stage in ADVICE and _is_oom(error) and notes.get("stage", "decoding") == "decoding":
+            notes["stage"] = stage
+            error.args = (f"{_advice(stage)}\n{notes.setdefault('cause', str(error))}",)
         raise
 
 
-def within_memory(job: Callable[[Config], Value], command: str) -> Callable[[Config], Value]:
-    """A command's job, which ends in the advice alone."""
+def oom_as_input_error(job: Callable[[Config], Value], command: str) -> Callable[[Config], Value]:
+    """Wrap a command's job, so that an OOM error prints only the advice."""
 
     def guarded(config: Config) -> Value:
         try:
-            with naming_memory(command):
+            with explain_oom(command):
                 return job(config)
         except RuntimeError as error:
-            if (doing := vars(error).get("doing")) not in ADVICE:
+            if (stage := vars(error).get("stage")) not in ADVICE:
                 raise
-            raise InputError(_advice(doing)) from error
+            raise InputError(_advice(stage)) from error
 
     return guarded

@@ -21,7 +21,7 @@ from drafthead.eval.prompts import BenchSettings, QuestionSet, count_turns, with
 from drafthead.eval.replay.replayer import CACHE_BYTES, Replayer
 from drafthead.eval.replay.transcript import Transcript
 from drafthead.eval.results import collect
-from drafthead.memory import naming_memory
+from drafthead.memory import explain_oom
 from drafthead.models.chat.template import DATE_KEY
 from drafthead.models.distributed import ALONE, Processes
 from drafthead.models.loading.pretrained import Pretrained, load_pretrained
@@ -67,7 +67,7 @@ class Evaluator:
             self._cache.pop("frozen head", None)
         return self.cached("base", source, lambda: load_pretrained(**source))
 
-    @naming_memory("loading")
+    @explain_oom("loading")
     def frozen(self, head: Drafter) -> Drafter:
         """The head's copy for decoding with the cached base model. Freezing it is slow."""
         _, base = self._cache["base"]
@@ -83,7 +83,7 @@ class Evaluator:
             seed,
         )
 
-    @naming_memory("evaluating")
+    @explain_oom("evaluating")
     def live(self, decoder: TreeDecoder, workload: Workload) -> dict[str, Any] | None:
         """Decode and time the prompts. Only the main process gets the results."""
         date = self.processes.on_main(lambda: decoder.base.chat.template.date)
@@ -100,7 +100,7 @@ class Evaluator:
         share = diagnostics.drafting_share(decoder, workload.sampling)
         return results | {"baseline_shared": known is not None, "drafting_share": share}
 
-    @naming_memory("replaying")
+    @explain_oom("replaying")
     def replay(
         self, decoder: TreeDecoder, workload: Workload, cache: Path
     ) -> dict[str, Any] | None:

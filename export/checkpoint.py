@@ -18,7 +18,7 @@ from drafthead.models.native.families import EXPORTABLE
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class BaseCheckpoint:
     name: str
     folder: Path
     family: str
@@ -41,12 +41,12 @@ class Checkpoint:
     def has_bias(self, block: str) -> bool:
         return any(f".{block}." in name and name.endswith(".bias") for name in self.tensors)
 
-    def on_meta(self) -> "Checkpoint":
+    def on_meta(self) -> "BaseCheckpoint":
         """The same on the meta device, to get an export's shapes before computing it."""
         return replace(self, tensors={name: t.to("meta") for name, t in self.tensors.items()})
 
 
-def read_checkpoint(source: str | os.PathLike[str], families: tuple[str, ...]) -> Checkpoint:
+def read_checkpoint(source: str | os.PathLike[str], families: tuple[str, ...]) -> BaseCheckpoint:
     folder, name = find_folder(source, "model"), str(source)
     raw = read_json_object(folder / "config.json")
     family = family_of(raw)
@@ -57,4 +57,4 @@ def read_checkpoint(source: str | os.PathLike[str], families: tuple[str, ...]) -
     require_unquantized(name, raw)
     config = EXPORTABLE[family].read_config(name, raw)
     tensors = EXPORTABLE[family].checked(name, config, read_weights(folder))
-    return Checkpoint(name, folder, family, config, tensors)
+    return BaseCheckpoint(name, folder, family, config, tensors)

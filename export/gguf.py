@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from drafthead.errors import InputError
-from drafthead.export.checkpoint import Checkpoint
+from drafthead.export.checkpoint import BaseCheckpoint
 from drafthead.export.gguf_tokenizer import add_tokenizer
 from drafthead.export.writing import cast, raw_bytes
 from drafthead.models.native.jais import REQUIRED, SLOPES, mup_settings
@@ -43,7 +43,7 @@ FIXED: dict[str, Mapping[str, tuple[object, object]]] = {
 }
 
 
-def write_model(model: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
+def write_model(model: BaseCheckpoint, folder: Path, dtype: torch.dtype) -> None:
     try:
         import gguf
     except ImportError as error:
@@ -51,7 +51,7 @@ def write_model(model: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
             "This format needs the gguf package; install it with: pip install 'drafthead[gguf]'."
         ) from error
 
-    def stored(source: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+    def stored(source: BaseCheckpoint) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in _tensors(source):  # llama.cpp takes vectors only in float32
             yield name, cast(name, tensor, dtype if tensor.ndim == 2 else torch.float32)
 
@@ -75,7 +75,7 @@ def write_model(model: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
         writer.close()
 
 
-def _add_settings(writer: Any, model: Checkpoint) -> None:
+def _add_settings(writer: Any, model: BaseCheckpoint) -> None:
     config = model.config
     for key, (only, default) in FIXED.get(model.family, {}).items():
         if (found := getattr(config, key, default)) != only:
@@ -101,7 +101,7 @@ def _add_settings(writer: Any, model: Checkpoint) -> None:
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
 
 
-def _kv_copies(model: Checkpoint) -> int:
+def _kv_copies(model: BaseCheckpoint) -> int:
     """llama.cpp's Jais2 has no grouped queries, so shared heads are repeated."""
     config = model.config
     return (
@@ -109,7 +109,7 @@ def _kv_copies(model: Checkpoint) -> int:
     )
 
 
-def _max_alibi_bias(model: Checkpoint) -> float:
+def _max_alibi_bias(model: BaseCheckpoint) -> float:
     """The one number from which llama.cpp computes the slopes."""
     if SLOPES not in model.tensors:
         return 8.0
@@ -122,7 +122,7 @@ def _max_alibi_bias(model: Checkpoint) -> float:
     return float(bias)
 
 
-def _rope_scaling(model: Checkpoint) -> tuple[Tensor | None, float]:
+def _rope_scaling(model: BaseCheckpoint) -> tuple[Tensor | None, float]:
     """The divisor of each RoPE frequency, and the scale on queries and keys."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -137,7 +137,7 @@ def _rope_scaling(model: Checkpoint) -> tuple[Tensor | None, float]:
     return config.rope_parameters["rope_theta"] ** -exponents / scaled, float(gain)
 
 
-def _tensors(model: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+def _tensors(model: BaseCheckpoint) -> Iterator[tuple[str, Tensor]]:
     config, family = model.config, model.family
     divisors, gain = _rope_scaling(model)
     if divisors is not None:

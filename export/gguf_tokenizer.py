@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from drafthead.errors import InputError, first_line
-from drafthead.export.checkpoint import Checkpoint
+from drafthead.export.checkpoint import BaseCheckpoint
 from drafthead.files import read_json_object
 
 _WORDS = (
@@ -24,7 +24,7 @@ PRE_TOKENIZERS: dict[tuple[str, ...], str] = {
 }
 
 
-def add_tokenizer(writer: Any, model: Checkpoint) -> None:
+def add_tokenizer(writer: Any, model: BaseCheckpoint) -> None:
     from gguf import TokenType
     from tokenizers import Tokenizer
     from transformers import AutoTokenizer
@@ -93,7 +93,7 @@ def _pre_tokenizer(rules: dict[str, Any]) -> str | None:
     return "dbrx" if name == "llama-bpe" and not rules["model"].get("ignore_merges") else name
 
 
-def _add_special_tokens(writer: Any, tokenizer: Any, model: Checkpoint) -> None:
+def _add_special_tokens(writer: Any, tokenizer: Any, model: BaseCheckpoint) -> None:
     path = model.folder / "generation_config.json"
     stops = read_json_object(path).get("eos_token_id") if path.exists() else None
     stops = [tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])]

@@ -13,7 +13,7 @@ from torch import Tensor
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.export.apple import over_whole_vocabulary
-from drafthead.export.checkpoint import Checkpoint
+from drafthead.export.checkpoint import BaseCheckpoint
 from drafthead.export.trtllm_ranks import Layout, rank_tensors, shard, stored_kv_heads
 from drafthead.export.writing import cast, check_holds, dtype_name, stream_safetensors
 from drafthead.files import write_json
@@ -46,7 +46,7 @@ class Search:
         require_flag("trtllm.greedy", self.greedy)
 
 
-def check_head(head: Drafter, model: Checkpoint, allow_other_base: bool) -> None:
+def check_head(head: Drafter, model: BaseCheckpoint, allow_other_base: bool) -> None:
     check_holds("trtllm", head)
     if ARCHITECTURES[model.family][1] is None:
         raise InputError("TensorRT-LLM has no head for CogVLM; export the model without head=.")
@@ -58,7 +58,7 @@ def check_head(head: Drafter, model: Checkpoint, allow_other_base: bool) -> None
 
 
 def write_checkpoint(
-    model: Checkpoint,
+    model: BaseCheckpoint,
     head: Drafter | None,
     folder: Path,
     dtype: torch.dtype,
@@ -95,7 +95,7 @@ def write_checkpoint(
             layout.check_divides("the hidden size", head.base.hidden_size)
 
     def stored(
-        model: Checkpoint, drafter: Mapping[str, Tensor], rank: int
+        model: BaseCheckpoint, drafter: Mapping[str, Tensor], rank: int
     ) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in rank_tensors(model, layout, rank, dtype):
             yield name, cast(name, tensor, dtype)
@@ -110,7 +110,7 @@ def write_checkpoint(
         stream_safetensors(path, stored(*on_meta, rank), stored(model, drafter, rank))
 
 
-def _config(model: Checkpoint, dtype: torch.dtype, layout: Layout) -> dict[str, Any]:
+def _config(model: BaseCheckpoint, dtype: torch.dtype, layout: Layout) -> dict[str, Any]:
     source, rope = model.config, dict(model.config.rope_parameters)
     theta, kind = rope.pop("rope_theta"), rope.get("rope_type", "default")
     if kind not in ("default", "linear", "dynamic", "llama3"):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.errors import InputError, require_count
-from drafthead.export.checkpoint import Checkpoint
+from drafthead.export.checkpoint import BaseCheckpoint
 
 # TensorRT-LLM's linear layers, each with its source tensors. Their "gate" is up_proj.
 LLAMA = {
@@ -53,7 +53,7 @@ class Layout:
         if size % self.tp:
             raise InputError(f"trtllm.tp={self.tp} does not divide {what}, {size}.")
 
-    def check(self, model: Checkpoint) -> None:
+    def check(self, model: BaseCheckpoint) -> None:
         config = model.config
         heads, kv_heads = config.num_attention_heads, stored_kv_heads(model)
         self.check_divides("the number of attention heads", heads)
@@ -73,7 +73,7 @@ class Layout:
                 )
 
 
-def stored_kv_heads(model: Checkpoint) -> int:
+def stored_kv_heads(model: BaseCheckpoint) -> int:
     """Their CogVLM layer takes Q, K and V to be of one size, so shared heads are repeated."""
     config = model.config
     return config.num_attention_heads if model.family == "cogvlm" else config.num_key_value_heads
@@ -88,7 +88,7 @@ def shard(tensor: Tensor, dim: int, part: int, parts: int) -> Tensor:
 
 
 def rank_tensors(
-    model: Checkpoint, layout: Layout, rank: int, dtype: torch.dtype
+    model: BaseCheckpoint, layout: Layout, rank: int, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     stage, part = divmod(rank, layout.tp)
     if stage == 0:
@@ -110,7 +110,12 @@ def rank_tensors(
 
 
 def _linear(
-    model: Checkpoint, name: str, sources: list[str], layout: Layout, part: int, dtype: torch.dtype
+    model: BaseCheckpoint,
+    name: str,
+    sources: list[str],
+    layout: Layout,
+    part: int,
+    dtype: torch.dtype,
 ) -> Iterator[tuple[str, Tensor]]:
     config, tp = model.config, layout.tp
     row_parallel = name.endswith(("dense", "proj"))  # inputs are split, outputs all-reduced

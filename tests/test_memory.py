@@ -5,7 +5,7 @@ import torch
 
 import drafthead
 from drafthead import Decoder
-from drafthead.memory import naming_memory
+from drafthead.memory import explain_oom
 from tests.commands.running import EVAL, TRAIN, command
 
 CAUSE = "CUDA out of memory. Tried to allocate 2.00 GiB."
@@ -98,12 +98,12 @@ def test_train_and_evaluate_raise_torchs_error_with_the_advice(tiny, folder, fai
     ],
 )
 def test_only_a_lack_of_memory_gets_advice(message, is_memory):
-    with pytest.raises(RuntimeError) as raised, naming_memory("training"):
+    with pytest.raises(RuntimeError) as raised, explain_oom("training"):
         raise RuntimeError(message)
     assert str(raised.value).endswith(message)
     assert ("train.batch_tokens" in str(raised.value)) == is_memory
 
 
 def test_a_real_allocation_failure_gets_advice():
-    with pytest.raises(RuntimeError, match=r"train\.batch_tokens"), naming_memory("training"):
+    with pytest.raises(RuntimeError, match=r"train\.batch_tokens"), explain_oom("training"):
         torch.empty(2**60, dtype=torch.uint8)

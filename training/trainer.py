@@ -18,7 +18,7 @@ from drafthead.decoding.trees import TreeBuilder
 from drafthead.drafters.base import Drafter, Sample
 from drafthead.drafters.storage.saving import kind_of
 from drafthead.errors import InputError
-from drafthead.memory import naming_memory
+from drafthead.memory import explain_oom
 from drafthead.models.base import BaseModel
 from drafthead.models.distributed import ALONE, Processes
 from drafthead.models.hardware import describe, named_dtype
@@ -46,7 +46,7 @@ class Trainer:
     With `fine_tune`, the head starts from its own weights and draft vocabulary.
     """
 
-    @naming_memory("training")
+    @explain_oom("training")
     def __init__(
         self,
         model: BaseModel,
@@ -95,17 +95,17 @@ class Trainer:
         objective = Objective(model, head.train(), loss)
         captured = settings.capture and model.device.type == "cuda" and model.can_capture_prefill
         self.shape = row_shape(self.corpus, settings.batch_tokens)  # of a micro-batch
-        self.step: TrainStep | AccumulatingStep
+        self.step_fn: TrainStep | AccumulatingStep
         if self.micro_batches == 1:
-            self.step = TrainStep(objective, optimizer, captured)
+            self.step_fn = TrainStep(objective, optimizer, captured)
         else:
-            self.step = AccumulatingStep(objective, optimizer, captured, processes)
+            self.step_fn = AccumulatingStep(objective, optimizer, captured, processes)
             self.shape = with_margin(self.shape)
 
         if not processes.is_main:  # or dropout would drop the same units on every rank
             torch.manual_seed(torch.initial_seed() + processes.rank)
         if checkpoint is not None:
-            self.step.load_optimizer_state(checkpoint.optimizer)
+            self.step_fn.load_optimizer_state(checkpoint.optimizer)
             resuming.restore_rng(checkpoint.random, model.device, processes.rank)
         self._started: float | None = None
         self._saved_at = self.state.seconds
@@ -127,24 +127,25 @@ class Trainer:
     def progress(self) -> float:
         return self.settings.progress(self.state.step, self.state.seconds)
 
-    @naming_memory("training")
+    @explain_oom("training")
     def train(self) -> dict[str, Any]:
         """Train to the step or time limit, and return the best head's metrics."""
-        checks, stop_signal = self.settings.checks, 0
+        validations, stop_signal = self.settings.checks, 0
         with deferred_stop() as stop, self._progress_bar() as bar:
             while self.progress < 1 and not stop_signal:
                 before = self.progress
                 self.train_step(next(self.batches))
                 stop_signal = self._sync_ranks(stop.signal)
 
-                validates = int(self.progress * checks) > int(before * checks)  # the last step does
-                logs = validates or self.state.step % LOG_EVERY == 0
-                saves = validates or stop_signal or self._checkpoint_is_due()
-                if logs or saves:
+                # Validations are evenly spaced, and the last step has one.
+                should_validate = int(self.progress * validations) > int(before * validations)
+                should_log = should_validate or self.state.step % LOG_EVERY == 0
+                should_save = should_validate or stop_signal or self._checkpoint_is_due()
+                if should_log or should_save:
                     self._read_losses()
-                    if logs:
-                        self.best = self.processes.on_main(partial(self._log, validates))
-                    if saves:  # after the validation, which a resumed run would otherwise miss
+                    if should_log:
+                        self.best = self.processes.on_main(partial(self._log, should_validate))
+                    if should_save:  # after the validation, which a resumed run would miss
                         self.save_checkpoint()
                     self._show_progress(bar)
 
@@ -152,7 +153,7 @@ class Trainer:
                 stop.signal = stop_signal  # so that every rank exits with it
                 bar.close()
                 log.warning(
-                    "Saved after step %d. To go on, repeat the command with resume=true "
+                    "Saved after step %d. To resume, repeat the command with resume=true "
                     "output_dir=%s",
                     self.state.step,
                     shlex.quote(str(self.folder.path)),
@@ -164,14 +165,15 @@ class Trainer:
     def train_step(self, examples: Sequence[int]) -> None:
         """Forward, backward and one optimizer step, on this rank's share of the examples."""
         corpus, state = self.corpus, self.state
-        midpoint = max(self.progress, (state.step + 0.5) / self.settings.max_steps)  # for the LR
-        padded = self.shape if self.step.captured else None  # a CUDA graph has static shapes
-        if isinstance(self.step, TrainStep):
-            self.step(pack(corpus, examples, padded), midpoint)
+        # The LR schedule is read at the step's midpoint, so that no step has an LR of 0.
+        progress = max(self.progress, (state.step + 0.5) / self.settings.max_steps)
+        padded = self.shape if self.step_fn.captured else None  # a CUDA graph has static shapes
+        if isinstance(self.step_fn, TrainStep):
+            self.step_fn(pack(corpus, examples, padded), progress)
         else:
             parts = split_into_micro_batches(corpus, examples, self.micro_batches, self.shape)
             own = parts[self.processes.rank :: self.processes.count]
-            self.step([pack(corpus, part, padded) for part in own], midpoint)
+            self.step_fn([pack(corpus, part, padded) for part in own], progress)
         _, answer_start, end = corpus.spans[list(examples)].T
         state.tokens += int((end - answer_start - 1).sum())
         state.step += 1
@@ -190,7 +192,7 @@ class Trainer:
 
     def _read_losses(self) -> None:
         """Copy the last step's losses to the host, and stop the run if it has diverged."""
-        self.state.losses = self.step.losses.tolist()
+        self.state.losses = self.step_fn.losses.tolist()
         if not math.isfinite(loss := self.state.losses[0]):
             advice = "lower optimizer.lr"
             if self.model.dtype == torch.float16:
@@ -199,14 +201,14 @@ class Trainer:
                 advice += f"; {self.folder.head} is the best head before that"
             raise InputError(f"The loss is {loss} at step {self.state.step}, so {advice}.")
 
-    def _log(self, validates: bool) -> dict[str, Any]:
+    def _log(self, should_validate: bool) -> dict[str, Any]:
         """On the main rank. Returns the best head's metrics."""
-        metrics = self._validate_and_save_best() if validates else self.state.metrics()
+        metrics = self._validate_and_save_best() if should_validate else self.state.metrics()
         self.folder.logger.log(metrics)
         return self.folder.best
 
     def _validate_and_save_best(self) -> dict[str, Any]:
-        model, depth = self.model, self.step.objective.depth
+        model, depth = self.model, self.step_fn.objective.depth
         metrics = self.state.metrics() | validate(model, self.head, self.tree, self.held_out, depth)
         about = {"tree": self.tree.describe(), "hardware": describe(model.device)}
         record = metrics | about | {"run": self.state.run}
@@ -218,7 +220,7 @@ class Trainer:
             self.state,
             self.run_settings,
             self.head.state_dict(),
-            self.step.optimizer_state(),
+            self.step_fn.optimizer_state(),
             resuming.rng_states(self.model.device, self.processes),
         )
         self.processes.on_main(lambda: self.folder.checkpoints.save(checkpoint, self.progress == 1))

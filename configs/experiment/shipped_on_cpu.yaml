@@ -8,4 +8,4 @@ tree:
   depth: 9
 bench:
   limit: 80
-  batch_size: 8 # for time's sake: tokens per step do not depend on it
+  batch_size: 8 # to save time: tokens per step do not depend on it

@@ -2,4 +2,4 @@ kind: adamw
 lr: 2.0e-3
 weight_decay: 0.01 # on matrices only
 warm_up: 0.03 # the share of the run; a linear decay follows
-clip: 1.0 # the gradient's norm
+clip: 1.0 # the maximum gradient norm

@@ -4,4 +4,4 @@ defaults:
 
 kind: muon # on the inner matrices; the output matrix and all vectors keep AdamW
 lr: 3.0e-3
-adamw_lr: null # for what Muon leaves; null is lr
+adamw_lr: null # for the parameters that Muon does not take; null is lr

@@ -9,7 +9,7 @@ from drafthead.commands.common.config import (
     COMMON_KEYS,
     SAMPLING_KEYS,
     Config,
-    Figures,
+    Metrics,
     check_keys,
     model_options,
     sampling_of,
@@ -41,7 +41,7 @@ def main() -> None:
     run("bench", job, config_name="speed")
 
 
-def job(config: Config) -> Figures:
+def job(config: Config) -> Metrics:
     import torch
     from transformers.utils.logging import disable_progress_bar
 

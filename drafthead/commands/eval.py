@@ -11,7 +11,7 @@ from drafthead.commands.common.config import (
     COMMON_KEYS,
     SAMPLING_KEYS,
     Config,
-    Figures,
+    Metrics,
     check_keys,
     sampling_of,
     settings_of,
@@ -51,7 +51,7 @@ KEYS = (*DECODING_KEYS, "mode", "cache_dir", "report", "logger")
 def main() -> None:
     evaluators: list[Evaluator] = []  # one, made by the first job: --help need not wait for torch
 
-    def launched_job(config: Config) -> Figures:
+    def launched_job(config: Config) -> Metrics:
         from drafthead.eval.evaluator import Evaluator
         from drafthead.models.distributed import launched
 
@@ -91,7 +91,7 @@ def check_decoding(config: Config) -> tuple["BenchSettings", list["Conversation"
     return bench, load_prompts(bench), sampling
 
 
-def job(config: Config, evaluator: "Evaluator | None" = None) -> Figures:
+def job(config: Config, evaluator: "Evaluator | None" = None) -> Metrics:
     """Jobs with one `evaluator` share what they can."""
     from drafthead.eval.evaluator import Evaluator, Workload
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from drafthead.commands.common.config import Config, Figures, check_keys
+from drafthead.commands.common.config import Config, Metrics, check_keys
 from drafthead.commands.common.folders import OUTPUTS
 from drafthead.commands.common.launch import run
 from drafthead.errors import InputError, UntrustedCodeError, require_flag
@@ -28,7 +28,7 @@ def main() -> None:
     run("export", job)
 
 
-def job(config: Config) -> Figures:
+def job(config: Config) -> Metrics:
     check_keys(config, KEYS)
     check_keys(config["model"], ["name"], "model")
     check_keys(config["trtllm"], TRTLLM_KEYS, "trtllm")

@@ -7,7 +7,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from drafthead.commands.common.config import COMMON_KEYS, Config, Figures, check_keys, model_options
+from drafthead.commands.common.config import COMMON_KEYS, Config, Metrics, check_keys, model_options
 from drafthead.commands.common.launch import run
 from drafthead.commands.common.loading import chosen_head
 from drafthead.errors import InputError, require_flag
@@ -39,7 +39,7 @@ def main() -> None:
     run("generate", partial(job, prompt=prompts[0] if prompts else None))
 
 
-def job(config: Config, prompt: str | None) -> Figures:
+def job(config: Config, prompt: str | None) -> Metrics:
     from drafthead.decoding.result import summary
     from drafthead.loading import Decoder
 

@@ -4,7 +4,7 @@ import logging
 import sys
 from typing import TYPE_CHECKING
 
-from drafthead.commands.common.config import Config, Figures, check_keys, model_options, settings_of
+from drafthead.commands.common.config import Config, Metrics, check_keys, model_options, settings_of
 from drafthead.commands.common.launch import run
 from drafthead.errors import require_count
 
@@ -24,7 +24,7 @@ def main() -> None:
     run("inspect", job)
 
 
-def job(config: Config) -> Figures:
+def job(config: Config) -> Metrics:
     from rich.console import Console
 
     from drafthead.data.prepare import require_answers

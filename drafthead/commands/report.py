@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from drafthead.commands.common.folders import output_folder
-from drafthead.commands.common.launch import one_sentence
+from drafthead.commands.common.launch import exit_on_input_error
 from drafthead.commands.common.sweeps import evaluations
 from drafthead.errors import InputError, first_line
 from drafthead.eval.report.runs import Run
@@ -25,7 +25,7 @@ def main() -> None:
     folders = [word.partition("=")[2] for word in given if word.startswith("output_dir=")]
     # A script may give device= to every command, as export takes it too.
     sources = [word for word in given if not word.startswith(("output_dir=", "device="))]
-    with one_sentence():
+    with exit_on_input_error():
         _write(sources, folders[-1] if folders else None)
 
 

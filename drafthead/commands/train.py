@@ -15,7 +15,7 @@ from drafthead.commands import eval as eval_command
 from drafthead.commands.common.config import (
     COMMON_KEYS,
     Config,
-    Figures,
+    Metrics,
     check_keys,
     for_hydra,
     model_options,
@@ -48,7 +48,7 @@ def main() -> None:
     run("train", job)
 
 
-def job(config: Config) -> Figures:
+def job(config: Config) -> Metrics:
     from drafthead.eval.loggers import LoggerSettings, check_installed, make_logger
     from drafthead.models.distributed import launched
     from drafthead.training.run_folder import RunFolder
@@ -167,23 +167,23 @@ def _prepare_data(
     return prepare_corpus(base, data, processes, None if has_options else resumed)
 
 
-def _finish(folder: "RunFolder", evals: Mapping[str, Config]) -> Figures:
+def _finish(folder: "RunFolder", evals: Mapping[str, Config]) -> Metrics:
     try:
         write_text(LATEST_HEAD, str(folder.head.resolve()))
     except InputError as error:  # the head is safe, so this is no failure
         log.warning("%s Pass head= to eval.", error)
     folder.logger.log_head(folder.head)
     best, rows = folder.best, []
-    figures = {"held_out_tokens_per_step": best["tokens_per_step"], "loss": best["loss"]}
+    metrics = {"held_out_tokens_per_step": best["tokens_per_step"], "loss": best["loss"]}
     for name, evaluation in evals.items():
         print(f"\nEvaluation: {name}")
         paths = {"head": str(folder.head), "output_dir": str(folder.path / name)}
         measured = eval_command.job(evaluation | paths)
-        figures |= {f"{name}_{key}": measured[key] for key in ("tokens_per_step", "speedup")}
+        metrics |= {f"{name}_{key}": measured[key] for key in ("tokens_per_step", "speedup")}
         rows.append({"evaluation": name, **measured})
     if rows:
         folder.logger.log_table("evals", rows)
-    return figures
+    return metrics
 
 
 def _eval_configs(config: Config) -> dict[str, Config]:

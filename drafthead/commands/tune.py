@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from drafthead.commands.common.config import Config, Figures, check_keys, settings_of
+from drafthead.commands.common.config import Config, Metrics, check_keys, settings_of
 from drafthead.commands.common.launch import run
 from drafthead.commands.common.loading import load_head_and_model
 from drafthead.errors import InputError, require_flag
@@ -22,7 +22,7 @@ def main() -> None:
     run("tune", job)
 
 
-def job(config: Config) -> Figures:
+def job(config: Config) -> Metrics:
     from drafthead.data.prepare import prepare_corpus
     from drafthead.data.settings import DataSettings
     from drafthead.drafters.storage.tuned_trees import NAME, Setting, Tuned, store_tuned
@@ -47,7 +47,7 @@ def job(config: Config) -> Figures:
     check_fits(head.base, model.spec, config["allow_other_base"])
     lookup, invariant = config["lookup"], config["invariant"]
     tuner = Tuner(base, head, lookup, prepare_corpus(base, data), settings, invariant)
-    figures: Figures = {}
+    metrics: Metrics = {}
     for batch_size in settings.batch_sizes:
         setting = Setting.of(model.device, model.dtype, batch_size, lookup, model.quant, invariant)
         print(f"\n{setting.hardware}, {setting.dtype}, batches of {batch_size}")
@@ -58,10 +58,10 @@ def job(config: Config) -> Figures:
         measured["expected_speedup"] = best.rate / plain.rate
         with locked(folder, "tune", wait=True):  # another machine may be adding its own tree
             store_tuned(folder, Tuned(setting, *best.sizes, tuner.text_length, measured))
-        figures[f"nodes_at_{batch_size}"] = best.sizes[0]
-        figures[f"expected_speedup_at_{batch_size}"] = measured["expected_speedup"]
+        metrics[f"nodes_at_{batch_size}"] = best.sizes[0]
+        metrics[f"expected_speedup_at_{batch_size}"] = measured["expected_speedup"]
     print(f"tree=auto now takes its trees for this hardware from {folder / NAME}")
-    return figures
+    return metrics
 
 
 def _folder(source: str) -> Path:

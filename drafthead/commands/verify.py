@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from drafthead.commands.common.config import Config, Figures, check_keys, settings_of
+from drafthead.commands.common.config import Config, Metrics, check_keys, settings_of
 from drafthead.commands.common.folders import output_folder, refuse_if_locked
 from drafthead.commands.common.launch import run
 from drafthead.commands.common.loading import load_decoder
@@ -20,7 +20,7 @@ def main() -> None:
     run("verify", job)
 
 
-def job(config: Config) -> Figures:
+def job(config: Config) -> Metrics:
     from drafthead.eval.evaluator import Evaluator
     from drafthead.eval.live.exactness import ExactnessChecker, VerifySettings
     from drafthead.eval.prompts import QuestionSet, with_date

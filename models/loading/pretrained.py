@@ -12,7 +12,7 @@ from drafthead.errors import InputError
 from drafthead.files import read_json_object
 from drafthead.kernels.quantization import QMAX
 from drafthead.kernels.warmup import background_warmup
-from drafthead.memory import naming_memory
+from drafthead.memory import explain_oom
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.chat.images import ImageChat, Images, ImageSource
 from drafthead.models.chat.tokenizer import Chat
@@ -45,7 +45,7 @@ class Pretrained:
         return replace(self, chat=self.chat.with_options(chat_template_kwargs=kwargs))
 
 
-@naming_memory("loading")
+@explain_oom("loading")
 def load_pretrained(
     name: "str | os.PathLike[str] | torch.nn.Module",
     dtype: str | torch.dtype | None = None,

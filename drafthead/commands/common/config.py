@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from drafthead.decoding.sampling import Sampling
 
 Config = dict[str, Any]
-Figures = dict[str, float | None]  # a run's row in a sweep's table
+Metrics = dict[str, float | None]  # a run's row in a sweep's table
 Settings = TypeVar("Settings")
 
 COMMON_KEYS = ("device", "seed", "output_dir", "model", "tree")

@@ -1,4 +1,4 @@
-"""Running a command's job under Hydra, and ending a user's mistake in one sentence."""
+"""Running a command's job under Hydra, and reporting a user's mistake without a traceback."""
 
 import argparse
 import logging
@@ -10,26 +10,26 @@ from contextlib import contextmanager
 import hydra
 from omegaconf import DictConfig
 
-from drafthead.commands.common.config import Config, Figures, for_hydra, resolved
+from drafthead.commands.common.config import Config, Metrics, for_hydra, resolved
 from drafthead.commands.common.folders import in_sweep
 from drafthead.commands.common.override_errors import HYDRA_ERRORS, explain, explain_deleted_keys
 from drafthead.commands.common.sweeps import Sweep
 from drafthead.errors import InputError
 from drafthead.eval.report.terminal import printable
-from drafthead.memory import within_memory
+from drafthead.memory import oom_as_input_error
 
 FULL_ERROR = "HYDRA_FULL_ERROR"  # without it, Hydra prints its error and exits
 
 
-def run(command: str, job: Callable[[Config], Figures], config_name: str | None = None) -> None:
+def run(command: str, job: Callable[[Config], Metrics], config_name: str | None = None) -> None:
     """Run `job` on configs/COMMAND.yaml with the command line's overrides, or on a sweep's."""
-    job, sweep = within_memory(job, command), Sweep(command)
+    job, sweep = oom_as_input_error(job, command), Sweep(command)
     sweeping = bool({"-m", "--multirun"} & set(sys.argv))
     sys.argv[1:] = [for_hydra(argument, sweeping) for argument in sys.argv[1:]]
 
     def task(config: DictConfig) -> None:  # which a launcher may send to another machine
         _set_up()
-        with one_sentence():  # inside Hydra, which would print a traceback
+        with exit_on_input_error():  # inside Hydra, which would print a traceback
             if in_sweep():
                 sweep.run_point(job, config)
             else:
@@ -37,7 +37,7 @@ def run(command: str, job: Callable[[Config], Figures], config_name: str | None 
                     job(resolved(config))
 
     _set_up()
-    with one_sentence():
+    with exit_on_input_error():
         if sweeping:
             if int(os.environ.get("WORLD_SIZE") or 1) > 1:
                 raise InputError("A sweep runs in one process, so launch each point by itself.")
@@ -92,8 +92,8 @@ def _set_up() -> None:
 
 
 @contextmanager
-def one_sentence() -> Iterator[None]:
-    """Exit without a traceback on an error that the user can mend, or on Ctrl-C."""
+def exit_on_input_error() -> Iterator[None]:
+    """Exit without a traceback on an error that the user can fix, or on Ctrl-C."""
     try:
         yield
     except InputError as error:

@@ -14,7 +14,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
-from drafthead.commands.common.config import Config, Figures, resolved
+from drafthead.commands.common.config import Config, Metrics, resolved
 from drafthead.commands.common.folders import OUTPUTS, hydra_folder, hydra_path, new_folder
 from drafthead.commands.common.override_errors import explain_deleted_keys
 from drafthead.errors import InputError, first_line
@@ -48,7 +48,7 @@ class Sweep:
         self.default_root = self.default_root or new_folder(self.command)
         return self.default_root
 
-    def run_point(self, job: Callable[[Config], Figures], composed: DictConfig) -> None:
+    def run_point(self, job: Callable[[Config], Metrics], composed: DictConfig) -> None:
         """A point that fails is reported, and the sweep goes on."""
         hydra = HydraConfig.get()
         given = OmegaConf.select(composed, "output_dir", throw_on_resolution_failure=False)
