@@ -4,6 +4,8 @@ import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -12,42 +14,62 @@ from drafthead.kernels.triton_support import is_known_triton
 
 Work = Callable[[], None]
 
-# cuBLAS keeps a workspace for each stream, a graph points into it, and freeing a graph may free the
-# workspace of the stream that captured it. So graphs share a stream only if they die together.
+
+@dataclass
+class _CaptureStream:
+    """A stream, which keeps alive every graph that was captured on it.
+
+    cuBLAS has a workspace for each stream, a graph points into it, and freeing a graph may free the
+    workspace of the stream that captured it. So graphs that share a stream must be freed together.
+    """
+
+    stream: torch.cuda.Stream
+    graphs: list[torch.cuda.CUDAGraph] = field(default_factory=list)
+
+
 _idle_streams: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
+_busy_streams = weakref.WeakValueDictionary[torch.cuda.Stream, _CaptureStream]()
+
+
+def _claim_stream(device: torch.device) -> _CaptureStream:
+    """One that no live graph uses, until PyTorch's pool of 32 streams wraps around."""
+    idle = _idle_streams[device]
+    stream = idle.pop() if idle else torch.cuda.Stream(device)
+    if (claimed := _busy_streams.get(stream)) is None:
+        claimed = _busy_streams[stream] = _CaptureStream(stream)
+        weakref.finalize(claimed, idle.append, stream)
+    return claimed
 
 
 class Graphs:
-    """Graphs that never run at the same time, and so share their scratch memory."""
+    """Graphs that never run at the same time, and so share a memory pool."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, idle = device, _idle_streams[device]
-        self._stream = idle.pop() if idle else torch.cuda.Stream(device)
-        self._graphs: list[torch.cuda.CUDAGraph] = []
-        weakref.finalize(self, idle.append, self._stream)
+        self.device, self._claimed = device, _claim_stream(device)
+        self._pool: Any = None  # the first graph's
 
     def capture(self, work: Work) -> Work:
         """Run `work` once for real, which compiles its kernels, and return a way to run it again.
 
         `work` must read and write the same tensors every time, and never wait for the GPU.
         """
+        graph, stream, graphs = torch.cuda.CUDAGraph(), self._claimed.stream, self._claimed.graphs
         with torch.cuda.device(self.device):
-            graph, pool = torch.cuda.CUDAGraph(), self._graphs[0].pool() if self._graphs else None
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
                 work()
-            torch.cuda.current_stream().wait_stream(self._stream)
+            torch.cuda.current_stream().wait_stream(stream)
             collecting = gc.isenabled()
             gc.disable()  # freeing an older graph in the middle of a capture would abort it
             try:
-                with torch.cuda.graph(graph, pool, self._stream):
+                with torch.cuda.graph(graph, self._pool, stream):
                     work()
             finally:
                 if collecting:
                     gc.enable()
-        self._graphs.append(graph)
-        index = len(self._graphs) - 1
-        return lambda: self._graphs[index].replay()
+        self._pool, index = graph.pool(), len(graphs)
+        graphs.append(graph)
+        return lambda: self._claimed.graphs[index].replay()
 
 
 def capture(work: Work, device: torch.device) -> Work:

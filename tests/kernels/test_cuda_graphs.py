@@ -1,5 +1,6 @@
 import gc
 
+import pytest
 import torch
 
 from drafthead.kernels.cuda_graphs import capture
@@ -7,14 +8,16 @@ from tests.helpers import DEVICE, needs_gpu
 
 
 @needs_gpu
-def test_a_graph_outlives_another_that_was_freed():
+@pytest.mark.parametrize("count", [2, 40], ids=["own streams", "more graphs than streams"])
+def test_a_graph_outlives_others_that_were_freed(count):
     """K is large, so that cuBLAS uses split-K and its workspace."""
     x, out = torch.randn(16, 1 << 17, device=DEVICE).bfloat16(), torch.zeros(16, 16, device=DEVICE)
-    freed, kept = (capture(lambda: out.copy_(x @ x.T), DEVICE) for _ in range(2))
+    replays = [capture(lambda: out.copy_(x @ x.T), DEVICE) for _ in range(count)]
     want = out.clone()
-    del freed
+    del replays[: count // 2]
     gc.collect()
     torch.cuda.empty_cache()
-    out.zero_()
-    kept()
-    assert torch.equal(out, want)
+    for replay in replays:
+        out.zero_()
+        replay()
+        assert torch.equal(out, want)
