@@ -11,7 +11,7 @@ defaults:
 
 head: null # a folder or a Hub name; null is the latest one trained, and none is no head
 lookup: false # also draft what followed earlier occurrences of the latest tokens
-invariant: false # in half precision too, give plain decoding's output to the bit, at a cost in speed
+invariant: false # plain decoding's output to the bit in half precision too; it costs speed
 allow_code: false # let the head import a drafter from outside this package
 allow_other_base: false # let it run on other weights of the same sizes, such as a fine-tune
 
