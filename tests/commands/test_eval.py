@@ -39,10 +39,14 @@ def test_a_head_made_for_another_model_gets_one_sentence(tmp_path, head):
     assert results["equal_to_plain"] == 2
 
 
-def test_a_prompt_longer_than_the_context_gets_one_sentence(tmp_path, head):
-    write_jsonl(tmp_path / "long.jsonl", [{"turns": ["short"]}, {"turns": ["long " * 100]}])
-    outcome = command(tmp_path, "eval", f"head={head}", "bench.path=long.jsonl")
-    assert_one_sentence(outcome, "long.jsonl, line 2", "context of 384")
+def test_an_overlong_prompt_is_skipped_unless_it_is_the_only_one(tmp_path, head):
+    write_jsonl(tmp_path / "long.jsonl", [{"turns": ["long " * 100]}, {"turns": ["short"]}])
+    results, outcome = evaluate(tmp_path, f"head={head}", "bench.path=long.jsonl")
+    assert (results["prompts"], results["skipped_prompts"]) == (1, 1)
+    assert "long.jsonl, line 1" in outcome.err
+    outcome = command(tmp_path, "eval", f"head={head}", "bench.path=long.jsonl", "bench.limit=1")
+    assert outcome.status == 1
+    assert "Error: The prompt at long.jsonl, line 1 leaves no room" in outcome.err
 
 
 def test_lookup_runs_without_a_head(tiny_folder, tmp_path):
@@ -98,6 +102,7 @@ def test_a_users_yaml_without_the_generation_controls_runs(folder):
     config = composed("eval")
     for key in ("min_p", "stop", "stop_token_ids", "ignore_eos"):
         del config[key]
-    OmegaConf.save(config | {"hydra": {"run": {"dir": "."}}}, folder / "mine.yaml")
-    arguments = ["--config-dir", str(folder), "--config-name", "mine", "head=head", *EVAL]
+    (folder / "configs").mkdir()  # Hydra would take head/ for a group
+    OmegaConf.save(config | {"hydra": {"run": {"dir": "."}}}, folder / "configs/mine.yaml")
+    arguments = ["--config-dir", "configs", "--config-name", "mine", "head=head", *EVAL]
     assert "2 prompts" in succeed(folder, "eval", *arguments).out

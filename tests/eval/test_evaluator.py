@@ -111,7 +111,7 @@ def test_replay_asks_for_no_kernel_that_is_compiled_for_each_tree(decoder, tmp_p
             asked.add(name)
             return getattr(ops, name).__wrapped__
 
-    monkeypatch.setattr(ops, "_import_kernels", lambda: None)
+    monkeypatch.setattr(ops, "_import_kernels", lambda on_gpu: None)
     monkeypatch.setattr(ops, "fused", Kernels(), raising=False)
     evaluator.replay(decoder, task(), tmp_path)
     assert "top_tokens" in asked

@@ -60,8 +60,11 @@ def test_a_rule_that_accepts_near_misses_fails_all_three_tests(checker, monkeypa
 
 
 def test_only_the_fit_sees_a_bias_that_plain_decoding_shares(checker, monkeypatch):
-    noise = runner._noise
-    monkeypatch.setattr(runner, "_noise", lambda *given: noise(*given)._replace(temperature=0.75))
+    def colder(*given, original=runner._noise):
+        noise = original(*given)
+        return noise._replace(temperature=0.75 * noise.temperature)
+
+    monkeypatch.setattr(runner, "_noise", colder)
     assert checker.equality(WARM, 16)["passed"]
     assert not checker.fit(WARM, SETTINGS, 0)["passed"]
 
