@@ -45,8 +45,8 @@ class AnswerWriter:
 
     def chat(self, conversation: int) -> Chat:
         """With the thinking mode of that conversation. The modes take equal shares."""
-        modes = self.thinking_modes or [None]
-        return self.builder.chat.with_options(None, modes[conversation % len(modes)])
+        chat, modes = self.builder.chat, self.thinking_modes
+        return chat.with_options(None, modes[conversation % len(modes)]) if modes else chat
 
     def encode(self, chat: Chat, messages: Messages) -> list[int]:
         return chat.encode_prompts([messages], self.builder.max_length)[0]

@@ -39,7 +39,7 @@ def within_limits(value: Any) -> Any:
 class BoundedGzip(io.RawIOBase):
     """A gzip file's content. It decompresses well ahead, to refuse a gzip bomb early."""
 
-    def __init__(self, file: io.BufferedReader, label: str) -> None:
+    def __init__(self, file: io.BufferedIOBase, label: str) -> None:
         self.file, self.label = file, label
         self.content, self.buffered = gzip.GzipFile(fileobj=file), io.BytesIO()
 

@@ -16,7 +16,8 @@ def message_kinds(messages: Messages) -> list[str]:
     """Each message's role, with system and tool messages told apart by where they stand."""
     has_calls = any(each.get("tool_calls") for each in messages)
     names = {"system": "later system", "tool": "tool result" if has_calls else "tool"}
-    kinds = [names.get(each["role"], each["role"]) for each in messages]
+    roles: list[str] = [each["role"] for each in messages]
+    kinds = [names.get(role, role) for role in roles]
     return ["opening system", *kinds[1:]] if kinds[:1] == ["later system"] else kinds
 
 
