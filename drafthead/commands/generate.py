@@ -7,15 +7,21 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from drafthead.commands.common.config import COMMON_KEYS, Config, Metrics, check_keys, model_options
+from drafthead.commands.common.config import (
+    COMMON_KEYS,
+    SAMPLING_KEYS,
+    Config,
+    Metrics,
+    check_keys,
+    model_options,
+)
 from drafthead.commands.common.launch import run
 from drafthead.commands.common.loading import chosen_head
 from drafthead.errors import InputError, require_flag
 from drafthead.eval.report.terminal import printable
 from drafthead.files import read_json
 
-SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
-SETTINGS += ("min_p", "stop", "stop_token_ids", "ignore_eos", "logprobs")
+SETTINGS = (*SAMPLING_KEYS, "max_new_tokens", "seed", "logprobs")
 OPTIONS = ("device", "tree", "lookup", "invariant", "allow_other_base")
 KEYS = (*COMMON_KEYS, *SETTINGS, *OPTIONS, "head", "allow_code", "tools")
 NAMES = (*KEYS, "hydra", "--config-dir")

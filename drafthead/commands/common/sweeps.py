@@ -87,7 +87,7 @@ class Sweep:
 
     def finish(self) -> list[Point]:
         """Write the table and the report of the points that ran, and release the locks."""
-        stored = map(read_json_object, self.outcomes.glob("*.json"))
+        stored: list[Any] = [read_json_object(path) for path in self.outcomes.glob("*.json")]
         outcomes = [Outcome(**record | {"point": Point(**record["point"])}) for record in stored]
         outcomes.sort(key=lambda outcome: outcome.point.number)
         shutil.rmtree(self.outcomes, ignore_errors=True)
