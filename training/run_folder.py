@@ -47,7 +47,7 @@ class RunFolder:
     @property
     def resumed_corpus(self) -> str | None:
         """The fingerprint of the corpus that a resumed run has been training on."""
-        return self._checkpoint and self._checkpoint.settings.get("data")
+        return self._checkpoint.settings.get("data") if self._checkpoint else None
 
     def recorded(self, group: str) -> dict[str, Any]:
         """That group of a resumed run's config. Empty for a new run, or if the file is lost."""

@@ -102,22 +102,22 @@ def width_by_depth(runs: Sequence[Run]) -> Figure | None:
     figure = Figure((WIDTH if columns > 1 else 5, 3 * rows))
     name = ranking_metric(drawn := [run for _, group in grids for run in group])
     values = [run.results[name] for run in drawn]
-    colours = ScalarMappable(Normalize(min(values), max(values)), "viridis")  # for all the panels
+    scale = Normalize(min(values), max(values))  # for all the panels
     for number, (label, group) in enumerate(grids, 1):
-        _heat_map(axes := figure.add_subplot(rows, columns, number), group, name, colours)
+        _heat_map(axes := figure.add_subplot(rows, columns, number), group, name, scale)
         axes.set_title(_wrapped(label, 45), fontsize=9)
-    figure.colorbar(colours, ax=figure.axes, label=TITLES[name])
+    figure.colorbar(ScalarMappable(scale, "viridis"), ax=figure.axes, label=TITLES[name])
     return figure
 
 
-def _heat_map(axes: Axes, runs: Sequence[Run], name: str, colours: ScalarMappable) -> None:
+def _heat_map(axes: Axes, runs: Sequence[Run], name: str, scale: Normalize) -> None:
     cells: dict[Any, float] = {(r.size("width"), r.size("depth")): r.results[name] for r in runs}
     widths, depths = (sorted(set(sizes)) for sizes in zip(*cells, strict=True))
     values = np.array([[cells.get((w, d), np.nan) for d in depths] for w in widths])
-    axes.pcolormesh(values, cmap=colours.cmap, norm=colours.norm)
+    axes.pcolormesh(values, cmap="viridis", norm=scale)
     for (row, column), value in np.ndenumerate(values):
         if np.isfinite(value):
-            colour = "black" if colours.norm(value) > 0.5 else "white"
+            colour = "black" if scale(float(value)) > 0.5 else "white"
             axes.text(column + 0.5, row + 0.5, f"{value:.2f}", ha="center", va="center", c=colour)
     axes.set_xticks(np.arange(len(depths)) + 0.5, map(str, depths))
     axes.set_yticks(np.arange(len(widths)) + 0.5, map(str, widths))
