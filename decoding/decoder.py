@@ -100,12 +100,12 @@ class TreeDecoder:
                 self.scheduler.runner = self._runner(tree)
 
     @overload
-    def generate(self, prompts: str, **settings: Any) -> Result: ...  # type: ignore[overload-overlap]
+    def generate(self, prompts: str | Messages, **settings: Any) -> Result: ...  # type: ignore[overload-overlap]
     @overload
     def generate(self, prompts: Sequence[Prompt], **settings: Any) -> list[Result]: ...
     def generate(  # type: ignore[misc]
         self,
-        prompts: str | Sequence[Prompt],
+        prompts: str | Messages | Sequence[Prompt],
         *,
         max_new_tokens: int = 256,
         temperature: float = 0.0,
@@ -125,9 +125,9 @@ class TreeDecoder:
     ) -> Result | list[Result]:
         """One result for each prompt: a user's message, a list of messages, or token ids.
 
-        A lone string gives a lone result. `seed` has one entry for each prompt, or is an integer
-        s, meaning s + i for prompt i, or None for fresh seeds. The repetition penalty defaults to
-        that of the model's generation config. `trace` keeps each step's tree, which takes longer.
+        A lone string or list of messages gives a lone result. `seed` has one entry for each prompt,
+        or is an integer s, meaning s + i for prompt i, or None for fresh seeds. The repetition
+        penalty defaults to that of the model's generation config. `trace` keeps each step's tree.
         `tools` and `chat_template_kwargs` go to the chat template. docs/api.md has the rest.
         """
         require_count("batch_size", batch_size)
@@ -137,8 +137,9 @@ class TreeDecoder:
         )
         chat = self.base.chat.with_options(tools, chat_template_kwargs)
         if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
-            raise InputError("generate takes a list of prompts, or a string as a lone prompt.")
-        listed = [prompts] if isinstance(prompts, str) else prompts
+            raise InputError("generate takes a string, a list of messages, or a list of prompts.")
+        lone = isinstance(prompts, str) or _is_chat(prompts)
+        listed = [prompts] if lone else prompts
         encoded = [self._encode(chat, prompt, f"Prompt {i + 1}") for i, prompt in enumerate(listed)]
         requests = self._requests(encoded, max_new_tokens, seed, sampling, logprobs)
         texts = [Detokenizer(chat.decode, sampling.stop) for _ in requests]
@@ -153,7 +154,7 @@ class TreeDecoder:
                 self._result(request, answers[index], max_new_tokens, trace)
                 for index, request in enumerate(requests)
             ]
-        return results[0] if isinstance(prompts, str) else results
+        return results[0] if lone else results
 
     def stream(
         self,
@@ -277,7 +278,7 @@ class TreeDecoder:
             prompt = prompt.tolist()
         if isinstance(prompt, Sequence) and all(isinstance(item, Integral) for item in prompt):
             ids = [int(item) for item in prompt]
-        elif isinstance(prompt, Sequence) and all(isinstance(item, Mapping) for item in prompt):
+        elif _is_chat(prompt):
             try:
                 messages = normalize_messages(prompt)
             except InputError as error:
@@ -285,8 +286,8 @@ class TreeDecoder:
             (ids,), at_least = chat.encode_prompts([messages], model.context_length), "at least "
         else:
             raise InputError(
-                f"{name} must be a string, a list of token ids, or a list of messages that each "
-                "have a role and text content; a lone list goes inside a list of prompts."
+                f"{name} must be a string, a list of messages, or a list of token ids; "
+                "a lone list of ids goes inside a list of prompts."
             )
         if not ids:
             raise InputError(f"{name} is empty.")
@@ -298,6 +299,11 @@ class TreeDecoder:
         if min(ids) < 0 or max(ids) >= model.spec.vocab_size + model.image_count:
             raise InputError(f"{name} has a token id outside 0 to {model.spec.vocab_size - 1}.")
         return ids
+
+
+def _is_chat(prompt: Any) -> bool:
+    is_list = isinstance(prompt, Sequence) and len(prompt) > 0
+    return is_list and all(isinstance(item, Mapping) for item in prompt)
 
 
 def _seeds(seed: Any, count: int) -> list[int]:

@@ -74,4 +74,4 @@ class GraphPool:
         try:
             yield static
         finally:
-            self.idle.append(static)
+            self.idle = [*self.idle, static][-MAX_IDLE:]

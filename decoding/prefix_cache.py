@@ -50,7 +50,8 @@ class PrefixCache:
         static, texts = latest
         exact = runner.invariant or runner.model.dtype == torch.float32
         ordered = sorted(texts, key=lambda slot: texts[slot].tokens)
-        found, copied = {}, 0
+        found: dict[int, tuple[int, int]] = {}
+        copied = 0
         for index, request in enumerate(requests):
             slot, length = _best_match(list(request.prompt), ordered, texts, exact)
             if length > 0 and (not found or copied + length <= MAX_COPIED_TOKENS):

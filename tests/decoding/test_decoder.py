@@ -241,9 +241,8 @@ def test_every_form_of_a_prompt_gives_the_same_answer(tiny, decoder):
         (["fine", [48]], "Prompt 2 has a token id outside 0 to 47"),
         ([[-1]], "token id outside"),
         ([[5] * 384], "384 tokens.*context of 384"),
-        ([5, 6], "a lone list goes inside a list"),
-        (chat_of("hello"), "a lone list goes inside a list"),
-        ([[{"role": "user"}]], "role and text content"),
+        ([5, 6], "a lone list of ids goes inside a list"),
+        ([[{"role": "user"}]], 'Prompt 1 is not a chat.*no "content"'),
         ([[1.5]], "must be a string"),
         ([None], "must be a string"),
         (None, "(?i)prompt"),
@@ -253,6 +252,11 @@ def test_every_form_of_a_prompt_gives_the_same_answer(tiny, decoder):
 def test_a_bad_prompt_is_refused_by_name(plain, prompts, message):
     with pytest.raises(InputError, match=message):
         plain.generate(prompts, max_new_tokens=2)
+
+
+def test_a_lone_list_of_messages_gives_a_lone_result(plain):
+    chat, settings = chat_of("hello"), {"max_new_tokens": 4, "seed": 0}
+    assert [plain.generate(chat, **settings)] == plain.generate([chat], **settings)
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def test_pruning_changes_no_step_and_asks_the_head_for_less(
 
     def replayed(tree, narrow):
         step.reset_mock()
-        monkeypatch.setattr(pruning, "gains", lambda tree: tree.width > narrow)
+        monkeypatch.setattr(pruning, "applies", lambda tree, _: tree.width > narrow)
         runs = Replayer(tiny.model, corpus, sampling, seeds, limits=LIMITS["cpu"]).runs(head, tree)
         return runs, sum(call.args[1].shape[1] for call in step.call_args_list)
 
