@@ -40,13 +40,14 @@ def bad_checkpoint(failure: str, *others: type[Exception]) -> Iterator[None]:
     """
     from huggingface_hub.errors import StrictDataclassError
 
+    expected: tuple[type[Exception], ...] = (StrictDataclassError, *FILE_ERRORS, *others)
     try:
         yield
     except (InputError, torch.OutOfMemoryError):
         raise
     except KeyError as error:
         raise InputError(f"{failure}: it lacks the key {error}.") from error
-    except (StrictDataclassError, *FILE_ERRORS, *others) as error:
+    except expected as error:
         raise InputError(f"{failure}: {first_line(error)}.") from error
 
 

@@ -61,7 +61,11 @@ def _load(folder: Path, name: str, config: Any) -> Any:
 
     config = _auto_config(folder) if config is None else copy.copy(config)
     config.name_or_path = name  # transformers corrects some tokenizers' classes by their Hub names
-    tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    except (ValueError, ImportError):
+        _check_sentencepiece(folder)
+        raise
     # DeepSeek's byte-level tokenizers name Llama's class, which would impose SentencePiece's rules.
     # transformers 5.17 knows them only by name, which a copy in a folder does not have.
     rules = folder / "tokenizer.json"
@@ -69,6 +73,21 @@ def _load(folder: Path, name: str, config: Any) -> Any:
     if is_llama and isinstance(Tokenizer.from_file(str(rules)).decoder, decoders.ByteLevel):
         return TokenizersBackend.from_pretrained(folder)
     return tokenizer
+
+
+def _check_sentencepiece(folder: Path) -> None:
+    """transformers takes a damaged tokenizer.model for a tiktoken file, and blames that package."""
+    from sentencepiece import SentencePieceProcessor
+
+    file = folder / "tokenizer.model"
+    if file.exists() and not (folder / "tokenizer.json").exists():
+        try:
+            SentencePieceProcessor(model_proto=file.read_bytes())
+        except RuntimeError as error:
+            raise InputError(
+                f"{file} is not a SentencePiece model. It may be cut short or a Git LFS pointer; "
+                "if it is in tiktoken's format, install tiktoken."
+            ) from error
 
 
 def _auto_config(folder: Path) -> Any:

@@ -52,6 +52,14 @@ def test_a_sentencepiece_model_alone_loads(tmp_path):
     assert load_chat(tmp_path)[0].encode_continuations([TEXT]) == [expected]
 
 
+def test_a_damaged_sentencepiece_model_is_named(tmp_path):
+    LlamaConfig().save_pretrained(tmp_path)
+    name_class(tmp_path, "LlamaTokenizer")
+    (tmp_path / "tokenizer.model").write_text("version 1\noid sha256:ab\n")
+    with pytest.raises(InputError, match=r"tokenizer\.model is not a SentencePiece model"):
+        load_chat(tmp_path)
+
+
 @pytest.mark.parametrize(("version", "held"), [("v3", False), ("v3", True), ("v7", False)])
 def test_tekken_gives_the_ids_of_mistral_commons_template(tmp_path, version, held):
     pytest.importorskip("mistral_common")
