@@ -84,6 +84,6 @@ def _children(
     """The nodes' new states, and the log-probabilities and tokens [M, k] of their best children."""
     state = reorder(roots.state, places[None])
     state, vectors = call_step(head, embed, state, tokens[None], depth, roots.context)
-    noise = roots.noise and roots.noise._replace(positions=roots.noise.positions[:, owners])
+    noise = roots.noise and roots.noise._replace(positions=roots.noise.positions[:, owners] + depth)
     log_probs, children = top_tokens(head, vectors, k, noise, depth)
     return state, log_probs[0], children[0]
