@@ -18,6 +18,12 @@ from drafthead.models.chat.images import ImageSource
 from drafthead.models.loading.pretrained import load_pretrained
 from drafthead.models.loading.resolve import find_folder
 
+# Other projects' heads: a test of config.json, and the reader. The first that matches is used.
+LAYOUTS = (
+    (apple.is_head, apple.read_head),
+    (speculators.is_head, speculators.read_head),
+)
+
 
 def load_head(source: str | os.PathLike[str], *, allow_code: bool = False) -> Drafter:
     """A head, in our format, Apple's or speculators', from its folder, its run's or a Hub name.
@@ -32,10 +38,8 @@ def load_head(source: str | os.PathLike[str], *, allow_code: bool = False) -> Dr
     config = read_json_object(folder / loading.CONFIG)
     if "format_version" in config:
         head = loading.read_head(folder, config, allow_code)
-    elif config.get("model_type") == apple.MODEL_TYPE:
-        head = apple.read_head(folder, config)
-    elif speculators.TYPE_KEY in config:
-        head = speculators.read_head(folder, config)
+    elif read := next((read for claims, read in LAYOUTS if claims(config)), None):
+        head = read(folder, config)
     else:
         raise InputError(
             f"{source} is not a head: its config.json is not drafthead's, Apple's or speculators'."

@@ -29,6 +29,10 @@ def _their_name(name: str, layers: int) -> str:
     return re.sub(r"^blocks\.(\d+)\.", r"lm_head.\1.linear.", name)
 
 
+def is_head(config: Mapping[str, Any]) -> bool:
+    return config.get("model_type") == MODEL_TYPE
+
+
 def read_head(folder: Path, config: Mapping[str, Any]) -> Drafter:
     """The format does not name its base model, so only the sizes can be checked against one."""
     with reading_config(folder):

@@ -201,6 +201,10 @@ def _options(config: Mapping[str, Any], eps: float) -> dict[str, Any]:
     }
 
 
+def is_head(config: Mapping[str, Any]) -> bool:
+    return TYPE_KEY in config
+
+
 def read_head(folder: Path, config: Mapping[str, Any]) -> Drafter:
     """The format has no hash of the base model, so only the sizes can be checked against one."""
     layer = _layer_config(folder, config)
