@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     from drafthead.kernels.quantization import quantize
     from drafthead.loading import Decoder, load_head
     from drafthead.testing.conformance import check_drafter
+    from drafthead.training.losses import Loss
 
 __version__ = "0.1.0"
 __all__ = [
     "Decoder",
     "Drafter",
     "InputError",
+    "Loss",
     "TreeBuilder",
     "check_drafter",
     "evaluate",
@@ -38,6 +40,7 @@ _HOMES = {
     "Decoder": "drafthead.loading",
     "Drafter": "drafthead.drafters.base",
     "InputError": "drafthead.errors",
+    "Loss": "drafthead.training.losses",
     "TreeBuilder": "drafthead.decoding.trees",
     "check_drafter": "drafthead.testing.conformance",
     "evaluate": "drafthead.commands.python_api",

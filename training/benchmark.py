@@ -3,6 +3,7 @@
 import copy
 import gc
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,9 +15,10 @@ from drafthead.eval.perf.timer import Row, Spread
 from drafthead.kernels import ops
 from drafthead.models.base import BaseModel
 from drafthead.models.hardware import clock
-from drafthead.training.losses import LossSettings, Objective
+from drafthead.training.losses import LossSettings
+from drafthead.training.objective import Objective
 from drafthead.training.optimizers import OptimizerSettings
-from drafthead.training.train_step import TrainStep
+from drafthead.training.train_step import AccumulatingStep, TrainStep
 
 ANSWER_SHARE = 0.625  # of an example, as in the self-written data
 
@@ -42,10 +44,15 @@ def time_training(
     def measure(captured: bool) -> Row:
         own = copy.deepcopy(head).to(device).train()
         own.attach(model)
-        step, rates = TrainStep(Objective(model, own, loss), optimizer, captured), []
+        parts, rates = (Objective(model, own, loss), optimizer, captured), []
+        step = (
+            partial(AccumulatingStep(*parts), [batch])
+            if optimizer._target_
+            else partial(TrainStep(*parts), batch)
+        )
         for _ in range(repeats + 2):
             started = clock(device)
-            step(batch, 0.5)
+            step(0.5)
             rates.append(texts.size / (clock(device) - started))
         peak = torch.cuda.max_memory_allocated(device) / 2**30 if on_gpu else None
         return {"tokens/s": Spread.of(rates[2:]), "peak GiB": peak}

@@ -8,7 +8,7 @@ from drafthead.data.packing import rows_in_order
 from drafthead.drafters.base import Drafter
 from drafthead.kernels.structs import Calibration
 from drafthead.models.base import BaseModel
-from drafthead.training.losses import to_draft_ids, unroll
+from drafthead.training.objective import to_draft_ids, unroll
 
 LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}  # bounds the starts that are used
 MIN_WEIGHT, MAX_WEIGHT = 0.05, 8.0

@@ -1,111 +1,80 @@
-"""The training loss: the drafter unrolled over the true tokens, from all starts at once."""
+"""The loss interface, and the built-in losses."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from drafthead.data.packing import Packed
-from drafthead.drafters.base import Drafter, call_begin
-from drafthead.drafters.search import Roots, reorder
+from drafthead.classes import construct, import_class
+from drafthead.drafters.base import Drafter
+from drafthead.drafters.search import Embed, Roots
 from drafthead.errors import InputError, require_count, require_number
-from drafthead.kernels import ops
-from drafthead.kernels.structs import Teacher
-from drafthead.models.base import BaseModel
-from drafthead.models.hardware import has_bf16
+from drafthead.training.draft import Draft
 
-KINDS = ("ce", "kl", "adaptive")
+
+class Loss(ABC):
+    """The formula that training minimizes. A subclass takes its options as keywords.
+
+    On a GPU it is captured in a CUDA graph, so it reads no value on the host.
+    """
+
+    needs_labels = False  # if true, `draft.mask` omits tokens that the draft vocabulary lacks
+    progress: Tensor  # []: from 0 to 1 over the run, on the model's device
+
+    @abstractmethod
+    def __call__(self, drafts: Iterator[Draft]) -> Iterable[Tensor]:
+        """A scalar for each depth. A depth is unrolled when it is taken from `drafts`."""
+
+    def unroll(
+        self, head: Drafter, embed: Embed, roots: Roots, tokens: Tensor
+    ) -> Iterator[tuple[Tensor, Any]]:
+        """For each depth, the vectors [1, R, E], and anything to pass on as `draft.extras`."""
+        return ((vectors, None) for vectors in head.unroll_for_training(embed, roots, tokens))
+
+
+class CrossEntropy(Loss):
+    needs_labels = True
+
+    def __call__(self, drafts: Iterator[Draft]) -> Iterable[Tensor]:
+        return (draft.cross_entropy() for draft in drafts)
+
+
+class KL(Loss):
+    def __call__(self, drafts: Iterator[Draft]) -> Iterable[Tensor]:
+        return (draft.kl() for draft in drafts)
+
+
+class Adaptive(Loss):
+    def __call__(self, drafts: Iterator[Draft]) -> Iterable[Tensor]:
+        return (draft.kl(adaptive=True) for draft in drafts)
+
+
+KINDS: dict[str | None, type[Loss]] = {"ce": CrossEntropy, "kl": KL, "adaptive": Adaptive}
 
 
 @dataclass(frozen=True)
 class LossSettings:
-    """See configs/loss/."""
+    """See configs/loss/. A `_target_` takes the place of `kind`, and gets the `options`."""
 
-    kind: str
+    kind: str | None
     depth: int
     depth_decay: float
+    anchors: int | None = None
+    _target_: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.kind not in KINDS:
-            raise InputError(f"loss.kind must be one of {', '.join(KINDS)}, not {self.kind!r}.")
         require_count("loss.depth", self.depth, most=32)
         require_number("loss.depth_decay", self.depth_decay)
+        if self.anchors is not None:
+            require_count("loss.anchors", self.anchors)
+        self.build()  # so that a mistake shows before the data is made
 
-
-def unroll(
-    model: BaseModel, head: Drafter, batch: Packed, features: Tensor, depth: int
-) -> Iterator[Tensor]:
-    """For each depth d, the vectors [A, E] that predict the token d + 1 places after the root."""
-
-    def embed(tokens: Tensor) -> Tensor:
-        return model.embed(tokens).to(features.dtype)
-
-    next_tokens = batch.tokens.roll(-1, 1)
-    state, context = call_begin(head, embed, features, batch.tokens, next_tokens, batch.positions)
-    offsets = torch.arange(1, depth + 1, device=features.device)[:, None]
-    tokens = batch.tokens[0, batch.after(offsets)].T[None]
-    roots = Roots(tokens[..., 0], reorder(state, batch.starts), context)
-    return (vectors[0] for vectors in head.unroll_for_training(embed, roots, tokens))
-
-
-def to_draft_ids(head: Drafter, device: torch.device, images: int = 0) -> Tensor:
-    """For each of the base model's tokens, its id in the draft vocabulary; -1 where it has none."""
-    ids = torch.arange(head.vocab_size, device=device)
-    draft_ids = ids.new_full((head.base.vocab_size + images,), -1)
-    draft_ids[ids if head.token_ids is None else head.token_ids] = ids
-    return draft_ids
-
-
-class Objective(nn.Module):
-    """Only the head is a submodule, so the base model is never trained, wrapped or saved."""
-
-    def __init__(self, model: BaseModel, head: Drafter, settings: LossSettings) -> None:
-        super().__init__()
-        self.model, self.head, self.settings = model, head, settings
-        self.depth = head.max_depth or settings.depth  # weights for each depth must all be trained
-        # Weights stay fp32. GEMMs are bf16, which needs no loss scaling, beside a half model.
-        self.mixed = model.dtype != torch.float32 and has_bf16(model.device)
-        self.project = model.output.restricted_to(head.token_ids)
-        self.draft_ids = to_draft_ids(head, model.device, model.image_count)
-
-    def count(self, batch: Packed) -> Tensor:
-        """[depth]: the tokens that each depth's loss covers."""
-        depths = torch.arange(self.depth, device=batch.starts.device)[:, None]
-        mask = batch.remaining > depths
-        if self.settings.kind == "ce":
-            slots = (batch.starts + 2 + depths).clamp(max=batch.tokens.shape[1] - 1)
-            mask &= self.draft_ids[batch.tokens[0, slots]] >= 0
-        return mask.sum(1)
-
-    def forward(self, batch: Packed, totals: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The loss, which weighs depth d by `depth_decay ** d`, and each depth's mean loss.
-
-        With the `count` of several batches as `totals`, these are its share of their means.
-        """
-        with torch.no_grad():
-            hidden, features = self.model.forward(
-                batch.tokens, batch.positions, layers=self.head.layers
-            )
-        features = features.to(torch.bfloat16 if self.mixed else torch.float32)
-        losses = []
-        with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.mixed):
-            for d, vectors in enumerate(unroll(self.model, self.head, batch, features, self.depth)):
-                mask = batch.remaining[0] > d
-                target: Tensor | Teacher
-                if self.settings.kind == "ce":
-                    target = self.draft_ids[batch.tokens[0, batch.after(2 + d)[0]]]
-                    mask, target = mask & (target >= 0), target.clamp(min=0)
-                else:
-                    adaptive = self.settings.kind == "adaptive"
-                    target = Teacher(hidden[0, batch.after(1 + d)[0]], self.project, adaptive)
-                total = mask.sum() if totals is None else totals[d]
-                output, weights = self.head.output(d), mask / total.clamp(min=1)
-                # A matrix borrowed from the base model has that one's dtype.
-                output = output if output.requires_grad else output.to(vectors.dtype)
-                losses.append(ops.vocab_loss(vectors, output, target, weights))
-        by_depth = torch.stack(losses)
-        depth_weights = self.settings.depth_decay ** torch.arange(
-            self.depth, device=by_depth.device
-        )
-        return (by_depth * depth_weights).sum() / depth_weights.sum(), by_depth.detach()
+    def build(self) -> Loss:
+        if self._target_ is not None:
+            return construct(import_class(str(self._target_), Loss, "loss"), "loss", self.options)
+        if self.kind not in list(KINDS):
+            raise InputError(f"loss.kind must be one of ce, kl, adaptive, not {self.kind!r}.")
+        return KINDS[self.kind]()

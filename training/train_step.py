@@ -8,8 +8,13 @@ from torch import Tensor
 from drafthead.data.packing import Packed
 from drafthead.kernels.cuda_graphs import capture
 from drafthead.models.distributed import ALONE, Processes
-from drafthead.training.losses import Objective
-from drafthead.training.optimizers import OptimizerSettings, make_optimizers
+from drafthead.training.objective import Objective
+from drafthead.training.optimizers import (
+    OptimizerSettings,
+    flatten_state,
+    load_flattened_state,
+    make_optimizers,
+)
 
 
 class _OptimizerStep:
@@ -24,12 +29,17 @@ class _OptimizerStep:
         self._graph: tuple[Packed, Callable[[], None]] | None = None  # static inputs, and replay
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        """Keyed by parameter name, as in `blocks.0.bias/exp_avg`."""
+        """Keyed by parameter name, as in `blocks.0.bias/exp_avg`, for a built-in optimizer."""
+        if self.settings._target_:
+            return flatten_state(self.optimizers[0])
         return {f"{name}/{key}": state[key] for name, state in self._states() for key in state}
 
     def load_optimizer_state(self, stored: Mapping[str, Tensor]) -> None:
         """Call before the first step. `load_state_dict` would replace the shared `lrs` tensors."""
         assert self._graph is None, "a captured step would go on using its old state"
+        if self.settings._target_:
+            load_flattened_state(self.optimizers[0], stored)
+            return
         states = dict(self._states())
         for name, tensor in stored.items():
             weight, _, key = name.rpartition("/")
@@ -41,9 +51,15 @@ class _OptimizerStep:
             for group in optimizer.param_groups:
                 yield from ((names[weight], optimizer.state[weight]) for weight in group["params"])
 
-    def _set_learning_rates(self, progress: float) -> None:
-        for lr, value in zip(self.lrs, self.settings.learning_rates(progress), strict=True):
+    def _set_progress(self, progress: float) -> None:
+        rates = self.settings.learning_rates(progress)
+        for lr, value in zip(self.lrs, rates, strict=True):
             lr.fill_(value)
+        if self.settings._target_:  # it is not captured, and may not take a tensor
+            for group in self.optimizers[0].param_groups:
+                group["lr"] = rates[0]
+        if self.objective.settings._target_:  # no `kind` reads it
+            self.objective.loss.progress.fill_(progress)
 
     def _run_or_replay(self, work: Callable[[Packed], None], batch: Packed) -> None:
         if not self.captured:
@@ -67,8 +83,8 @@ class TrainStep(_OptimizerStep):
     """Forward, backward and the update on one packed batch, all in one graph."""
 
     def __call__(self, batch: Packed, progress: float) -> None:
-        self._set_learning_rates(progress)
-        self._run_or_replay(self._step, batch)
+        self._set_progress(progress)
+        self._run_or_replay(self._step, self.objective.sample_anchors(batch))
 
     def _step(self, batch: Packed) -> None:
         self.objective.zero_grad(set_to_none=True)
@@ -83,7 +99,7 @@ class AccumulatingStep(_OptimizerStep):
 
     Each micro-batch's loss is divided by the whole step's token counts, so the gradients add up to
     those of one large batch. The graph holds one forward and backward pass; the all-reduce and the
-    update run outside it.
+    update run outside it, so the optimizer need not be capturable.
     """
 
     def __init__(
@@ -99,22 +115,23 @@ class AccumulatingStep(_OptimizerStep):
         # Gradients and losses are views of one flat buffer: a static address, and one all-reduce.
         weights = [weight for weight in objective.parameters() if weight.requires_grad]
         sizes = [*(weight.numel() for weight in weights), len(self.losses)]
-        self.bucket = torch.zeros(sum(sizes), device=self.device)
-        *gradients, self.losses = self.bucket.split(sizes)
+        self.flat_grads = torch.zeros(sum(sizes), device=self.device)
+        *gradients, self.losses = self.flat_grads.split(sizes)
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.grad = gradient.view_as(weight)
 
     def __call__(self, micro_batches: Sequence[Packed], progress: float) -> None:
-        self._set_learning_rates(progress)
-        micro_batches = [Packed(*map(self._to_device, batch)) for batch in micro_batches]
+        self._set_progress(progress)
+        sampled = map(self.objective.sample_anchors, micro_batches)
+        micro_batches = [Packed(*map(self._to_device, batch)) for batch in sampled]
         self.token_counts.zero_()
         for batch in micro_batches:
-            self.token_counts += self.objective.count(batch)
+            self.token_counts += self.objective.count_tokens(batch)
         self.processes.all_reduce(self.token_counts)
-        self.bucket.zero_()
+        self.flat_grads.zero_()
         for batch in micro_batches:
             self._run_or_replay(self._accumulate, batch)
-        self.processes.all_reduce(self.bucket)
+        self.processes.all_reduce(self.flat_grads)
         self._clip_and_step()
 
     def _to_device(self, tensor: Tensor) -> Tensor:

@@ -26,7 +26,8 @@ from drafthead.models.loading.weights import check_shapes
 from drafthead.training import resuming
 from drafthead.training.batches import shuffled_batches, split_into_micro_batches, with_margin
 from drafthead.training.checkpoints import Checkpoint
-from drafthead.training.losses import LossSettings, Objective
+from drafthead.training.losses import LossSettings
+from drafthead.training.objective import Objective
 from drafthead.training.optimizers import OptimizerSettings
 from drafthead.training.run_folder import RunFolder
 from drafthead.training.settings import TrainSettings
@@ -82,7 +83,7 @@ class Trainer:
             tree=tree.describe(),
             train={key: getattr(settings, key) for key in ("max_steps", "max_seconds", "held_out")},
         )
-        if head.max_depth:  # which overrides it, whatever an older checkpoint recorded
+        if head.max_depth:  # it overrides `loss.depth`, so skip that when resuming
             del self.run_settings["loss.depth"]
         self.state, checkpoint = processes.on_main(lambda: folder.start(self.run_settings))
         self.best = processes.on_main(lambda: folder.best)
@@ -96,7 +97,7 @@ class Trainer:
         captured = settings.capture and model.device.type == "cuda" and model.can_capture_prefill
         self.shape = row_shape(self.corpus, settings.batch_tokens)  # of a micro-batch
         self.step_fn: TrainStep | AccumulatingStep
-        if self.micro_batches == 1:
+        if self.micro_batches == 1 and not optimizer._target_:
             self.step_fn = TrainStep(objective, optimizer, captured)
         else:
             self.step_fn = AccumulatingStep(objective, optimizer, captured, processes)

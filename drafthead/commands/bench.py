@@ -153,7 +153,7 @@ class Bench:
         """Every question of the file serves to lengthen them, whatever `bench.limit` is."""
         from dataclasses import replace
 
-        from drafthead.eval.perf.decoders import lengthened
+        from drafthead.eval.perf.throughput import lengthened
         from drafthead.eval.prompts import BenchSettings, QuestionSet, load_prompts, with_date
 
         settings = settings_of(BenchSettings, self.config, "bench")
@@ -189,7 +189,7 @@ class Bench:
         return time_training(self.model, self.random_head, loss, optimizer, *sizes)
 
     def peers(self) -> Iterable["Row"]:
-        from drafthead.eval.perf.decoders import time_peers
+        from drafthead.eval.perf.throughput import time_peers
         from drafthead.models.loading.pretrained import load_pretrained
 
         tokens, modes, name = self._get("max_new_tokens", "peers", "assistant")
@@ -198,7 +198,7 @@ class Bench:
         return time_peers(self.decoder, prompts, tokens, modes, assistant, self.sampling)
 
     def batches(self) -> Iterator["Row"]:
-        from drafthead.eval.perf.decoders import time_batches
+        from drafthead.eval.perf.throughput import time_batches
 
         tokens, sizes, fills = self._get("max_new_tokens", "batch_sizes", "fills")
         for context in self.config["contexts"]:

@@ -20,6 +20,10 @@ from drafthead.errors import InputError
 from drafthead.eval.results_format import read_results
 
 Folder = str | os.PathLike[str]
+SHARED_KEYS = {  # of the training loop, whichever class the group names
+    "loss": ["depth", "depth_decay", "anchors"],
+    "optimizer": ["lr", "weight_decay", "warm_up", "clip"],
+}
 
 
 def train(*overrides: str, config_dir: Folder | None = None, **settings: Any) -> Path:
@@ -75,6 +79,9 @@ def _compose(
                 value = settings[key]
                 value = _plain({TARGET: value} if isinstance(value, type) else value, key)
                 whole = isinstance(value, dict) and TARGET in value  # no built-in's options stay
+                if whole and key in SHARED_KEYS and key in config:
+                    group: Any = OmegaConf.to_container(config[key])
+                    value = {k: group[k] for k in SHARED_KEYS[key] if k in group} | value
                 OmegaConf.update(config, key, value, merge=not whole, force_add=True)
     except InputError:
         raise

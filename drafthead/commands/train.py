@@ -97,18 +97,18 @@ def _train(
     device = pick_device(config["device"])
     make_tree(config["tree"], device)
     data.check_source()
-    name, pretrained = config["model"]["name"], None
+    name, init_head = config["model"]["name"], None
     if config["init_head"] is not None:
-        pretrained = load_head(str(config["init_head"]), allow_code=config["allow_code"])
-        config["drafter"] = _drafter_config(pretrained, config["drafter"])
-        name = config["model"]["name"] = name or pretrained.base.name
+        init_head = load_head(str(config["init_head"]), allow_code=config["allow_code"])
+        config["drafter"] = _drafter_config(init_head, config["drafter"])
+        name = config["model"]["name"] = name or init_head.base.name
     base = load_pretrained(
         name and str(name), config["model"]["dtype"], device, **model_options(config)
     )
     torch.manual_seed(seed)
     head = make_head(config["drafter"], base.model.spec)
-    if pretrained is not None:
-        _take_weights(head, pretrained, config)
+    if init_head is not None:
+        _take_weights(head, init_head, config)
     tree = make_tree(config["tree"], device, head)
     record_what_runs(config, head)
     folder = open_folder(processes)
@@ -126,7 +126,7 @@ def _train(
     if not data.is_generated:
         log.info("Validation drafts your answers, not the model's; eval.py measures decoding.")
     parts = (base.model, head, corpus, tree, settings, loss, optimizer, seed, folder)
-    best = Trainer(*parts, fine_tune=pretrained is not None, processes=processes).train()
+    best = Trainer(*parts, fine_tune=init_head is not None, processes=processes).train()
     if processes.is_main:
         print(
             f"Trained in {time.perf_counter() - prepared:.0f} s. The best head, with "
@@ -149,7 +149,7 @@ def _prepare_data(
     resumed, recorded_model, recorded_data = processes.on_main(
         lambda: (folder.resumed_corpus, folder.recorded("model"), folder.recorded("data"))
     )
-    if recorded_data:  # a run of 0.1.0 records no budget, and had none
+    if recorded_data:  # older configs lack this key, and had no budget
         data = replace(data, reasoning_tokens=recorded_data.get("reasoning_tokens", 0))
         config["data"]["reasoning_tokens"] = data.reasoning_tokens
 
@@ -223,8 +223,11 @@ def record_what_runs(config: Config, head: "Drafter") -> None:
     if head.max_depth and config["loss"]["depth"] != head.max_depth:
         log.info("loss.depth is %d, since this drafter trains all its depths.", head.max_depth)
         config["loss"]["depth"] = head.max_depth
-    if config["optimizer"]["kind"] == "adamw" and config["optimizer"].get("adamw_lr") is not None:
-        log.info("optimizer.adamw_lr is for Muon; AdamW alone uses optimizer.lr.")
+    for group in ("loss", "optimizer"):
+        if config[group].get(TARGET) is not None:
+            config[group]["kind"] = None
+    if config["optimizer"]["kind"] != "muon" and config["optimizer"].get("adamw_lr") is not None:
+        log.info("optimizer.adamw_lr is for Muon; any other optimizer uses optimizer.lr.")
         config["optimizer"]["adamw_lr"] = None
 
 
@@ -238,15 +241,15 @@ def _drafter_config(head: "Drafter", configured: Mapping[str, Any]) -> Config:
     return own
 
 
-def _take_weights(head: "Drafter", pretrained: "Drafter", config: Config) -> None:
+def _take_weights(head: "Drafter", init_head: "Drafter", config: Config) -> None:
     from drafthead.models.base import check_fits
     from drafthead.models.loading.weights import check_shapes
 
     try:
-        check_fits(pretrained.base, head.base, config["allow_other_base"])
+        check_fits(init_head.base, head.base, config["allow_other_base"])
     except InputError as error:
-        own = " (model=of_head takes the head's own)" * (pretrained.base.name is not None)
+        own = " (model=of_head takes the head's own)" * (init_head.base.name is not None)
         raise InputError(f"{str(error).removesuffix('.')}{own}.") from error
     shapes = {name: tensor.shape for name, tensor in head.state_dict().items()}
-    check_shapes(pretrained.state_dict(), shapes, config["init_head"])
-    head.load_state_dict(pretrained.state_dict())
+    check_shapes(init_head.state_dict(), shapes, config["init_head"])
+    head.load_state_dict(init_head.state_dict())

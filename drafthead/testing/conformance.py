@@ -29,7 +29,7 @@ from drafthead.kernels.structs import Candidates, Tree
 from drafthead.loading import load_head
 from drafthead.models.hardware import pick_device
 from drafthead.testing.harness import Harness, random_prompts, tiny_base
-from drafthead.training.losses import to_draft_ids
+from drafthead.training.objective import to_draft_ids
 
 ROUNDING = 2e-4  # of a log-probability in fp32, between two orders of summing
 HOST_READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}

@@ -17,7 +17,8 @@ from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError
 from drafthead.models.loading.pretrained import Pretrained, load_pretrained
 from drafthead.models.loading.weights import WEIGHTS, write_file
-from drafthead.training.losses import LossSettings, Objective, unroll
+from drafthead.training.losses import LossSettings
+from drafthead.training.objective import Objective, unroll
 from drafthead.training.optimizers import OptimizerSettings
 from drafthead.training.train_step import TrainStep
 from drafthead.training.trainer import initialize_head

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from drafthead.drafters.storage.saving import save_head
-from drafthead.eval.perf.decoders import lengthened
 from drafthead.eval.perf.steps import _weights
+from drafthead.eval.perf.throughput import lengthened
 from drafthead.loading import Decoder
 from tests.commands.running import assert_one_sentence, command, succeed
 from tests.helpers import save_tiny_model, write_jsonl

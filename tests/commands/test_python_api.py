@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 import yaml
 from hydra import compose, initialize_config_module
 
@@ -10,6 +11,7 @@ import drafthead
 from drafthead.drafters.medusa import Medusa
 from tests.commands import running
 from tests.commands.running import EVAL, TRAIN
+from tests.training.test_losses import Mixed
 
 
 class Outside(Medusa):
@@ -44,6 +46,16 @@ def test_a_class_is_a_drafter_and_each_call_has_its_own_folder(tiny_folder):
     assert heads[0] != heads[1]
     assert all(type(drafthead.load_head(head, allow_code=True)) is Outside for head in heads)
     assert drafthead.evaluate(*EVAL, allow_code=True, device="cpu")["equal_to_plain"] == 2
+
+
+def test_a_class_as_loss_or_optimizer_keeps_the_settings_of_the_loop(tiny_folder):
+    classes = {"loss": {"_target_": Mixed, "fused": True}, "optimizer": torch.optim.RMSprop}
+    overrides = [*TRAIN, "loss.depth=2", "optimizer.lr=1e-4"]
+    head = drafthead.train(*overrides, model={"name": tiny_folder}, device="cpu", **classes)
+    config = yaml.safe_load((head.parent / "config.yaml").read_text())
+    assert (config["loss"]["depth"], config["optimizer"]["lr"]) == (2, 1e-4)
+    assert config["loss"]["kind"] is config["optimizer"]["kind"] is None
+    assert config["optimizer"]["_target_"].endswith("RMSprop")
 
 
 def test_a_config_folder_is_found_and_the_callers_hydra_is_left_alone(tiny_folder, tmp_path):

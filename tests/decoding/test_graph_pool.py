@@ -9,7 +9,8 @@ from drafthead.data.corpus import Corpus
 from drafthead.data.packing import pack
 from drafthead.decoding.graph_pool import MAX_IDLE
 from drafthead.kernels.cuda_graphs import Graphs
-from drafthead.training.losses import LossSettings, Objective
+from drafthead.training.losses import LossSettings
+from drafthead.training.objective import Objective
 from drafthead.training.optimizers import OptimizerSettings
 from drafthead.training.train_step import TrainStep
 from tests.helpers import greedy_examples, needs_gpu, random_head, random_prompts, without_stops

@@ -14,7 +14,8 @@ from drafthead.kernels import ops
 from drafthead.kernels.structs import Calibration
 from drafthead.testing.conformance import CHECKS
 from drafthead.testing.harness import Harness
-from drafthead.training.losses import LossSettings, Objective
+from drafthead.training.losses import LossSettings
+from drafthead.training.objective import Objective
 from tests.helpers import DEVICE, ROOT
 
 

@@ -40,10 +40,9 @@ def run(base, folder, head="redrafter", resume=False, corpus=CORPUS, **changes):
         changes.pop("lr", 0.01),
         changes.pop("seed", 0),
     )
-    optimizer, loss = (
-        OptimizerSettings(kind, lr, 0.1, 0.3, 1),
-        LossSettings(changes.pop("loss", "kl"), 3, 0.85),
-    )
+    optimizer = OptimizerSettings(kind, lr, 0.1, 0.3, 1) if isinstance(kind, str) else kind
+    loss = changes.pop("loss", "kl")
+    loss = LossSettings(loss, 3, 0.85) if isinstance(loss, str) else loss
     usual = {"max_steps": 6, "max_seconds": None, "batch_tokens": 64, "held_out": 1, "checks": 1}
     usual |= {"capture": False, "save_dtype": "float32", "checkpoint_seconds": 0}
     settings = TrainSettings(**usual | changes)

@@ -1,13 +1,16 @@
 import pytest
 import torch
 
+from drafthead import InputError
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import pack
-from drafthead.training.losses import LossSettings, Objective
+from drafthead.training.losses import LossSettings
 from drafthead.training.muon import Muon
+from drafthead.training.objective import Objective
 from drafthead.training.optimizers import OptimizerSettings, make_optimizers
 from drafthead.training.train_step import TrainStep
 from tests.helpers import needs_gpu, random_head, random_prompts
+from tests.training.runs import CLOSE, SAME, killed_after, last_weights, run
 
 
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
@@ -58,3 +61,44 @@ def test_a_captured_step_trains_like_an_eager_one_as_rows_and_rates_change(tiny)
             step(pack(corpus, [index], (32, 16)), index / 3)
         trained.append(objective.state_dict())
     torch.testing.assert_close(*trained, atol=2e-4, rtol=0)
+
+
+class Counting(torch.optim.Adam):
+    """Its state has a plain number in each group, besides Adam's tensors."""
+
+    def step(self):
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+            group["lr"] /= group["count"]
+        super().step()
+
+
+def from_target(target, **options):
+    return OptimizerSettings(None, 0.01, 0.1, 0.3, 1, _target_=target, options=options)
+
+
+def test_adamw_as_a_target_trains_as_the_built_in_one(tiny, tmp_path):
+    run(tiny, tmp_path / "kind", max_steps=3)
+    adamw = from_target("torch.optim.AdamW", betas=[0.9, 0.95])
+    run(tiny, tmp_path / "target", max_steps=3, optimizer=adamw)
+    torch.testing.assert_close(*(last_weights(tmp_path / n) for n in ("kind", "target")), **CLOSE)
+
+
+def test_a_run_with_another_optimizer_and_anchors_resumes_exactly(tiny, tmp_path):
+    same = {"loss": LossSettings("kl", 3, 0.85, anchors=9), "max_steps": 4}
+    counting = from_target(f"{__name__}.Counting")
+    run(tiny, tmp_path / "whole", optimizer=counting, **same)
+    with killed_after(2):
+        run(tiny, folder := tmp_path / "resumed", optimizer=counting, **same)
+    with pytest.raises(InputError, match=r"optimizer\.options"):
+        run(tiny, folder, resume=True, optimizer=from_target(counting._target_, eps=1), **same)
+    run(tiny, folder, resume=True, optimizer=counting, **same)
+    torch.testing.assert_close(last_weights(tmp_path / "whole"), last_weights(folder), **SAME)
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"), [("torch.nn.Linear", "not a PyTorch optimizer"), ("torch.optim.SGD", "mu")]
+)
+def test_a_wrong_optimizer_or_option_is_named(target, cause):
+    with pytest.raises(InputError, match=cause):
+        from_target(target, mu=0.9)

@@ -3,7 +3,8 @@ import torch
 
 from drafthead.data.packing import pack
 from drafthead.drafters.storage.loading import built_in_kinds
-from drafthead.training.losses import LossSettings, Objective
+from drafthead.training.losses import LossSettings
+from drafthead.training.objective import Objective
 from drafthead.training.optimizers import OptimizerSettings
 from drafthead.training.train_step import AccumulatingStep, TrainStep
 from tests.helpers import needs_gpu, random_head

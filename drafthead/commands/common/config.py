@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from drafthead.classes import TARGET
 from drafthead.commands.common.folders import hydra_folder
 from drafthead.errors import InputError, first_line
 
@@ -118,11 +119,17 @@ def check_keys(given: object, known: Collection[str], group: str = "") -> None:
 
 
 def settings_of(cls: type[Settings], config: Mapping[str, Any], group: str) -> Settings:
-    """The dataclass `cls`, from that group of the config."""
-    known = fields(cls)  # type: ignore[arg-type]
-    check_keys(config[group], [field.name for field in known], group)
+    """The dataclass `cls`, from that group. With a `_target_`, other keys are its `options`."""
+    known = [field for field in fields(cls) if field.name != "options"]  # type: ignore[arg-type]
+    names, given = [field.name for field in known], config[group]
+    if TARGET in names and isinstance(given, Mapping) and given.get(TARGET) is not None:
+        options = {key: value for key, value in given.items() if key not in names}
+        given = {key: given[key] for key in names if key in given}
+        given |= {"kind": None, "options": options}
+    else:
+        check_keys(given, names, group)
     for field in known:
         is_required = field.default is MISSING and field.default_factory is MISSING
-        if is_required and field.name not in config[group]:
+        if is_required and field.name not in given:
             raise InputError(f"The setting {group}.{field.name} is missing.")
-    return cls(**config[group])
+    return cls(**given)

@@ -10,7 +10,8 @@ from drafthead.data.corpus import Corpus
 from drafthead.data.packing import pack
 from drafthead.drafters.redrafter import ReDrafter
 from drafthead.models.base import Projection
-from drafthead.training.losses import LossSettings, Objective
+from drafthead.training.losses import LossSettings
+from drafthead.training.objective import Objective
 
 VOCAB, HIDDEN = 152_000, 32
 
@@ -51,18 +52,19 @@ class Shapes:
         return self.embed(tokens), self.embed(tokens)
 
 
-def peak_bytes(tiny, tokens, depth, monkeypatch):
+def peak_bytes(tiny, target, tokens, depth, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())  # meta has none
     spec = dataclasses.replace(tiny.model.spec, vocab_size=VOCAB)
     head = ReDrafter(spec, exit_dim=None, num_layers=1, rnn=True).to("meta")
-    objective = Objective(Shapes(), head, LossSettings("kl", depth, 0.85))
+    objective = Objective(Shapes(), head, LossSettings("kl", depth, 0.85, _target_=target))
     row = pack(Corpus.of([([1], [1] * (tokens - 1))]), [0]).to(Shapes.device)
     with Peak() as peak:
         objective(row)[0].backward()
     return peak.most
 
 
-def test_a_step_never_holds_the_logits_of_all_its_tokens(tiny, monkeypatch):
-    small, large = (peak_bytes(tiny, *size, monkeypatch) for size in ((512, 1), (8192, 6)))
+@pytest.mark.parametrize("target", [None, "tests.training.test_losses.PlainKL"])
+def test_a_step_never_holds_the_logits_of_all_its_tokens(tiny, target, monkeypatch):
+    small, large = (peak_bytes(tiny, target, *size, monkeypatch) for size in ((512, 1), (8192, 6)))
     assert large < 8192 * VOCAB * 4 / 4  # a quarter of one depth's logits
     assert large == pytest.approx(small, rel=0.2)
