@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from drafthead.decoding.sampling import Sampling, SamplingMode
-from drafthead.kernels.structs import Text
+from drafthead.kernels.structs import Sequences
 from drafthead.models.cache import KVCache
 
 GREEDY = Sampling()
@@ -34,7 +34,7 @@ def sampling_mode(requests: Sequence[Request]) -> SamplingMode:
 
 
 @dataclass(frozen=True)
-class HeadInputs:
+class DraftInputs:
     """The path that the last pass accepted, which the head's next `begin` gets."""
 
     features: Tensor  # [B, P, F]
@@ -48,14 +48,14 @@ class HeadInputs:
 class Batch:
     """All that one step hands to the next. Steps change it in place, as a CUDA graph needs."""
 
-    text: Text
+    text: Sequences
     logprobs: Tensor  # [B, S] fp32: of `text.tokens`, in a mode that computes them
     prompt_lengths: Tensor  # [B]
     seeds: Tensor  # [B]
     settings: Tensor  # [5, B] fp32: each sequence's `Sampling.as_numbers`
     stop_ids: Tensor  # [B, K], padded with -1
     cache: KVCache  # shares `text.lengths`
-    head: HeadInputs | None
+    draft_inputs: DraftInputs | None
 
     @property
     def size(self) -> int:
@@ -68,14 +68,18 @@ class Batch:
     @property
     def caches(self) -> list[Any]:
         """The base model's, then the head's if it has one."""
-        has_second = self.head is not None and self.head.cache is not None
-        return [self.cache, self.head.cache] if self.head and has_second else [self.cache]
+        has_second = self.draft_inputs is not None and self.draft_inputs.cache is not None
+        return (
+            [self.cache, self.draft_inputs.cache]
+            if self.draft_inputs and has_second
+            else [self.cache]
+        )
 
     def _tensors(self) -> list[Tensor]:
         """All but the caches, each with the batch as its first axis."""
         own = [self.logprobs, self.prompt_lengths, self.seeds, self.settings.T, self.stop_ids]
-        if head := self.head:
-            own += [head.features, head.next_tokens, head.positions, head.last]
+        if inputs := self.draft_inputs:
+            own += [inputs.features, inputs.next_tokens, inputs.positions, inputs.last]
         return [*self.text, *own]
 
     def load(self, batch_slots: Tensor, other: "Batch") -> None:
@@ -92,5 +96,5 @@ class Batch:
         self.text.lengths.zero_()
         for tensor in (self.prompt_lengths, self.text.limits, self.text.done):
             tensor.fill_(1)
-        if head := self.head:
-            torch.sub(head.positions, head.positions[:, :1].clone(), out=head.positions)
+        if inputs := self.draft_inputs:
+            torch.sub(inputs.positions, inputs.positions[:, :1].clone(), out=inputs.positions)

@@ -11,11 +11,11 @@ from typing import Any, overload
 import torch
 
 from drafthead.decoding.batch import Request
+from drafthead.decoding.builder_check import try_builder
 from drafthead.decoding.result import Result, make_result
 from drafthead.decoding.runner import Runner
 from drafthead.decoding.sampling import Sampling
-from drafthead.decoding.scheduler import Answer, Scheduler
-from drafthead.decoding.tree_check import try_builder
+from drafthead.decoding.scheduler import Scheduler, SequenceOutput
 from drafthead.decoding.trees import TreeBuilder, is_automatic, make_tree
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError, require_count, require_flag
@@ -144,7 +144,7 @@ class TreeDecoder:
         requests = self._requests(encoded, max_new_tokens, seed, sampling, logprobs)
         texts = [Detokenizer(chat.decode, sampling.stop) for _ in requests]
         on_tokens = (lambda index, tokens: texts[index].push(tokens)) if sampling.stop else None
-        answers = dict.fromkeys(range(len(requests)), Answer([], []))
+        answers = {index: SequenceOutput([], []) for index in range(len(requests))}
         with self._exclusive():
             self._resize_tree(requests, batch_size)
             wanted = requests if max_new_tokens else []
@@ -194,7 +194,7 @@ class TreeDecoder:
             batch_size=1,
             on_tokens=lambda _, tokens: text.push([t for t in tokens if t not in stop_ids]),
         )
-        answers, shown = {0: Answer([], [])}, 0
+        answers, shown = {0: SequenceOutput([], [])}, 0
         with closing(steps):
             with self._exclusive():  # never held while the caller has control
                 self._resize_tree([request], 1)
@@ -213,7 +213,7 @@ class TreeDecoder:
         return result
 
     def _result(
-        self, request: Request, answer: Answer, max_new_tokens: int, traced: bool = False
+        self, request: Request, answer: SequenceOutput, max_new_tokens: int, traced: bool = False
     ) -> Result:
         result = make_result(self.base.chat, request, answer, max_new_tokens, traced)
         check_no_overflow(self.base.model, request.prompt, result.token_ids)
@@ -276,6 +276,8 @@ class TreeDecoder:
             prompt = [{"role": "user", "content": prompt}]
         elif hasattr(prompt, "tolist"):  # a tensor or an array
             prompt = prompt.tolist()
+        elif isinstance(prompt, bytes | bytearray):
+            raise InputError(f"{name} is bytes; decode it to a string.")
         if isinstance(prompt, Sequence) and all(isinstance(item, Integral) for item in prompt):
             ids = [int(item) for item in prompt]
         elif _is_chat(prompt):

@@ -19,9 +19,9 @@ STEP = 0  # in place of the size of a prefill
 class StaticBatch:
     """A batch at fixed addresses. It has a graph for each sampling mode and prefill size so far."""
 
-    def __init__(self, runner: Runner, size: int, slots: int, stop_ids: int) -> None:
-        self.runner, self.batch = runner, runner.new_batch(size, slots, stop_ids)
-        self.key = runner.tree, size, slots, stop_ids
+    def __init__(self, runner: Runner, size: int, max_seq_len: int, max_stop_ids: int) -> None:
+        self.runner, self.batch = runner, runner.new_batch(size, max_seq_len, max_stop_ids)
+        self.key = runner.tree, size, max_seq_len, max_stop_ids
         self.nbytes = sum(c.nbytes for c in self.batch.caches if isinstance(c, KVCache))
         self.captured: dict[tuple[SamplingMode, int], Work] = {}
         self._graphs: Graphs | None = None
@@ -31,7 +31,7 @@ class StaticBatch:
         if size == STEP:
             eager = partial(self.runner.step, self.batch, mode)
         else:
-            eager = partial(self.runner.prefill, self.batch, mode, size)
+            eager = partial(self.runner.prefill_last_chunk, self.batch, mode, size)
         return self.captured.get((mode, size), eager)
 
     def capture(self, mode: SamplingMode, size: int) -> None:
@@ -61,16 +61,18 @@ class GraphPool:
             self._idle_bytes = total * IDLE_MEMORY_SHARE
 
     @contextmanager
-    def borrow(self, runner: Runner, size: int, slots: int, stop_ids: int) -> Iterator[StaticBatch]:
+    def borrow(
+        self, runner: Runner, size: int, max_seq_len: int, max_stop_ids: int
+    ) -> Iterator[StaticBatch]:
         """A batch of this shape. While a paused stream holds it, another call gets another."""
-        key = runner.tree, size, slots, stop_ids
+        key = runner.tree, size, max_seq_len, max_stop_ids
         static = next((static for static in reversed(self.idle) if static.key == key), None)
         if static:
             self.idle.remove(static)
         else:
             while len(self.idle) >= MAX_IDLE or sum(s.nbytes for s in self.idle) > self._idle_bytes:
                 del self.idle[0]  # before the new one is allocated
-            static = StaticBatch(runner, size, slots, stop_ids)
+            static = StaticBatch(runner, size, max_seq_len, max_stop_ids)
         try:
             yield static
         finally:

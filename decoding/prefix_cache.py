@@ -14,7 +14,7 @@ from drafthead.kernels.modes import FROZEN_WEIGHTS
 from drafthead.models.cache import KVCache
 
 MAX_COPIED_TOKENS = 1 << 16  # for one call, unless its first prefix alone is longer
-MIN_INEXACT_PREFIX = 64  # tokens; a shorter one saves no time that would repay other rounding
+MIN_INEXACT_PREFIX = 64  # in half precision, fewer tokens do not justify changed rounding
 
 
 class Prefix(NamedTuple):
@@ -69,13 +69,12 @@ def _best_match(
     prompt: list[int], ordered: list[int], texts: Mapping[int, CachedText], exact: bool
 ) -> tuple[int, int]:
     """A batch slot and the cache slots to reuse of it. `ordered` sorts `texts` by their tokens."""
+    for slot, text in () if exact else texts.items():
+        if text.prompt_length == len(prompt) and text.tokens[: len(prompt)] == prompt:
+            return slot, text.reused  # a repeated call rounds as it did, and so repeats its text
     at = bisect.bisect_left(ordered, prompt, key=lambda slot: texts[slot].tokens)
     neighbours = ordered[max(at - 1, 0) : at + 1]
     common, slot = max((len(commonprefix([prompt, texts[s].tokens])), s) for s in neighbours)  # noqa: RUF071
     # The last common token is prefilled again: the head's entry for it depends on the next token,
     # and a prompt's last token must give logits.
-    if exact:
-        return slot, common - 1
-    if common == len(prompt) == texts[slot].prompt_length:
-        return slot, texts[slot].reused  # so a repeated call rounds as it did, and repeats its text
-    return slot, common - 1 if common > MIN_INEXACT_PREFIX else 0
+    return slot, common - 1 if exact or common > MIN_INEXACT_PREFIX else 0

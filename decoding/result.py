@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from drafthead.decoding import drawing
+from drafthead.decoding import notebook_html
 from drafthead.decoding.batch import Request
-from drafthead.decoding.scheduler import Answer
+from drafthead.decoding.scheduler import SequenceOutput
 from drafthead.decoding.trace import Verified
-from drafthead.models.chat.detokenizer import Detokenizer
+from drafthead.models.chat.detokenizer import INCOMPLETE, Detokenizer
 from drafthead.models.chat.tokenizer import Chat
 
 StopReason = Literal["stop_token", "stop_string", "max_new_tokens", "context_length"]
@@ -27,7 +27,7 @@ class Step:
     draft_probs: list[float] | None = field(default=None, repr=False)  # given the parent
 
     def _repr_html_(self) -> str:
-        return drawing.tree(self.labels, self.parents, self.accepted)
+        return notebook_html.tree(self.labels, self.parents, self.accepted)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Result:
         trace = self.trace or []
         first = self.text[: len(self.text) - sum(len(step.text) for step in trace)]
         steps = [(s.text, run, s._repr_html_()) for s, run in zip(trace, self.runs, strict=False)]
-        return drawing.answer(summary(self), first, steps)
+        return notebook_html.answer(summary(self), first, steps)
 
 
 def summary(result: Result) -> str:
@@ -61,7 +61,7 @@ def summary(result: Result) -> str:
 
 
 def make_result(
-    chat: Chat, request: Request, answer: Answer, max_new_tokens: int, traced: bool = False
+    chat: Chat, request: Request, answer: SequenceOutput, max_new_tokens: int, traced: bool = False
 ) -> Result:
     ids, stop = answer.token_ids, request.sampling.stop
     reason: StopReason = "max_new_tokens" if len(ids) == max_new_tokens else "context_length"
@@ -69,12 +69,13 @@ def make_result(
     if ids and ids[-1] in request.sampling.stop_ids(chat.stop_ids):
         shown, reason = ids[:-1], "stop_token"
     text = chat.decode(shown)
-    # Decoding ran on past a stop string, to the end of its step at least.
-    detokenizer = Detokenizer(chat.decode, stop)
-    for count, token in enumerate(shown if stop else (), 1):
-        if detokenizer.push([token]):
-            ids, text, reason = ids[:count], detokenizer.text, "stop_string"
-            break
+    if stop or INCOMPLETE in text:  # or else the text is what a stream gives already
+        detokenizer = Detokenizer(chat.decode, stop)
+        for count, token in enumerate(shown, 1):
+            if detokenizer.push([token]):  # decoding ran on, to the end of that step at least
+                ids, reason = ids[:count], "stop_string"
+                break
+        text = detokenizer.final_text
     starts = itertools.accumulate(answer.runs, initial=1)
     runs = [
         min(n, len(ids) - at) for at, n in zip(starts, answer.runs, strict=False) if at < len(ids)

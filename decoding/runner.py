@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drafthead.decoding.batch import GREEDY, Batch, HeadInputs, Request
-from drafthead.decoding.sampling import SamplingMode, choose
+from drafthead.decoding.batch import GREEDY, Batch, DraftInputs, Request
+from drafthead.decoding.sampling import SamplingMode, sample
 from drafthead.decoding.trees import TreeBuilder, root_only
 from drafthead.drafters.base import Drafter, call_begin
 from drafthead.drafters.search import Roots, State, reorder
 from drafthead.kernels import ops
 from drafthead.kernels.modes import FROZEN_WEIGHTS, INVARIANT
-from drafthead.kernels.structs import History, Noise, Text, Tree
+from drafthead.kernels.structs import History, Noise, Sequences, Tree
 from drafthead.models.base import BaseModel
 
 OnVerified = Callable[[Tree, Tensor, Tensor], None]  # gets a tree, its accepted path and depth
@@ -50,26 +50,26 @@ class Runner:
         most = max(len(r.sampling.stop_ids(self.eos_ids)) for r in requests)
         return max(1 << (most - 1).bit_length(), MIN_STOP_IDS)
 
-    def new_batch(self, size: int, slots: int, stop_ids: int = MIN_STOP_IDS) -> Batch:
+    def new_batch(self, size: int, max_seq_len: int, max_stop_ids: int = MIN_STOP_IDS) -> Batch:
         """A batch whose sequences are all finished, so that a step leaves it as it is."""
         model = self.model
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.zeros(size, *shape, dtype=dtype, device=model.device)
 
-        cache, path, inputs = model.new_cache(size, slots), self.depth + 1, None
+        cache, path, inputs = model.new_cache(size, max_seq_len), self.depth + 1, None
         if self.head:
             width = (len(self.layers) + 1) * model.spec.hidden_size
             positions = self._path_offsets.repeat(size, 1)
-            if (head_cache := self.head.new_cache(size, slots)) is not None:
+            if (head_cache := self.head.new_cache(size, max_seq_len)) is not None:
                 head_cache.lengths.set_(positions.untyped_storage(), 0, (size,), (path,))
             features = zeros(path, width, dtype=model.dtype)
-            inputs = HeadInputs(features, zeros(path), positions, zeros(), head_cache)
-        done, ends_step = ~zeros(dtype=torch.bool), zeros(slots, dtype=torch.bool)
-        text = Text(zeros(slots), cache.lengths, zeros(), done, ends_step)
-        logprobs = zeros(slots, dtype=torch.float32)
+            inputs = DraftInputs(features, zeros(path), positions, zeros(), head_cache)
+        done, ends_step = ~zeros(dtype=torch.bool), zeros(max_seq_len, dtype=torch.bool)
+        text = Sequences(zeros(max_seq_len), cache.lengths, zeros(), done, ends_step)
+        logprobs = zeros(max_seq_len, dtype=torch.float32)
         settings = logprobs.new_tensor(GREEDY.as_numbers(model.spec.vocab_size))[:, None]
-        stops = zeros(stop_ids) - 1
+        stops = zeros(max_stop_ids) - 1
         return Batch(
             text, logprobs, zeros(), zeros(), settings.repeat(1, size), stops, cache, inputs
         )
@@ -101,36 +101,36 @@ class Runner:
 
         No sequence advances past its prompt's last token, so the last chunk holds all of those.
         """
-        text, head = batch.text, batch.head
+        text, inputs = batch.text, batch.draft_inputs
         positions = batch.cache.next_slots(size)
         tokens = text.tokens.gather(1, positions)
         with INVARIANT.on(self.invariant):
             hidden, features = self.model.forward(
                 tokens, positions, batch.cache, layers=self.layers
             )
-        if self.head and head and head.cache is not None:
-            head.cache.lengths.copy_(text.lengths)
+        if self.head and inputs and inputs.cache is not None:
+            inputs.cache.lengths.copy_(text.lengths)
             ids = tokens, text.tokens.gather(1, positions + 1), positions
-            call_begin(self.head, self.model.embed, features, *ids, head.cache)
+            call_begin(self.head, self.model.embed, features, *ids, inputs.cache)
         torch.minimum(text.lengths + size, batch.prompt_lengths - 1, out=text.lengths)
         return positions, hidden, features
 
     @FROZEN_WEIGHTS.on()
-    def prefill(self, batch: Batch, mode: SamplingMode, size: int) -> None:
-        """The last chunk of the prompts, and the first token of each answer."""
+    def prefill_last_chunk(self, batch: Batch, mode: SamplingMode, size: int) -> None:
+        """Also samples the first token of each answer."""
         text = batch.text
         positions, *outputs = self.prefill_chunk(batch, size)
         last = text.lengths[:, None]  # as if the prompt's last token were a root
         hidden, features = reorder(tuple(outputs), last - positions[:, :1])
         with INVARIANT.on(self.invariant):
-            first = self._choose(batch, mode, root_only(text.tokens.gather(1, last)), hidden, last)
+            first = self._sample(batch, mode, root_only(text.tokens.gather(1, last)), hidden, last)
         if mode.logprobs:
             self._write_logprobs(batch, hidden, first)
-        if head := batch.head:
-            head.features.copy_(features)
-            head.next_tokens.copy_(first)
-            torch.add(last, self._path_offsets, out=head.positions)
-            head.last.zero_()
+        if inputs := batch.draft_inputs:
+            inputs.features.copy_(features)
+            inputs.next_tokens.copy_(first)
+            torch.add(last, self._path_offsets, out=inputs.positions)
+            inputs.last.zero_()
         text.done.zero_()
         ops.append_tokens(text, first, torch.zeros_like(text.lengths), batch.stop_ids)
 
@@ -140,21 +140,21 @@ class Runner:
         text = batch.text
         tree = self.draft(batch, mode)
         positions = text.lengths[:, None] + tree.depths
-        with INVARIANT.on(self.invariant):  # drafts change no output, so they need not be
+        with INVARIANT.on(self.invariant):  # only verification needs batch invariance
             hidden, features = self.model.forward(
                 tree.tokens, positions, batch.cache, tree.mask, self.layers, self.depth
             )
-            chosen = self._choose(batch, mode, tree, hidden, positions)
-        path, tokens, depth = ops.accept_path(tree, chosen, self.depth)
+            sampled = self._sample(batch, mode, tree, hidden, positions)
+        path, tokens, depth = ops.accept_path(tree, sampled, self.depth)
         if on_verified:
             on_verified(tree, path, depth)
         batch.cache.commit(path)
         if mode.logprobs:
             self._write_logprobs(batch, reorder((hidden,), path)[0], tokens)
-        if head := batch.head:
-            ops.gather_nodes((features, chosen), path, out=(head.features, head.next_tokens))
-            torch.add(text.lengths[:, None], self._path_offsets, out=head.positions)
-            head.last.copy_(depth)
+        if inputs := batch.draft_inputs:
+            ops.gather_nodes((features, sampled), path, out=(inputs.features, inputs.next_tokens))
+            torch.add(text.lengths[:, None], self._path_offsets, out=inputs.positions)
+            inputs.last.copy_(depth)
         ops.append_tokens(text, tokens, depth, batch.stop_ids)
 
     def draft(self, batch: Batch, mode: SamplingMode) -> Tree:
@@ -164,27 +164,27 @@ class Runner:
             return root_only(tokens)
         history = History(batch.text.tokens, torch.zeros_like(at), at) if self.tree.lookup else None
         roots = Roots(tokens, history=history)
-        if batch.head:
+        if batch.draft_inputs:
             state, context = self.begin_head(batch)
-            state = reorder(state, batch.head.last[:, None])
+            state = reorder(state, batch.draft_inputs.last[:, None])
             roots = Roots(tokens, state, context, _noise(batch, mode, at), history)
         return self.tree.build(self.head, self.model.embed, roots)
 
     def begin_head(self, batch: Batch) -> tuple[State, Any]:
         """Run the head's `begin` on the last accepted path, which brings its cache up to date."""
-        head, inputs = self.head, batch.head
+        head, inputs = self.head, batch.draft_inputs
         assert head is not None
         assert inputs is not None
         tokens = batch.text.tokens.gather(1, inputs.positions) if head.uses_token_ids else None
         ids = tokens, inputs.next_tokens, inputs.positions
         return call_begin(head, self.model.embed, inputs.features, *ids, inputs.cache)
 
-    def _choose(
+    def _sample(
         self, batch: Batch, mode: SamplingMode, tree: Tree, hidden: Tensor, positions: Tensor
     ) -> Tensor:
         seen = _tokens_before(batch.text, tree) if mode.penalizes else None
         noise = _noise(batch, mode, positions)
-        return choose(hidden, self.model.output, mode, batch.settings, noise, seen)
+        return sample(hidden, self.model.output, mode, batch.settings, noise, seen)
 
     def _write_logprobs(self, batch: Batch, hidden: Tensor, tokens: Tensor) -> None:
         """Of the `tokens` [B, P] that are about to be appended, under the raw logits."""
@@ -201,7 +201,7 @@ def _noise(batch: Batch, mode: SamplingMode, positions: Tensor) -> Noise | None:
     return Noise(batch.settings[0], batch.seeds, positions + 1 - batch.prompt_lengths[:, None])
 
 
-def _tokens_before(text: Text, tree: Tree) -> Tensor:
+def _tokens_before(text: Sequences, tree: Tree) -> Tensor:
     """[B, N, S + N]: the text and each node's own path, with the root in the unused places."""
     root = tree.tokens[:, :1]
     slots = torch.arange(text.tokens.shape[1], device=root.device)

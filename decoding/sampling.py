@@ -14,6 +14,7 @@ from drafthead.kernels.structs import Noise, Truncation
 from drafthead.models.base import Projection
 
 MIN_TEMPERATURE = 1e-6  # below this, dividing by it risks overflow, and decoding is greedy
+MAX_TEMPERATURE = 1e30  # far past where sampling is uniform, and short of fp32's overflow
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Sampling:
     """One request's settings. The names are `generate`'s."""
 
     temperature: float = 0.0
-    top_k: int | None = None  # None or 0: no limit
+    top_k: int | None = None  # None, 0 or -1: no limit
     top_p: float | None = None
     repetition_penalty: float = 1.0
     min_p: float | None = None
@@ -34,7 +35,7 @@ class Sampling:
         require_number("repetition_penalty", self.repetition_penalty)
         require_flag("ignore_eos", self.ignore_eos)
         if self.top_k is not None:
-            require_count("top_k", self.top_k, least=0)
+            require_count("top_k", self.top_k, least=-1)
         if self.top_p is not None:
             require_number("top_p", self.top_p, most=1)
         if self.min_p is not None:
@@ -49,7 +50,7 @@ class Sampling:
         plain: dict[str, Any] = {"stop": stop, "stop_token_ids": tuple(map(int, stop_ids))}
         for name in ("temperature", "top_k", "top_p", "repetition_penalty", "min_p"):
             if (value := getattr(self, name)) is not None:
-                plain[name] = int(value) if name == "top_k" else float(value)
+                plain[name] = max(int(value), 0) if name == "top_k" else float(value)
         vars(self).update(plain)
 
     @property
@@ -74,7 +75,8 @@ class Sampling:
         if self.greedy:
             return [0, vocab, 1, 0, self.repetition_penalty]
         top_k = min(self.top_k or vocab, vocab)
-        return [self.temperature, top_k, self.top_p or 1, self.min_p or 0, self.repetition_penalty]
+        temperature = min(self.temperature, MAX_TEMPERATURE)
+        return [temperature, top_k, self.top_p or 1, self.min_p or 0, self.repetition_penalty]
 
 
 def _listed(value: Any) -> tuple[Any, ...]:
@@ -112,7 +114,7 @@ def truncate(logits: Tensor, settings: Sampling | Truncation) -> Tensor:
     return torch.where(logits < ops.truncation_threshold(logits, settings), -math.inf, logits)
 
 
-def choose(
+def sample(
     hidden: Tensor,
     output: Projection,
     mode: SamplingMode,

@@ -10,7 +10,7 @@ import torch
 
 from drafthead.decoding.batch import Batch, Request, sampling_mode
 from drafthead.decoding.graph_pool import STEP, GraphPool, StaticBatch, capture_missing
-from drafthead.decoding.prefill import STAGING_SLOTS, Prefiller, uses_graphs
+from drafthead.decoding.prefill import STAGING_SEQ_LEN, Prefiller, uses_graphs
 from drafthead.decoding.prefix_cache import CachedText, PrefixCache
 from drafthead.decoding.runner import Runner
 from drafthead.decoding.trace import Tracer, Verified
@@ -22,7 +22,7 @@ OnTokens = Callable[[int, list[int]], bool]
 
 
 @dataclass(frozen=True)
-class Answer:
+class SequenceOutput:
     token_ids: list[int]
     runs: list[int]  # how many tokens each step gave; the prefill's one is not among them
     logprobs: list[float] | None = None
@@ -56,7 +56,7 @@ class Scheduler:
         batch_size: int,
         on_tokens: OnTokens | None = None,
         trace: bool = False,
-    ) -> Generator[dict[int, Answer], None, None]:
+    ) -> Generator[dict[int, SequenceOutput], None, None]:
         """Yield after each step: the answers that have finished since, by their request's index."""
         self.timing = timing = Timing()
         if not requests:
@@ -105,24 +105,29 @@ class Scheduler:
     ) -> Iterator[tuple[StaticBatch, Prefiller]]:
         """A batch with room for these and no running sequence, with all the graphs they need."""
         runner, mode = self.runner, sampling_mode(requests)
-        # With refills, a repeated call would find other prefixes, and so round otherwise.
+        # No reuse when requests outnumber batch slots: a repeated call would hit other prefixes,
+        # and so round differently.
         prefixes = self.prefix_cache.take(runner, requests if len(requests) == size else [])
-        slots = runner.slots_for(size, max(len(r.prompt) + r.max_new_tokens for r in requests))
-        stop_ids = runner.stop_ids_for(requests)
-        with ExitStack() as staging:
-            single = None
+        max_seq_len = runner.slots_for(
+            size, max(len(r.prompt) + r.max_new_tokens for r in requests)
+        )
+        max_stop_ids = runner.stop_ids_for(requests)
+        with ExitStack() as borrowed:
+            staging = None
             if size > 1 and uses_graphs(runner, size):  # first, or the large batch might evict it
-                single = staging.enter_context(self.pool.borrow(runner, 1, STAGING_SLOTS, stop_ids))
-            with self.pool.borrow(runner, size, slots, stop_ids) as static:
-                single = static if size == 1 else single
-                prefiller = Prefiller(runner, mode, requests, prefixes, single)
-                wanted = [(single, n) for n in set(prefiller.buckets) if single and n]
+                staging = borrowed.enter_context(
+                    self.pool.borrow(runner, 1, STAGING_SEQ_LEN, max_stop_ids)
+                )
+            with self.pool.borrow(runner, size, max_seq_len, max_stop_ids) as static:
+                staging = static if size == 1 else staging
+                prefiller = Prefiller(runner, mode, requests, prefixes, staging)
+                wanted = [(staging, n) for n in set(prefiller.buckets) if staging and n]
                 if self.device.type == "cuda" and runner.model.can_capture_step:
                     wanted.append((static, STEP))
                 capture_missing(wanted, mode)
                 static.batch.text.done.fill_(True)  # an interrupted run may have left some running
                 yield static, prefiller
-                staging.close()  # so that `static` is the latest to return
+                borrowed.close()  # so that `static` is the latest to return
 
 
 def _steps(batch: Batch, step: Work, until: int) -> Iterator[None]:
@@ -180,13 +185,13 @@ def _streamed_steps(
             step()
 
 
-def _finished(batch: Batch, slots: list[int]) -> Iterator[tuple[int, Answer]]:
+def _finished(batch: Batch, batch_slots: list[int]) -> Iterator[tuple[int, SequenceOutput]]:
     text, done = batch.text, batch.text.done.tolist()
-    slots = [slot for slot in slots if done[slot]]
-    at = torch.tensor(slots, dtype=torch.int64, device=batch.seeds.device)
+    batch_slots = [slot for slot in batch_slots if done[slot]]
+    at = torch.tensor(batch_slots, dtype=torch.int64, device=batch.seeds.device)
     fields = (text.tokens, batch.logprobs, text.ends_step, batch.prompt_lengths, text.lengths)
-    sequences = zip(slots, *(x[at].cpu().numpy() for x in fields), strict=True)
+    sequences = zip(batch_slots, *(x[at].cpu().numpy() for x in fields), strict=True)
     for slot, tokens, logprobs, ends_step, start, last in sequences:
         new = slice(start, last + 1)
         runs = np.diff(ends_step[new].nonzero()[0]).tolist()
-        yield slot, Answer(tokens[new].tolist(), runs, logprobs[new].tolist())
+        yield slot, SequenceOutput(tokens[new].tolist(), runs, logprobs[new].tolist())

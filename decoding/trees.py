@@ -14,7 +14,7 @@ from torch import Tensor
 from drafthead.classes import TARGET, construct, import_class, path_of
 from drafthead.decoding.expansion import expand
 from drafthead.decoding.tree_budget import node_budget
-from drafthead.decoding.tuned import tuned_sizes
+from drafthead.decoding.tuned_trees import tuned_sizes
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.search import Embed, Roots, new_pool
 from drafthead.errors import InputError, require_count, require_flag

@@ -3,7 +3,8 @@
 The twin, in twins/, documents the op. The kernel, in fused/, has the same name and signature.
 
 Shape letters, here and everywhere: B batch, T time, N nodes, H hidden, V vocabulary, D head dim,
-S cache slots, P nodes on a path (depth + 1), W frontier width, C candidates, R rows.
+S cache slots, P nodes on a path (depth + 1), W frontier width, C candidates, R rows or roots,
+A draft starts in training, E a draft vector's width, F the features' width, K and M other counts.
 """
 
 import os

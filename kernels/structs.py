@@ -104,7 +104,7 @@ class Teacher(NamedTuple):
     adaptive: bool = False  # mix KL with total variation
 
 
-class Text(NamedTuple):
+class Sequences(NamedTuple):
     """The verified tokens of each sequence in a batch."""
 
     tokens: Tensor  # [B, S]: the prompt, then the output

@@ -81,9 +81,9 @@ def _midway(runner: Runner, size: int, context: int) -> Batch:
     batch.cache.data.normal_()
     batch.text.tokens.random_(runner.model.spec.vocab_size)
     batch.text.lengths.fill_(context)
-    if batch.head:
-        batch.head.features.normal_()
-        batch.head.positions.add_(context - 1)
+    if batch.draft_inputs:
+        batch.draft_inputs.features.normal_()
+        batch.draft_inputs.positions.add_(context - 1)
     return batch
 
 

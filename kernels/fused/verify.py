@@ -7,7 +7,7 @@ from torch import Tensor
 from drafthead.kernels.fused.common import Int, next_pow2
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
-from drafthead.kernels.structs import Text, Tree
+from drafthead.kernels.structs import Sequences, Tree
 
 
 @triton.jit
@@ -107,7 +107,7 @@ def _append_tokens_kernel(
     tl.store(done + seq, finished | (first_stop < count) | (length + count + 1 >= limit))
 
 
-def append_tokens(text: Text, tokens: Tensor, depth: Tensor, stops: Tensor) -> None:
+def append_tokens(text: Sequences, tokens: Tensor, depth: Tensor, stops: Tensor) -> None:
     if not all(field.is_contiguous() for field in text):
         raise ValueError("append_tokens writes in place, so the text must be contiguous.")
     batch, length = tokens.shape

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from drafthead.kernels.structs import Text, Tree
+from drafthead.kernels.structs import Sequences, Tree
 
 
 def accept_path(tree: Tree, sampled: Tensor, max_depth: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -30,7 +30,7 @@ def commit_kv(cache: Tensor, lengths: Tensor, path: Tensor) -> None:
     cache[:, :, seqs, :, start + depths] = cache[:, :, seqs, :, start + path]
 
 
-def append_tokens(text: Text, tokens: Tensor, depth: Tensor, stops: Tensor) -> None:
+def append_tokens(text: Sequences, tokens: Tensor, depth: Tensor, stops: Tensor) -> None:
     """Add `tokens[: depth + 1]` to each running sequence, up to its limit or first stop token.
 
     `stops` is [B, K], and K is a power of two.

@@ -95,7 +95,9 @@ class Chat:
         return self.encode_continuations([text], limit)[0]
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(token_ids), skip_special_tokens=True)
+        return self.tokenizer.decode(
+            list(token_ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
 
     def fingerprint(self) -> str:
         """A hash of the vocabulary, its rules, the template's source and the stop tokens."""

@@ -243,6 +243,7 @@ def test_every_form_of_a_prompt_gives_the_same_answer(tiny, decoder):
         ([[5] * 384], "384 tokens.*context of 384"),
         ([5, 6], "a lone list of ids goes inside a list"),
         ([[{"role": "user"}]], 'Prompt 1 is not a chat.*no "content"'),
+        ([b"\x05"], "Prompt 1 is bytes"),
         ([[1.5]], "must be a string"),
         ([None], "must be a string"),
         (None, "(?i)prompt"),
@@ -252,6 +253,18 @@ def test_every_form_of_a_prompt_gives_the_same_answer(tiny, decoder):
 def test_a_bad_prompt_is_refused_by_name(plain, prompts, message):
     with pytest.raises(InputError, match=message):
         plain.generate(prompts, max_new_tokens=2)
+
+
+@pytest.mark.parametrize(
+    ("given", "same"),
+    [
+        ({"temperature": 1e39, "top_k": 1}, {}),
+        ({"temperature": 1.0, "top_k": -1}, {"temperature": 1.0}),
+    ],
+)
+def test_settings_at_their_extremes(plain, given, same):
+    prompts, rest = random_prompts(5), {"max_new_tokens": 8, "seed": 0}
+    assert plain.generate(prompts, **given, **rest) == plain.generate(prompts, **same, **rest)
 
 
 def test_a_lone_list_of_messages_gives_a_lone_result(plain):

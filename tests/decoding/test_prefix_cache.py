@@ -94,6 +94,15 @@ def test_in_half_precision_a_repeated_call_repeats_its_rounding(half, prefilled)
     assert (first, second) == (again, second_again)
 
 
+def test_a_repeated_call_takes_no_prefix_from_another_of_its_prompts(half, prefilled):
+    decoder, (prompt,) = Decoder(half), random_prompts(80)
+    prompts = [prompt, [*prompt, 0, 0]]  # the second's text sorts before the first's
+    decoder.generate(prompts, **SETTINGS)
+    first = list(prefilled)
+    decoder.generate(prompts, **SETTINGS)
+    assert prefilled == first * 2
+
+
 def test_timed_runs_prefill_whole_prompts(base, prefilled):
     decoder, prompts = Decoder(base), random_prompts(20)
     for _ in range(2):

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pytest
 
 from drafthead import Decoder
-from drafthead.decoding.drawing import _layout
+from drafthead.decoding.notebook_html import _layout
 from drafthead.decoding.result import Result, Step
 from tests.helpers import random_prompts, with_stops
 

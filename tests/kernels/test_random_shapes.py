@@ -14,8 +14,8 @@ from drafthead.kernels.structs import (
     KVSpan,
     Noise,
     Norm,
+    Sequences,
     Teacher,
-    Text,
     Truncation,
 )
 from drafthead.models.cache import sliding_span
@@ -183,10 +183,10 @@ def test_select_accept_and_commit_agree_with_the_twins(draw):
     cache = draw.tensor(draw.size(3), 2, batch, draw.size(3), slots, draw.size(70))
     tokens, lengths = randint(9, batch, slots), randint(9, batch)
     limits = lengths + 2 + randint(depth + 2, batch)
-    text = Text(tokens, lengths, limits, randint(4, batch) == 0, tokens < 0)
+    text = Sequences(tokens, lengths, limits, randint(4, batch) == 0, tokens < 0)
 
     def accept():
-        own_cache, own_text = cache.clone(), Text(*(field.clone() for field in text))
+        own_cache, own_text = cache.clone(), Sequences(*(field.clone() for field in text))
         tree = ops.select_tree(pool, nodes, depth)
         path, accepted, reached = ops.accept_path(tree, sampled, depth)
         ops.commit_kv(own_cache, lengths, path)

@@ -28,10 +28,10 @@ def checker(tiny, trained_head):
 
 def accept_near_misses(monkeypatch, slack=1.0):
     """A lenient rule: a node takes its first child's token if that is nearly its best."""
-    choose = runner.Runner._choose
+    sample = runner.Runner._sample
 
     def lenient(self, batch, mode, tree, hidden, positions):
-        chosen = choose(self, batch, mode, tree, hidden, positions)
+        chosen = sample(self, batch, mode, tree, hidden, positions)
         nodes = torch.arange(chosen.shape[1], device=chosen.device)
         children = (tree.parents[:, None] == nodes[:, None]) & (nodes > 0)
         drafted = tree.tokens.gather(1, children.byte().argmax(-1))
@@ -39,7 +39,7 @@ def accept_near_misses(monkeypatch, slack=1.0):
         near = logits.gather(2, drafted[..., None])[..., 0] > logits.amax(-1) - slack
         return torch.where(near & children.any(-1), drafted, chosen)
 
-    monkeypatch.setattr(runner.Runner, "_choose", lenient)
+    monkeypatch.setattr(runner.Runner, "_sample", lenient)
 
 
 @pytest.mark.parametrize("sampling", [WARM, CUT], ids=["plain", "truncated"])

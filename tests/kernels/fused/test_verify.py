@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from drafthead.kernels import ops
-from drafthead.kernels.structs import Text
+from drafthead.kernels.structs import Sequences
 from tests.kernels.compare import every_backend, randn, row
 from tests.kernels.fused.test_tree import small_tree
 
@@ -48,7 +48,7 @@ def test_append_ends_at_a_stop_token_or_the_limit(
     backend, depth, limit, done, stops, added, finished
 ):
     tokens = row(1, 1, *[0] * 7)
-    text = Text(tokens, row(1)[0], row(limit)[0], row(done)[0], tokens < 0)
+    text = Sequences(tokens, row(1)[0], row(limit)[0], row(done)[0], tokens < 0)
     with ops.using(backend):
         padded = row(*stops, *[-1] * (4 - len(stops)))
         ops.append_tokens(text, row(5, 6, 7, 8), row(depth)[0], padded)

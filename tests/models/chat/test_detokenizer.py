@@ -1,4 +1,5 @@
 import pytest
+from tokenizers.decoders import ByteFallback
 
 from drafthead.models.chat.detokenizer import Detokenizer
 
@@ -14,6 +15,20 @@ def pieces(detokenizer, ids):
 def test_a_character_is_held_back_until_it_is_whole():
     ids = [*"né 😀".encode(), 0xF0]
     assert pieces(Detokenizer(from_bytes), ids) == ["n", "", "é", " ", "", "", "", "😀", ""]
+
+
+@pytest.mark.parametrize("group", [1, 2, 9])
+@pytest.mark.parametrize(
+    ("data", "text"), [(b"a\n\xf0", "a\n�"), (b"a\xc3\xa9\xe2", "aé�"), (b"\xc3\xa9\xe2a", "é�a")]
+)
+def test_under_byte_fallback_a_cut_character_spoils_no_other(data, text, group):
+    def decode(ids):
+        return ByteFallback().decode(["a" if i == ord("a") else f"<0x{i:02X}>" for i in ids])
+
+    detokenizer = Detokenizer(decode)
+    for start in range(0, len(data), group):
+        detokenizer.push(data[start : start + group])
+    assert detokenizer.final_text == text
 
 
 def test_a_word_keeps_its_space_after_a_token_without_text():
