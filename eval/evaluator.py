@@ -60,12 +60,12 @@ class Evaluator:
     def _key_of(self, name: str) -> Any:
         return self._cache[name][0] if name in self._cache else None
 
-    def base(self, **source: Any) -> Pretrained:
-        """The arguments are those of `load_pretrained`."""
+    def base(self, loaded: Pretrained | None = None, /, **source: Any) -> Pretrained:
+        """`source` has the arguments of `load_pretrained`, or describes the `loaded` model."""
         if self._key_of("base") != source:  # drop what depends on the old model
             self._transcripts.clear()
             self._cache.pop("frozen head", None)
-        return self.cached("base", source, lambda: load_pretrained(**source))
+        return self.cached("base", source, lambda: loaded or load_pretrained(**source))
 
     @explain_oom("loading")
     def frozen(self, head: Drafter) -> Drafter:

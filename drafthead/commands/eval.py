@@ -17,6 +17,7 @@ from drafthead.commands.common.config import (
     settings_of,
 )
 from drafthead.commands.common.folders import in_sweep, output_folder, refuse_if_locked
+from drafthead.commands.common.in_memory import NOTHING, InMemory
 from drafthead.commands.common.launch import run
 from drafthead.commands.common.loading import load_decoder
 from drafthead.errors import InputError, require_count, require_flag
@@ -91,14 +92,14 @@ def check_decoding(config: Config) -> tuple["BenchSettings", list["Conversation"
     return bench, load_prompts(bench), sampling
 
 
-def job(config: Config, evaluator: "Evaluator | None" = None) -> Metrics:
+def job(config: Config, evaluator: "Evaluator | None" = None, held: InMemory = NOTHING) -> Metrics:
     """Jobs with one `evaluator` share what they can."""
     from drafthead.eval.evaluator import Evaluator, Workload
 
     evaluator = evaluator or Evaluator()
     bench, prompts, sampling = check(config)
     evaluator.processes.on_main(lambda: refuse_if_locked(config, "eval"))
-    decoder = load_decoder(config, evaluator)
+    decoder = load_decoder(config, evaluator, held)
     sampling = with_model_defaults(sampling, config, decoder)
     workload = Workload(prompts, bench, sampling, config["max_new_tokens"], config["seed"])
     with ExitStack() as stack:

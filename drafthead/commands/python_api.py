@@ -15,6 +15,7 @@ from drafthead.classes import TARGET, path_of
 from drafthead.commands import eval as eval_command
 from drafthead.commands import train as train_command
 from drafthead.commands.common.config import Config, for_hydra, resolved
+from drafthead.commands.common.in_memory import InMemory
 from drafthead.commands.common.override_errors import HYDRA_ERRORS, explain
 from drafthead.errors import InputError
 from drafthead.eval.results_format import read_results
@@ -30,30 +31,40 @@ def train(*overrides: str, config_dir: Folder | None = None, **settings: Any) ->
     """Do what `drafthead train` does, and return the folder of the best head.
 
     `overrides` are the command's arguments. `settings` are the same keys with Python values, as in
-    `drafter="eagle3", train={"max_steps": 500}`. A class stands for its `_target_`.
+    `drafter="eagle3", train={"max_steps": 500}`. A class stands for its `_target_`. `model` may
+    be a model of transformers or a `Decoder`, and `init_head` or `evaluate`'s `head` a head.
     """
-    with _configured("train", overrides, settings, config_dir) as config:
-        train_command.job(config)
+    held, settings = InMemory.split(settings, "init_head")
+    with _configured("train", overrides, settings, config_dir, held) as config:
+        train_command.job(config, held)
     return Path(str(config["output_dir"])).expanduser() / "head"
 
 
 def evaluate(*overrides: str, config_dir: Folder | None = None, **settings: Any) -> dict[str, Any]:
     """Do what `drafthead eval` does, and return the content of results.json. See `train`."""
-    with _configured("eval", overrides, settings, config_dir) as config:
-        eval_command.job(config)
+    held, settings = InMemory.split(settings, "head")
+    with _configured("eval", overrides, settings, config_dir, held) as config:
+        eval_command.job(config, held=held)
     return read_results(Path(str(config["output_dir"])).expanduser())
 
 
 @contextmanager
 def _configured(
-    name: str, overrides: Sequence[str], settings: Mapping[str, Any], config_dir: Folder | None
+    name: str,
+    overrides: Sequence[str],
+    settings: Mapping[str, Any],
+    config_dir: Folder | None,
+    held: InMemory,
 ) -> Iterator[Config]:
     """The command's config, with Hydra as the command has it. A caller's own Hydra comes back."""
     earlier = GlobalHydra.instance().hydra, HydraConfig.instance().cfg
     GlobalHydra.instance().clear()
     try:
         with initialize_config_module("drafthead.configs", version_base="1.3"):
-            yield resolved(_compose(name, overrides, settings, config_dir))
+            config = _compose(name, overrides, settings, config_dir)
+            if held.model is not None and config.device == "auto":
+                config.device = held.device
+            yield resolved(config)
     finally:
         GlobalHydra.instance().hydra, HydraConfig.instance().cfg = earlier
 

@@ -23,6 +23,7 @@ from drafthead.commands.common.config import (
     settings_of,
 )
 from drafthead.commands.common.folders import LATEST_HEAD, output_folder, refuse_if_locked
+from drafthead.commands.common.in_memory import NOTHING, InMemory
 from drafthead.commands.common.launch import run
 from drafthead.commands.common.override_errors import HYDRA_ERRORS
 from drafthead.errors import InputError, first_line, require_count, require_flag
@@ -48,7 +49,7 @@ def main() -> None:
     run("train", job)
 
 
-def job(config: Config) -> Metrics:
+def job(config: Config, held: InMemory = NOTHING) -> Metrics:
     from drafthead.eval.loggers import LoggerSettings, check_installed, make_logger
     from drafthead.models.distributed import launched
     from drafthead.training.run_folder import RunFolder
@@ -70,12 +71,15 @@ def job(config: Config) -> Metrics:
             if not processes.is_main:
                 logging.getLogger("drafthead").setLevel(logging.ERROR)
             processes.on_main(lambda: refuse_if_locked(config, "train"))
-            folder = _train(config, processes, open_folder)
-        return _finish(folder, evals) if processes.is_main else {}
+            folder = _train(config, held, processes, open_folder)
+        return _finish(folder, evals, held) if processes.is_main else {}
 
 
 def _train(
-    config: Config, processes: "Processes", open_folder: Callable[["Processes"], "RunFolder"]
+    config: Config,
+    held: InMemory,
+    processes: "Processes",
+    open_folder: Callable[["Processes"], "RunFolder"],
 ) -> "RunFolder":
     import torch  # here, like the rest, so that --help need not wait for it
 
@@ -83,7 +87,6 @@ def _train(
     from drafthead.decoding.trees import make_tree
     from drafthead.loading import load_head
     from drafthead.models.hardware import pick_device
-    from drafthead.models.loading.pretrained import load_pretrained
     from drafthead.training.losses import LossSettings
     from drafthead.training.optimizers import OptimizerSettings
     from drafthead.training.settings import TrainSettings
@@ -99,12 +102,15 @@ def _train(
     data.check_source()
     name, init_head = config["model"]["name"], None
     if config["init_head"] is not None:
-        init_head = load_head(str(config["init_head"]), allow_code=config["allow_code"])
+        init_head = held.head or load_head(
+            str(config["init_head"]), allow_code=config["allow_code"]
+        )
+        if init_head.is_frozen:
+            raise InputError("A Decoder's head is frozen, so fine-tune the one that it was given.")
         config["drafter"] = _drafter_config(init_head, config["drafter"])
-        name = config["model"]["name"] = name or init_head.base.name
-    base = load_pretrained(
-        name and str(name), config["model"]["dtype"], device, **model_options(config)
-    )
+        if held.model is None:
+            name = config["model"]["name"] = name or init_head.base.name
+    base = held.base(config, name)
     torch.manual_seed(seed)
     head = make_head(config["drafter"], base.model.spec)
     if init_head is not None:
@@ -167,7 +173,7 @@ def _prepare_data(
     return prepare_corpus(base, data, processes, None if has_options else resumed)
 
 
-def _finish(folder: "RunFolder", evals: Mapping[str, Config]) -> Metrics:
+def _finish(folder: "RunFolder", evals: Mapping[str, Config], held: InMemory) -> Metrics:
     try:
         write_text(LATEST_HEAD, str(folder.head.resolve()))
     except InputError as error:  # the head is safe, so this is no failure
@@ -178,7 +184,7 @@ def _finish(folder: "RunFolder", evals: Mapping[str, Config]) -> Metrics:
     for name, evaluation in evals.items():
         print(f"\nEvaluation: {name}")
         paths = {"head": str(folder.head), "output_dir": str(folder.path / name)}
-        measured = eval_command.job(evaluation | paths)
+        measured = eval_command.job(evaluation | paths, held=held)
         metrics |= {f"{name}_{key}": measured[key] for key in ("tokens_per_step", "speedup")}
         rows.append({"evaluation": name, **measured})
     if rows:

@@ -1,11 +1,13 @@
 """`drafthead.train` and `drafthead.evaluate`."""
 
 import json
+import shutil
 
 import pytest
 import torch
 import yaml
 from hydra import compose, initialize_config_module
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import drafthead
 from drafthead.drafters.medusa import Medusa
@@ -56,6 +58,43 @@ def test_a_class_as_loss_or_optimizer_keeps_the_settings_of_the_loop(tiny_folder
     assert (config["loss"]["depth"], config["optimizer"]["lr"]) == (2, 1e-4)
     assert config["loss"]["kind"] is config["optimizer"]["kind"] is None
     assert config["optimizer"]["_target_"].endswith("RMSprop")
+
+
+def test_a_model_and_a_head_in_memory_need_no_files_and_stay_as_they_are(tiny_folder, tmp_path):
+    shutil.copytree(tiny_folder, gone := tmp_path / "gone")
+    model = AutoModelForCausalLM.from_pretrained(gone)
+    held = {"name": model, "tokenizer": AutoTokenizer.from_pretrained(gone)}
+    shutil.rmtree(gone)
+    folder = drafthead.train(*TRAIN, model=held, evals={"after": " ".join(EVAL)})
+    head = drafthead.load_head(folder)
+    before = [weight.clone() for part in (model, head) for weight in part.parameters()]
+
+    wanted = json.loads((folder.parent / "after/results.json").read_bytes())
+    results = drafthead.evaluate(*EVAL, "mode=replay", model=held, head=head)
+    assert [a["runs"] for a in results["answers"]] == [a["runs"] for a in wanted["answers"]]
+    assert (results["config"]["head"], results["config"]["device"]) == ("<in memory>", "cpu")
+
+    tuned = drafthead.train(*TRAIN, "optimizer.lr=1e-5", model=held, init_head=head, seed=1)
+    assert 0 < (drafthead.load_head(tuned).output(0) - head.output(0)).abs().max() < 1e-3
+    after = [weight for part in (model, head) for weight in part.parameters()]
+    assert all(torch.equal(a, b) and a.grad is None for a, b in zip(after, before, strict=True))
+
+
+def test_a_decoder_lends_its_model(tiny, trained_head, monkeypatch):
+    decoder = drafthead.Decoder(tiny, trained_head)
+    monkeypatch.delattr("drafthead.models.loading.pretrained._from_checkpoint")
+    results = drafthead.evaluate(*EVAL, model=decoder, head=trained_head, tree={"nodes": 8})
+    assert results["tokens_per_step"] > 1
+    assert results["config"]["model"]["name"] == tiny.model.spec.name
+    for settings, cause in [
+        ({"model": {"name": decoder, "quant": "int8"}}, "leave out model.quant"),
+        ({"model": {"name": decoder, "dtype": "float16"}}, "leave out model.dtype"),
+        ({"model": decoder, "init_head": decoder.head}, "frozen"),
+        ({"model": torch.nn.Linear(1, 1)}, "not a causal language model"),
+        ({"drafter": trained_head}, "as init_head"),
+    ]:
+        with pytest.raises(drafthead.InputError, match=cause):
+            drafthead.train(*TRAIN, **settings)
 
 
 def test_a_config_folder_is_found_and_the_callers_hydra_is_left_alone(tiny_folder, tmp_path):

@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 
 from drafthead.commands.common.config import Config
 from drafthead.commands.common.folders import LATEST_HEAD
+from drafthead.commands.common.in_memory import NOTHING, RECORDED, InMemory
 from drafthead.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,14 +20,14 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def load_decoder(config: Config, evaluator: "Evaluator") -> "Decoder":
+def load_decoder(config: Config, evaluator: "Evaluator", held: InMemory = NOTHING) -> "Decoder":
     from transformers.utils.logging import disable_progress_bar
 
     from drafthead.loading import Decoder
     from drafthead.models.base import check_fits
 
     disable_progress_bar()
-    head, base = load_head_and_model(config, evaluator)
+    head, base = load_head_and_model(config, evaluator, held)
     flags = {key: config[key] for key in ("allow_other_base", "lookup", "invariant")}
     if head is None:
         return Decoder(base, None, config["tree"], **flags)
@@ -37,18 +38,26 @@ def load_decoder(config: Config, evaluator: "Evaluator") -> "Decoder":
 
 
 def load_head_and_model(
-    config: Config, evaluator: "Evaluator"
+    config: Config, evaluator: "Evaluator", held: InMemory = NOTHING
 ) -> tuple["Drafter | None", "Pretrained"]:
     """The config's head and base model."""
-    head, name = chosen_head(config, evaluator)
-    source = config["model"] | {"name": name, "device": config["device"]}
-    return head, evaluator.base(**source)
+    is_held = held.head is not None and config["head"] == RECORDED
+    head = held.head if is_held else _load_head(config, evaluator)
+    name = config["model"]["name"] if held.model is not None else _model_name(config, head)
+    source = {"name": name, "device": config["device"]}
+    if held.model is None and held.tokenizer is None:
+        return head, evaluator.base(**config["model"] | source)
+    base = held.base(config, name)
+    return head, evaluator.base(base, **config["model"] | source)
 
 
-def chosen_head(
-    config: Config, evaluator: "Evaluator | None" = None
-) -> tuple["Drafter | None", str]:
+def chosen_head(config: Config) -> tuple["Drafter | None", str]:
     """The config's head, and its base model's name. The config records the head's source."""
+    head = _load_head(config, None)
+    return head, _model_name(config, head)
+
+
+def _load_head(config: Config, evaluator: "Evaluator | None") -> "Drafter | None":
     from drafthead.loading import load_head
 
     source = config["head"] = _head_source(config["head"])
@@ -56,8 +65,7 @@ def chosen_head(
     def load() -> "Drafter | None":
         return load_head(source, allow_code=config["allow_code"]) if source else None
 
-    head = evaluator.cached("head", (source, config["allow_code"]), load) if evaluator else load()
-    return head, _model_name(config, head)
+    return evaluator.cached("head", (source, config["allow_code"]), load) if evaluator else load()
 
 
 def _head_source(given: object) -> str | None:
