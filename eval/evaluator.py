@@ -141,6 +141,7 @@ class Evaluator:
             "drawn_tree": diagnostics.drawn_tree(trials, decoder, workload.sampling, replayer),
             "skipped_prompts": count_turns(workload.prompts) - len(trials),
             "template_date": (trials[0].question.prompt.chat_template_kwargs or {}).get(DATE_KEY),
+            "instruction": workload.bench.added_instruction,
             "seed": workload.seed,
             "processes": self.processes.count,
         }

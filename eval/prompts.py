@@ -19,6 +19,8 @@ from drafthead.models.distributed import ALONE, Processes
 
 log = logging.getLogger(__name__)
 
+PROMPT = "{prompt}"  # in an instruction; other braces, as in LaTeX, stay text
+
 
 @dataclass(frozen=True)
 class BenchSettings:
@@ -36,6 +38,8 @@ class BenchSettings:
     transformers_prompts: int
     transformers_tokens: int
     encoding: str | None = None
+    instruction: bool | str | None = False
+    usual_instruction: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("limit", "built_in_limit"):
@@ -46,6 +50,16 @@ class BenchSettings:
         require_flag("bench.share_baseline", self.share_baseline)
         require_count("bench.transformers_prompts", self.transformers_prompts, least=0)
         require_count("bench.transformers_tokens", self.transformers_tokens, least=2)
+        if (text := self.added_instruction) is not None and PROMPT not in str(text):
+            raise InputError(
+                f"bench.instruction must be true, false or a text with {PROMPT}, not {text!r}."
+            )
+
+    @property
+    def added_instruction(self) -> str | None:
+        if isinstance(self.instruction, bool):
+            return self.usual_instruction if self.instruction else None
+        return self.instruction
 
 
 @dataclass(frozen=True)
@@ -73,7 +87,22 @@ def load_prompts(settings: BenchSettings) -> list[Conversation]:
             encoding=None if settings.path is None else settings.encoding,
         )
         chosen = itertools.islice(conversations, limit)
-        return [_asking_side(found, settings.turns) for found in chosen]
+        prompts = [_asking_side(found, settings.turns) for found in chosen]
+    if settings.added_instruction is not None:
+        return [_with_instruction(each, str(settings.added_instruction)) for each in prompts]
+    if settings.instruction:
+        log.warning("This benchmark has no usual instruction, so none is added.")
+    return prompts
+
+
+def _with_instruction(conversation: Conversation, instruction: str) -> Conversation:
+    """It goes around the user's first message."""
+    if not (messages := list(conversation.messages)):
+        raise InputError(f"{conversation.place} is pre-tokenized, so leave out bench.instruction.")
+    first = [each["role"] for each in messages].index("user")
+    text = instruction.replace(PROMPT, messages[first]["content"])
+    messages[first] = messages[first] | {"content": text}
+    return replace(conversation, messages=messages)
 
 
 def _asking_side(conversation: Conversation, turns: int) -> Conversation:

@@ -6,6 +6,8 @@ encoding: null # of a text file that is not Unicode, such as cp1254
 limit: null # only the first so many prompts
 built_in_limit: ${by_device:12,null} # the same for the built-in 60, unless a limit is given
 turns: 1 # how many turns of a conversation are asked: user messages, and results of tool calls
+instruction: false # true adds usual_instruction; or a text of your own around {prompt}
+usual_instruction: null # what papers put around this benchmark's questions
 batch_size: 1 # prompts decoded together
 share_baseline: true # in a sweep, time plain decoding once for all the heads and trees
 

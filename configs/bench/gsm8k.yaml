@@ -5,3 +5,4 @@ defaults:
 path: openai/gsm8k
 subset: main
 split: test
+usual_instruction: "{prompt}\nPlease reason step by step, and put your final answer within \\boxed{}."

@@ -3,3 +3,4 @@ defaults:
   - default
 
 path: openai/openai_humaneval
+usual_instruction: "Write a solution to the following problem and make sure that it passes the tests:\n```python\n{prompt}\n```"

@@ -178,8 +178,13 @@ def _dialogue(fields: Fields) -> list[Any]:
         turns = _value(fields, key)
         if isinstance(turns, list) and turns:
             # Bare strings are the user's turns only in MT-Bench. Elsewhere they may alternate.
-            return _exchange(turns) if key == "turns" else turns
+            return _exchange(list(map(_unwrapped, turns))) if key == "turns" else turns
     return []
+
+
+def _unwrapped(turn: Any) -> Any:
+    """Arena-Hard has each of the user's turns as {"content": text}."""
+    return turn["content"] if isinstance(turn, dict) and turn.keys() == {"content"} else turn
 
 
 def _history(fields: Fields) -> list[Any]:

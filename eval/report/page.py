@@ -16,7 +16,15 @@ from drafthead.eval.results_format import DEFINITIONS
 from drafthead.files import replacing, write_text
 
 NAME = "report.html"
-RECORDED = ("versions", "seed", "processes", "head_parameters", "template_date", "config")
+RECORDED = (
+    "versions",
+    "seed",
+    "processes",
+    "head_parameters",
+    "template_date",
+    "instruction",
+    "config",
+)
 OLD_SAMPLES = 3  # answers shown from an older results file, which has no `samples`
 
 

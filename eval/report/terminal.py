@@ -70,6 +70,8 @@ def print_results(results: Mapping[str, Any]) -> None:
 def _remarks(results: Mapping[str, Any]) -> Iterator[str]:
     if rates := results["acceptance_by_depth"][:10]:
         yield "Acceptance by depth: " + ", ".join(_shown(rate, "{:.2f}") for rate in rates) + "."
+    if instruction := results.get("instruction"):
+        yield f"Each question was asked as {instruction!r}."
     if skipped := results.get("skipped_prompts"):
         yield f"Prompts left out as too long for the model's context: {skipped}."
     if looping := results["looping_answers"]:

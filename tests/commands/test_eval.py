@@ -49,6 +49,13 @@ def test_an_overlong_prompt_is_skipped_unless_it_is_the_only_one(tmp_path, head)
     assert "Error: The prompt at long.jsonl, line 1 leaves no room" in outcome.err
 
 
+def test_the_results_record_an_instruction_that_was_typed_without_quotes(tmp_path, head):
+    typed = r"bench.instruction={prompt}\nIt's \boxed{}, please."
+    results, _ = evaluate(tmp_path, f"head={head}", "mode=replay", typed)
+    assert results["instruction"] == "{prompt}\nIt's \\boxed{}, please."
+    assert all(answer["prompt"].endswith("{}, please.") for answer in results["answers"])
+
+
 def test_lookup_runs_without_a_head(tiny_folder, tmp_path):
     results, outcome = evaluate(tmp_path, "head=none", f"model.name={tiny_folder}", "lookup=true")
     assert results["tokens_per_step"] > 1

@@ -72,11 +72,41 @@ ON_THE_HUB = {
         {"task_id": "0", "prompt": "a", "canonical_solution": "1", "test": "t", "entry_point": "f"},
         ["a"],
     ),
+    "math500": (
+        ("HuggingFaceH4/MATH-500", None, ["test"]),
+        {
+            "problem": "a",
+            "solution": "s",
+            "answer": "1",
+            "subject": "x",
+            "level": 2,
+            "unique_id": "u",
+        },
+        ["a"],
+    ),
+    "mbpp": (
+        ("google-research-datasets/mbpp", "sanitized", ["train", "prompt", "test"]),
+        {"task_id": 1, "prompt": "a", "code": "1", "test_imports": [], "test_list": ["assert f()"]},
+        ["a"],
+    ),
+    "arena_hard": (
+        ("lmarena-ai/arena-hard-auto-v0.1", None, ["train"]),
+        {"question_id": "q", "category": "c", "cluster": "x", "turns": [{"content": "a"}]},
+        ["a"],
+    ),
     "alpaca": (
         ("tatsu-lab/alpaca", None, ["train"]),
         {"instruction": "a", "input": "b", "output": "1", "text": "all of these"},
         ["a\n\nb"],
     ),
+}
+INSTRUCTED = {
+    **dict.fromkeys(
+        ["gsm8k", "math500"],
+        "a\nPlease reason step by step, and put your final answer within \\boxed{}.",
+    ),
+    "humaneval": "Write a solution to the following problem and make sure that it passes the "
+    "tests:\n```python\na\n```",
 }
 
 
@@ -90,6 +120,21 @@ def test_a_named_benchmark_asks_its_questions_and_shows_no_answer(bench, monkeyp
     assert opened.call_args.args == (name, subset)
     assert prompt.place == f"{name}, split {splits[-1]}, row 1"
     assert prompt.messages == [{"role": "user", "content": text} for text in asked]
+    config = composed("eval", f"bench={bench}", "bench.instruction=true")
+    (prompt,) = load_prompts(BenchSettings(**config["bench"]))
+    assert prompt.messages[0]["content"] == INSTRUCTED.get(bench, asked[0])
+
+
+def test_an_instruction_goes_around_the_first_turn_and_other_braces_stay_text(tmp_path):
+    path = str(write_jsonl(tmp_path / "a.jsonl", [{"system": "s", "turns": ["{prompt} a", "b"]}]))
+    (prompt,) = load(path=path, turns=2, instruction="{x} {prompt} {}")
+    assert [each["content"] for each in prompt.messages] == ["s", "{x} {prompt} a {}", "b"]
+    for wrong in ("be brief", "", 1):
+        with pytest.raises(InputError, match=r"bench\.instruction must be"):
+            load(instruction=wrong)
+    write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [1, 2], "loss_mask": [0, 1]}])
+    with pytest.raises(InputError, match="pre-tokenized"):
+        load(path=path, instruction="{prompt}!")
 
 
 def test_a_records_tools_and_thinking_mode_reach_every_turn_with_a_clients_history(tiny, tmp_path):

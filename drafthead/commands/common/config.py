@@ -52,7 +52,7 @@ ESCAPES = {
     "n": "\n",
     "t": "\t",
     "\\": "\\",
-}  # in a stop string; neither a shell nor Hydra reads them
+}  # in such a text; neither a shell nor Hydra reads them
 
 
 def _by_device(cpu: Any, gpu: Any, *, _root_: DictConfig) -> Any:
@@ -65,13 +65,14 @@ OmegaConf.register_new_resolver("by_device", _by_device, replace=True)
 
 
 def for_hydra(override: str, sweeping: bool = False) -> str:
-    """Quote a path or stop string: Hydra's grammar trips over accents, brackets and commas."""
+    """Quote a path or a text: Hydra's grammar trips over accents, brackets and commas."""
     key, _, value = override.partition("=")
     if key.startswith("model.chat_template_kwargs."):  # no file can list a template's variables
         return f"++{override}"
-    if key not in (*PATH_KEYS, "stop") or value in ("", "null") or "${" in value:
+    is_text = key == "stop" or (key == "bench.instruction" and "{prompt}" in value)
+    if not (is_text or key in PATH_KEYS) or value in ("", "null") or "${" in value:
         return override
-    if key == "stop":
+    if is_text:
         value = re.sub(r"\\([nt\\])", lambda found: ESCAPES[found[1]], value)
     if value[0] in "'\"" or (key == "stop" and value[0] == "["):
         return f"{key}={value}"
