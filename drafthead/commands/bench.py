@@ -77,7 +77,7 @@ def job(config: Config) -> Metrics:
 
 
 def checked(config: Config) -> Config:
-    from drafthead.eval.perf import decoders, shapes
+    from drafthead.eval.perf import shapes, throughput
 
     check_keys(config, (*COMMON_KEYS, *COUNTS, *LISTS, *GROUPS, *SAMPLING_KEYS, *OTHERS))
     sampling_of(config)
@@ -91,7 +91,7 @@ def checked(config: Config) -> Config:
     for key, least in LISTS.items():
         for value in config[key]:
             require_count(f"Each of {key}", value, least)
-    for key, known in (("parts", PARTS), ("peers", tuple(decoders.PEERS))):
+    for key, known in (("parts", PARTS), ("peers", tuple(throughput.PEERS))):
         if unknown := [value for value in config[key] if value not in known]:
             raise InputError(f"{key} takes {', '.join(known)}; not {unknown[0]!r}.")
     if "assisted" in config["peers"] and not config["assistant"]:
