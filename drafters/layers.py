@@ -1,19 +1,21 @@
 """Parts that several drafters are made of."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from drafthead.drafters.search import State
-from drafthead.errors import InputError, require_count
+from drafthead.errors import InputError, require_count, require_number
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Affine, KVSpan, Norm
 from drafthead.kernels.twins.gather_scatter import affine
 from drafthead.kernels.twins.norm import fold_gain
 from drafthead.models.base import ModelSpec
 from drafthead.models.cache import KVCache
+from drafthead.models.loading.config import bad_checkpoint
+from drafthead.models.native.rope import SCALED, Rope, rope_from_config
 
 # A head attends this far back. It seldom trains on longer texts, and would be lost in them.
 WINDOW = 2048
@@ -88,6 +90,36 @@ class Standardize(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return affine(x, self.inline)
+
+
+class ScaledRope(nn.Module):
+    """RoPE with the frequencies that transformers derives from a config's `rope_scaling`."""
+
+    frequency_bits: Tensor
+
+    def __init__(self, scaling: Mapping[str, Any], theta: float, head_size: int) -> None:
+        from transformers import LlamaConfig
+
+        super().__init__()
+        if (kind := scaling.get("rope_type") if isinstance(scaling, dict) else None) not in SCALED:
+            raise InputError(f"A head's rope_type may be {', '.join(SCALED)}, but not {kind!r}.")
+        require_number("The rope's factor", scaling.get("factor"))
+        with bad_checkpoint("The head's rope_scaling is not valid"):
+            parameters: Any = {**scaling, "rope_theta": theta}
+            context = scaling["factor"] * scaling.get("original_max_position_embeddings", 2048)
+            config = LlamaConfig(
+                head_dim=head_size, max_position_embeddings=int(context), rope_parameters=parameters
+            )
+            rope = rope_from_config(config, torch.get_default_device())
+        if not (rope.frequencies.is_meta or (rope.frequencies * rope.gain).isfinite().all()):
+            raise InputError(f"The head's rope_scaling {scaling} gives no finite frequencies.")
+        self.gain = rope.gain
+        # As integers, which follow the head to a device but not to half precision
+        self.register_buffer("frequency_bits", rope.frequencies.view(torch.int32), persistent=False)
+
+    def forward(self, x: Tensor, positions: Tensor, norm: Norm | None = None) -> Tensor:
+        """x [B, N, heads, D], with each head normed and then rotated."""
+        return Rope(self.frequency_bits.view(torch.float32), self.gain).apply(x, positions, norm)
 
 
 def feature_layers(base: ModelSpec, given: list[int] | None, from_top: int) -> list[int]:

@@ -12,7 +12,7 @@ from drafthead.drafters.base import Drafter
 from drafthead.drafters.storage import loading
 from drafthead.drafters.storage.tuned_trees import damaged, read_tuned
 from drafthead.errors import InputError, require_flag
-from drafthead.export import apple, speculators
+from drafthead.export import apple, specforge, speculators
 from drafthead.files import read_json_object
 from drafthead.models.chat.images import ImageSource
 from drafthead.models.loading.pretrained import load_pretrained
@@ -22,11 +22,12 @@ from drafthead.models.loading.resolve import find_folder
 LAYOUTS = (
     (apple.is_head, apple.read_head),
     (speculators.is_head, speculators.read_head),
+    (specforge.is_head, specforge.read_head),
 )
 
 
 def load_head(source: str | os.PathLike[str], *, allow_code: bool = False) -> Drafter:
-    """A head, in our format, Apple's or speculators', from its folder, its run's or a Hub name.
+    """A head, in our format or another project's, from its folder, its run's or a Hub name.
 
     Nothing is unpickled. A drafter defined outside this package is imported only with `allow_code`.
     """
@@ -42,7 +43,7 @@ def load_head(source: str | os.PathLike[str], *, allow_code: bool = False) -> Dr
         head = read(folder, config)
     else:
         raise InputError(
-            f"{source} is not a head: its config.json is not drafthead's, Apple's or speculators'."
+            f"{source} is not a head: its config.json is in no layout that drafthead reads."
         )
     head.tuned = read_tuned(folder)
     try:

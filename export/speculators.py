@@ -1,75 +1,23 @@
 """EAGLE-3 heads in the format of vllm-project/speculators, which vLLM serves."""
 
-import logging
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from drafthead.drafters.base import Drafter
-from drafthead.drafters.eagle3 import Eagle3
-from drafthead.drafters.storage.loading import (
-    assemble,
-    base_spec,
-    check_tensors,
-    outline,
-    reading_config,
-)
+from drafthead.drafters.storage.loading import reading_config
 from drafthead.drafters.storage.saving import CONFIG
-from drafthead.errors import InputError, first_line, require_count, require_flag, require_number
+from drafthead.errors import InputError, require_count
+from drafthead.export.eagle3 import EMBEDDING, LAYERS_KEY, read_eagle3, require, their_tensors
 from drafthead.export.writing import cast, check_holds, dtype_name
 from drafthead.files import read_json_object, write_json
+from drafthead.models.loading.config import FULL, SLIDING
 from drafthead.models.loading.resolve import find_folder
 from drafthead.models.loading.weights import WEIGHTS, read_weights, write_file
 
-log = logging.getLogger(__name__)
-
-TYPE_KEY, LAYERS_KEY = "speculators_model_type", "eagle_aux_hidden_state_layer_ids"
-# Each of our weights is these of speculators', concatenated along dimension 0.
-PARTS = {
-    "fc": ["fc"],
-    "embedding_norm": ["layers.0.input_layernorm"],
-    "hidden_norm": ["layers.0.hidden_norm"],
-    "qkv": [f"layers.0.self_attn.{name}_proj" for name in "qkv"],
-    "attention_out": ["layers.0.self_attn.o_proj"],
-    "mlp_norm": ["layers.0.post_attention_layernorm"],
-    "mlp.gate_up": ["layers.0.mlp.gate_proj", "layers.0.mlp.up_proj"],
-    "mlp.down": ["layers.0.mlp.down_proj"],
-    "norm": ["norm"],
-    "lm_head": ["lm_head"],
-}
-BORROWED = ("embed_tokens.", "verifier_", "t2d")  # the base model's, or implied by d2t
-SIZES = ("intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
-ROPE = ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
-# transformers gets only these keys of the layer's config: from others it builds lists of any size.
-LAYER_KEYS = ("hidden_size", "vocab_size", "rms_norm_eps", "hidden_act", *SIZES, *ROPE)
-
-
-def _feature_norms(head: Drafter) -> list[str]:
-    parts = head.options["feature_norms"]
-    return ["input_norm.weight"] if parts == 1 else [f"fc_norm.{i}.weight" for i in range(parts)]
-
-
-def _their_tensors(head: Drafter) -> dict[str, Tensor]:
-    ours = head.state_dict()
-    queries = ours["attention_out.weight"].shape[1]
-    qkv_rows = [queries, *[(len(ours["qkv.weight"]) - queries) // 2] * 2]
-    theirs: dict[str, Tensor] = {}
-    for name, parts in PARTS.items():
-        weight = ours[f"{name}.weight"]
-        pieces = weight.split(qkv_rows) if name == "qkv" else weight.chunk(len(parts))
-        theirs |= {f"{part}.weight": piece for part, piece in zip(parts, pieces, strict=True)}
-    scale = ours["scale_features.scale"]
-    if norms := _feature_norms(head):
-        theirs |= dict(zip(norms, scale.chunk(len(norms)), strict=True))
-    else:
-        theirs["fc.weight"] = theirs["fc.weight"].float() * scale
-    if (ids := head.token_ids) is not None:
-        theirs["d2t"] = ids - torch.arange(len(ids), device=ids.device)
-    return theirs
+TYPE_KEY = "speculators_model_type"
 
 
 def write_head(
@@ -94,7 +42,7 @@ def write_head(
         raise InputError(f"{model} lacks the tensor model.embed_tokens.weight, which vLLM needs.")
     dtype = dtype or embedding.dtype
 
-    tensors = _their_tensors(head) | {"embed_tokens.weight": embedding}
+    tensors = {EMBEDDING: embedding} | their_tensors(head)
     layers = options["layers"] and sorted(set(options["layers"]))
     if layers != options["layers"]:  # vLLM gives each layer once, from the lowest up
         if options["feature_norms"]:
@@ -128,9 +76,9 @@ def write_head(
             },
         },
         "transformer_layer_config": {
-            "model_type": "llama",
+            "model_type": "qwen3" if options.get("qk_norm") else "llama",
             **sizes,
-            "num_hidden_layers": 1,
+            "num_hidden_layers": len(options.get("windows", [None])),
             "num_attention_heads": base.heads,
             "num_key_value_heads": base.kv_heads,
             "head_dim": base.head_size,
@@ -141,64 +89,22 @@ def write_head(
             "max_position_embeddings": verifier.get("max_position_embeddings", 131072),
             "tie_word_embeddings": False,
             "num_aux_hidden_states": len(head.layers if layers is None else layers),  # for vLLM
+            **_imported_settings(options),
         },
     }
     write_json(folder / CONFIG, config)
     write_file(folder / WEIGHTS, {name: cast(name, t, dtype) for name, t in tensors.items()})
 
 
-def _layer_config(folder: Path, config: Mapping[str, Any]) -> Any:
-    """The config of the head's decoder layer, if it is one that `Eagle3` computes."""
-    from transformers import LlamaConfig
-
-    def require(key: str, found: object, wanted: object) -> None:
-        if found != wanted:
-            raise InputError(f"{folder} has {key} {found!r}; only {wanted!r} can be imported.")
-
-    require(TYPE_KEY, config[TYPE_KEY], "eagle3")
-    if not isinstance(raw := config.get("transformer_layer_config"), dict):
-        raise InputError(f"{folder / CONFIG} lacks the key 'transformer_layer_config'.")
-    require("a layer of model_type", raw.get("model_type", "llama"), "llama")
-    require("num_hidden_layers", raw.get("num_hidden_layers"), 1)
-    try:
-        layer = LlamaConfig.from_dict({key: raw[key] for key in LAYER_KEYS if key in raw})
-    except Exception as error:  # transformers' validation has no common base class
-        cause = first_line(error.__cause__ or error)  # the outer one names only the field
-        raise InputError(f"{folder / CONFIG} is not valid: {cause}.") from error
-    require("hidden_act", layer.hidden_act, "silu")
-    require("rope_type", dict(layer.rope_parameters or {}).get("rope_type", "default"), "default")
-    hidden = layer.hidden_size
-    require("target_hidden_size", config.get("target_hidden_size") or hidden, hidden)
-    require("embed_requires_grad", config.get("embed_requires_grad", False), False)
-    if raw.get("sliding_window") and "sliding_attention" in str(raw.get("layer_types")):
-        log.warning(
-            "%s was trained to see the last %s tokens; here it sees all, and may draft worse on "
-            "longer texts.",
-            folder,
-            raw["sliding_window"],
-        )
-    return layer
-
-
-def _options(config: Mapping[str, Any], eps: float) -> dict[str, Any]:
-    layers = config.get(LAYERS_KEY) or None
-    for index in layers or ():
-        require_count(f"Each of {LAYERS_KEY}", index, least=0)
-    optional = ("fc_norm", "norm_before_fc", "norm_output")
-    flags = {key: False if config.get(key) is None else config[key] for key in optional}
-    # Required, because speculators and vLLM have opposite defaults.
-    flags["norm_before_residual"] = config["norm_before_residual"]
-    for key, flag in flags.items():
-        require_flag(key, flag)
-    require_number("rms_norm_eps", eps)
-    each = (len(layers) if layers else 3) * flags.pop("fc_norm")
-    return {
-        "layers": layers and sorted(layers),  # the order in which vLLM gives them
-        "draft_vocab_size": config["draft_vocab_size"],
-        "eps": eps,
-        "feature_norms": 1 if flags.pop("norm_before_fc") else each,
-        **flags,
-    }
+def _imported_settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of the layer's config that a head trained here does not need."""
+    settings = {"rope_scaling": options["rope_scaling"]} if "rope_scaling" in options else {}
+    if windows := options.get("windows"):
+        settings["layer_types"] = [SLIDING if window else FULL for window in windows]
+        if len(sizes := set(windows) - {None}) > 1:
+            raise InputError(f"The speculators format has one sliding window, not {windows}.")
+        settings |= {"use_sliding_window": bool(sizes), "sliding_window": max(sizes, default=None)}
+    return settings
 
 
 def is_head(config: Mapping[str, Any]) -> bool:
@@ -206,36 +112,11 @@ def is_head(config: Mapping[str, Any]) -> bool:
 
 
 def read_head(folder: Path, config: Mapping[str, Any]) -> Drafter:
-    """The format has no hash of the base model, so only the sizes can be checked against one."""
-    layer = _layer_config(folder, config)
+    require(folder, TYPE_KEY, config[TYPE_KEY], "eagle3")
+    if not isinstance(layer := config.get("transformer_layer_config"), dict):
+        raise InputError(f"{folder / CONFIG} lacks the key 'transformer_layer_config'.")
     with reading_config(folder):
-        for key in SIZES:
-            require_count(key, getattr(layer, key))
-        base = base_spec(
-            name=config["speculators_config"]["verifier"]["name_or_path"],
-            fingerprint=None,
-            hidden_size=layer.hidden_size,
-            vocab_size=layer.vocab_size,
-            heads=layer.num_attention_heads,
-            kv_heads=layer.num_key_value_heads,
-            head_size=layer.head_dim,
-            mlp_size=layer.intermediate_size,
-            rope_theta=layer.rope_parameters["rope_theta"],
-        )
-        build = partial(Eagle3, base, **_options(config, layer.rms_norm_eps))
-    shaped = outline(build, folder)
-    theirs = {n: t for n, t in read_weights(folder).items() if not n.startswith(BORROWED)}
-    if shaped.token_ids is None:
-        theirs.pop("d2t", None)
-    check_tensors(theirs, _their_tensors(shaped), folder)
-
-    ours = {
-        f"{name}.weight": torch.cat([theirs[f"{part}.weight"] for part in parts])
-        for name, parts in PARTS.items()
-    }
-    width = ours["fc.weight"].shape[1]
-    scales = [theirs[name] for name in _feature_norms(shaped)] or [torch.ones(width)]
-    ours |= {"scale_features.scale": torch.cat(scales), "scale_features.shift": torch.zeros(width)}
-    if "d2t" in theirs:
-        ours["token_ids"] = theirs["d2t"] + torch.arange(shaped.vocab_size)
-    return assemble(build, ours, folder)
+        name = config["speculators_config"]["verifier"]["name_or_path"]
+    # Our exports of heads trained here name no window, and get the one that they were trained with.
+    is_ours = "speculators_version" not in config and "num_aux_hidden_states" in layer
+    return read_eagle3(folder, config, layer, read_weights(folder), name, usual_window=is_ours)

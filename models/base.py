@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -29,6 +29,11 @@ class ModelSpec:
     head_size: int | None = None
     mlp_size: int | None = None
     rope_theta: float | None = None
+
+    def with_layer_of(self, other: "ModelSpec") -> "ModelSpec":
+        """An imported head's layer may have other sizes and another RoPE than its base model's."""
+        keys = ("heads", "kv_heads", "head_size", "mlp_size", "rope_theta")
+        return replace(self, **{key: getattr(other, key) or getattr(self, key) for key in keys})
 
 
 @dataclass(frozen=True)

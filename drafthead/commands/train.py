@@ -112,9 +112,11 @@ def _train(
             name = config["model"]["name"] = name or init_head.base.name
     base = held.base(config, name)
     torch.manual_seed(seed)
-    head = make_head(config["drafter"], base.model.spec)
+    spec = base.model.spec
+    head = make_head(config["drafter"], spec.with_layer_of(init_head.base) if init_head else spec)
     if init_head is not None:
         _take_weights(head, init_head, config)
+        head.to(base.model.device).attach(base.model)  # drops a copy of the model's embedding
     tree = make_tree(config["tree"], device, head)
     record_what_runs(config, head)
     folder = open_folder(processes)

@@ -7,11 +7,14 @@ from tests.export.exporting import config_of, draft_logits, export, refusal
 from tests.helpers import editing_config, random_head, save_tiny_model
 
 LAYERS = "eagle_aux_hidden_state_layer_ids"
+YARN = {"rope_type": "yarn", "factor": 6.0, "original_max_position_embeddings": 64}
 VARIANTS = [
     {},
     {"norm_before_residual": True, "eps": 0.01},
     {"feature_norms": 1, "norm_before_residual": True, "norm_output": True},
     {"feature_norms": 3, "norm_output": True},
+    {"windows": [3, None], "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    {"windows": [None, 3], "qk_norm": True, "rope_scaling": YARN},
 ]
 
 
@@ -82,15 +85,15 @@ def test_a_layer_that_the_base_model_lacks_is_refused(tiny, exported):
     [
         ({"speculators_model_type": "dflash"}, {}, "'dflash'"),
         ({"target_hidden_size": 64}, {}, "target_hidden_size 64"),
-        ({"embed_requires_grad": True}, {}, "embed_requires_grad"),
+        ({"fc_norm": True, "norm_before_fc": True}, {}, "cannot both"),
         ({"draft_vocab_size": 21}, {}, "has the shape"),
         ({"norm_before_fc": True}, {}, "lacks the tensor input_norm.weight"),
         ({"speculators_config": {}}, {}, "lacks the key 'verifier'"),
         ({LAYERS: "2,3"}, {}, "whole number"),
-        ({}, {"model_type": "qwen3"}, "'qwen3'"),
+        ({}, {"model_type": "gemma"}, "'gemma'"),
         ({}, {"rms_norm_eps": "small"}, "rms_norm_eps.*'small'"),
-        ({}, {"num_hidden_layers": 2}, "num_hidden_layers 2"),
-        ({}, {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "'linear'"),
+        ({}, {"num_hidden_layers": 2}, "lacks the tensor layers.1"),
+        ({}, {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
     ],
 )
 def test_what_our_head_does_not_compute_is_refused(exported, change, layer_change, words):
@@ -101,12 +104,16 @@ def test_what_our_head_does_not_compute_is_refused(exported, change, layer_chang
         load_head(exported)
 
 
-def test_a_sliding_window_is_warned_of(exported, caplog):
+def test_only_a_head_trained_here_has_our_window(exported):
+    assert load_head(exported).windows == [2048]
     with editing_config(exported) as config:
-        window = {"sliding_window": 8, "layer_types": ["sliding_attention"]}
-        config["transformer_layer_config"] |= window
-    load_head(exported)
-    assert "last 8 tokens" in caplog.text
+        config["speculators_version"] = "0.9.0"
+    assert load_head(exported).options["windows"] == [None]
+
+
+def test_windows_of_two_sizes_are_refused(tiny, tmp_path):
+    head = eagle(tiny, windows=[4, 8])
+    assert "one sliding window" in refusal(tmp_path, "speculators", head=head)
 
 
 @pytest.mark.parametrize("options", [*VARIANTS, {"layers": [2, 0, 2], "draft_vocab_size": None}])
