@@ -103,8 +103,11 @@ class ScaledRope(nn.Module):
         super().__init__()
         if (kind := scaling.get("rope_type") if isinstance(scaling, dict) else None) not in SCALED:
             raise InputError(f"A head's rope_type may be {', '.join(SCALED)}, but not {kind!r}.")
+        for key in scaling:
+            if key.endswith(("factor", "embeddings")) and scaling[key] is not None:
+                require_number(f"The rope's {key}", scaling[key])
         require_number("The rope's factor", scaling.get("factor"))
-        with bad_checkpoint("The head's rope_scaling is not valid"):
+        with bad_checkpoint("The head's rope_scaling is not valid", RuntimeError):
             parameters: Any = {**scaling, "rope_theta": theta}
             context = scaling["factor"] * scaling.get("original_max_position_embeddings", 2048)
             config = LlamaConfig(

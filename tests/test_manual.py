@@ -14,7 +14,7 @@ def test_links_lead_to_pages_and_headings_that_exist(page):
     text = page.read_text()
     assert text.startswith("# ")
     for name, heading in re.findall(r"\]\(([\w/-]+\.md)(?:#([\w-]+))?\)", text):
-        target = (page.parent / name).read_text().lower()
+        target = (page.parent / name).read_text().lower().replace("-", " ")
         assert not heading or f"## {heading.replace('-', ' ')}\n" in target
 
 

@@ -23,6 +23,7 @@ RECORDED = load_file(MADE / "recorded.safetensors")
 HEADS = sorted(RECORDED.keys() - {"features", "tokens"})
 OWN_EMBEDDING = {"speculators_qwen3", "speculators_everything", "specforge_yarn"}
 EVERYTHING = "speculators_everything"
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "high_freq_factor": 4.0}
 
 
 @torch.no_grad()
@@ -142,6 +143,8 @@ def test_a_list_that_specforge_cannot_have_written_names_inputs_with_a_warning(t
         ({"rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}}, "'mrope'"),
         ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "freq_factor"),
+        ({"rope_scaling": LLAMA3 | {"low_freq_factor": -1.0}}, "low_freq_factor must be"),
+        ({"rope_scaling": LLAMA3 | {"low_freq_factor": True}}, "is not valid"),
         ({"layer_types": ["chunked_attention"]}, "'chunked_attention'"),
         ({"layer_types": ["sliding_attention"], "sliding_window": 0}, "sliding_window"),
         ({"use_sliding_window": True, "sliding_window": 4}, "no layer_types"),
