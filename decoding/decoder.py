@@ -21,7 +21,7 @@ from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.kernels import ops
 from drafthead.memory import explain_oom
-from drafthead.models.base import check_fits, check_no_overflow
+from drafthead.models.base import check_no_overflow
 from drafthead.models.chat.detokenizer import Detokenizer
 from drafthead.models.chat.messages import normalize_messages
 from drafthead.models.chat.tokenizer import Chat, Messages
@@ -54,8 +54,8 @@ class TreeDecoder:
             raise InputError(f"{model.spec.name} cannot be invariant: {reason}.")
         self.head_parameters = 0
         if head is not None:
-            check_fits(head.base, model.spec, allow_other_base)
-            self.head_parameters = sum(p.numel() for p in head.parameters())
+            head.check_base(base, allow_other_base)
+            self.head_parameters = head.count_parameters()
             head = head.for_decoding(model)
         self._head, self.lookup, self.invariant = head, lookup, invariant
         first = make_tree(tree, model.device, head, lookup, quant=model.quant, invariant=invariant)

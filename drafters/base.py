@@ -16,8 +16,9 @@ from drafthead.errors import require_count
 from drafthead.kernels import ops
 from drafthead.kernels.quantization import Quantized, Weight, quantize
 from drafthead.kernels.structs import UNCALIBRATED, Calibration
-from drafthead.models.base import BaseModel, ModelSpec
+from drafthead.models.base import BaseModel, ModelSpec, check_fits
 from drafthead.models.cache import KVCache
+from drafthead.models.loading.pretrained import Pretrained
 
 
 class Sample(NamedTuple):
@@ -43,6 +44,7 @@ class Drafter(nn.Module, ABC):
     calibration: Sequence[Calibration] = (UNCALIBRATED,)  # by depth; training fits it
     tuned: Sequence[Any] = ()  # the trees that `drafthead tune` stored beside it
     is_frozen = False
+    is_stored = True  # whether it has a head's files, and so can be trained and tuned
     frozen_bias: Tensor | None = None  # of the logits; only `freeze` may set one
     _int8_outputs: dict[Tensor, Quantized] | None = None  # see `drafting_output`
     token_ids: Tensor | None  # the draft vocabulary: the token that each output row stands for
@@ -54,7 +56,8 @@ class Drafter(nn.Module, ABC):
         calls_step |= cls.unroll_for_training is Drafter.unroll_for_training
         if cls.step is Drafter.step and not calls_step:
             cls.step = None  # type: ignore[assignment, method-assign]  # and so not abstract
-        register_kind(cls)
+        if cls.is_stored:
+            register_kind(cls)
 
     def __init__(self, base: ModelSpec, **options: Any):
         super().__init__()
@@ -145,6 +148,12 @@ class Drafter(nn.Module, ABC):
 
     # The rest is not public.
 
+    def count_parameters(self) -> int:
+        return sum(weight.numel() for weight in self.parameters())
+
+    def check_base(self, base: Pretrained, allow_other_base: bool) -> None:
+        check_fits(self.base, base.model.spec, allow_other_base)
+
     def freeze(self) -> None:
         """On a copy that will only decode, with gradients off: merge weights, to save launches."""
 
@@ -159,9 +168,12 @@ class Drafter(nn.Module, ABC):
             head.attach(model)
             head.freeze()
             head.is_frozen = True
-        on_kernels = model.device.type == "cuda" and ops.uses_triton(model.device)
-        head._int8_outputs = {} if on_kernels and model.dtype != torch.float32 else None
+        head._quantize_outputs_for(model)
         return head
+
+    def _quantize_outputs_for(self, model: BaseModel) -> None:
+        on_kernels = model.device.type == "cuda" and ops.uses_triton(model.device)
+        self._int8_outputs = {} if on_kernels and model.dtype != torch.float32 else None
 
     def drafting_output(self, depth: int) -> Weight:
         """`output` is most of what a depth reads, so the kernels read a half-precision one in int8.

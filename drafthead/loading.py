@@ -9,6 +9,7 @@ import torch
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.trees import BestFirst, make_tree
 from drafthead.drafters.base import Drafter
+from drafthead.drafters.language_model import LanguageModelDrafter, is_language_model
 from drafthead.drafters.storage import loading
 from drafthead.drafters.storage.tuned_trees import damaged, read_tuned
 from drafthead.errors import InputError, require_flag
@@ -16,7 +17,7 @@ from drafthead.export import apple, specforge, speculators
 from drafthead.files import read_json_object
 from drafthead.models.chat.images import ImageSource
 from drafthead.models.loading.pretrained import load_pretrained
-from drafthead.models.loading.resolve import find_folder
+from drafthead.models.loading.resolve import canonical_name, find_folder
 
 # Other projects' heads: a test of config.json, and the reader. The first that matches is used.
 LAYOUTS = (
@@ -41,6 +42,8 @@ def load_head(source: str | os.PathLike[str], *, allow_code: bool = False) -> Dr
         head = loading.read_head(folder, config, allow_code)
     elif read := next((read for claims, read in LAYOUTS if claims(config)), None):
         head = read(folder, config)
+    elif is_language_model(config):
+        return LanguageModelDrafter(canonical_name(source), folder)
     else:
         raise InputError(
             f"{source} is not a head: its config.json is in no layout that drafthead reads."

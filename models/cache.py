@@ -154,7 +154,8 @@ def chunk_span(slots: Tensor) -> KVSpan:
 def sliding_span(span: KVSpan, window: int, positions: Tensor) -> KVSpan:
     """`span`, cut to each token's last `window` positions, its own among them."""
     end, first, recent = span
-    start = (end if recent is None else positions + 1) - window
+    own_end = end if recent is None else positions + 1 if first is None else first + positions + 1
+    start = own_end - window
     start = start.clamp(min=0) if first is None else start.maximum(first)
     if recent is not None and window < recent.shape[2]:
         recent = F.pad(recent[..., -window:], (recent.shape[2] - window, 0), value=-1)

@@ -107,6 +107,8 @@ def _train(
         )
         if init_head.is_frozen:
             raise InputError("A Decoder's head is frozen, so fine-tune the one that it was given.")
+        if not init_head.is_stored:
+            raise InputError(f"init_head must be a head, and {config['init_head']} is a model.")
         config["drafter"] = _drafter_config(init_head, config["drafter"])
         if held.model is None:
             name = config["model"]["name"] = name or init_head.base.name

@@ -41,7 +41,7 @@ def job(config: Config) -> Metrics:
         )
     data.check_source()
     head, base = load_head_and_model(config, Evaluator())
-    if head is None:
+    if head is None or not head.is_stored:
         raise InputError("Tuned trees are stored with a head, so set head= to its folder.")
     folder, model = _folder(config["head"]), base.model
     check_fits(head.base, model.spec, config["allow_other_base"])

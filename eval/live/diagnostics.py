@@ -141,11 +141,11 @@ def overlaps(
     def chances(logits: torch.Tensor) -> torch.Tensor:
         return (truncate(logits, sampling) / sampling.temperature).softmax(-1)[0]
 
-    found = []
+    drafted, found = slice(head.vocab_size) if head.token_ids is None else head.token_ids, []
     for roots in positions[0, len(prompt) : -1].split(POSITIONS_AT_ONCE):
         seen = torch.where(positions <= roots[:, None], tokens, tokens[0, 0])[None]
         p = chances(penalize(model.output(hidden[:, roots]), seen, sampling.repetition_penalty))
         logits = ops.linear(vectors[:, roots - 1], head.output(0)).float()
         q = chances(logits if head.frozen_bias is None else logits + head.frozen_bias)
-        found.append(q.minimum(p if head.token_ids is None else p[:, head.token_ids]).sum(-1))
+        found.append(q.minimum(p[:, drafted]).sum(-1))
     return torch.cat(found)

@@ -100,6 +100,18 @@ class NativeModel(BaseModel):
             span = chunk_span(positions)
         else:
             span = tree_span(tree_mask, cache.lengths, max_depth)
+        return self.forward_span(tokens, positions, cache, span, tree_mask, layers)
+
+    def forward_span(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        cache: KVCache,
+        span: KVSpan,
+        tree_mask: Tensor | None = None,
+        layers: Sequence[int] = (),
+    ) -> tuple[Tensor, Tensor]:
+        """`forward`, with the cache slots that each token attends to given as `span`."""
         inputs = self._prepare(ForwardPass(tokens, positions, cache, span, tree_mask))
         metadata = [layer.mixer.metadata(inputs) for layer in self.layers]
 

@@ -89,9 +89,10 @@ def test_a_wrong_tensor_is_refused_by_name(folder, name, value, message):
         load_head(folder)
 
 
-def test_a_base_model_is_not_taken_for_a_head(tiny_folder):
+def test_a_folder_of_another_kind_is_not_taken_for_a_head(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["BertModel"]}')
     with pytest.raises(InputError, match="is not a head"):
-        load_head(tiny_folder)
+        load_head(tmp_path)
 
 
 def test_outside_code_is_imported_only_when_allowed(head, folder, tmp_path, monkeypatch):

@@ -24,16 +24,15 @@ def load_decoder(config: Config, evaluator: "Evaluator", held: InMemory = NOTHIN
     from transformers.utils.logging import disable_progress_bar
 
     from drafthead.loading import Decoder
-    from drafthead.models.base import check_fits
 
     disable_progress_bar()
     head, base = load_head_and_model(config, evaluator, held)
     flags = {key: config[key] for key in ("allow_other_base", "lookup", "invariant")}
     if head is None:
         return Decoder(base, None, config["tree"], **flags)
-    check_fits(head.base, base.model.spec, config["allow_other_base"])
+    head.check_base(base, config["allow_other_base"])
     decoder = Decoder(base, evaluator.frozen(head), config["tree"], **flags)
-    decoder.head_parameters = sum(p.numel() for p in head.parameters())  # before freezing fuses any
+    decoder.head_parameters = head.count_parameters()  # before freezing fuses any
     return decoder
 
 

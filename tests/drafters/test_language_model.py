@@ -1,0 +1,103 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+import drafthead
+from drafthead import Decoder, InputError, load_head
+from drafthead.data.corpus import Corpus
+from drafthead.decoding.sampling import Sampling
+from drafthead.eval.live.diagnostics import overlaps
+from drafthead.eval.replay.replayer import LIMITS, Replayer
+from drafthead.models.loading.pretrained import load_pretrained
+from tests.helpers import (
+    DEVICE,
+    editing_config,
+    random_prompts,
+    reference_model,
+    save_tiny_model,
+    without_stops,
+)
+
+TREE = {"nodes": 24, "width": 5, "depth": 4}
+SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+@pytest.fixture(scope="module", params=["llama", "sliding window", "fewer tokens", "more tokens"])
+def small(request, tmp_path_factory):
+    vocab = {"fewer tokens": 45, "more tokens": 64}.get(request.param, 48)
+    folder = save_tiny_model(tmp_path_factory.mktemp("small"), 1, vocab_size=vocab, **SIZES)
+    if request.param == "sliding window":
+        with editing_config(folder) as config:
+            config.update(model_type="mistral", sliding_window=3)
+    return folder
+
+
+def test_each_node_has_the_probability_that_transformers_gives_it(tiny, small):
+    decoder, (prompt,) = Decoder(without_stops(tiny), load_head(small), TREE), random_prompts(6)
+    (result,) = decoder.generate([prompt], max_new_tokens=6, trace=True)
+    reference, text = reference_model(load_pretrained(small, "float32", DEVICE)), list(prompt)
+    vocab, done = decoder.head.vocab_size, 0
+    for step, run in zip(result.trace, result.runs, strict=True):
+        paths = [text + result.token_ids[: done + 1]]
+        for token, parent in zip(step.tokens[1:], step.parents[1:], strict=True):
+            paths.append([*paths[parent], token])
+        for node, parent in list(enumerate(step.parents))[1:]:
+            known = [token * (token < vocab) for token in paths[parent]]
+            logits = reference(torch.tensor([known], device=reference.device)).logits[0, -1, :vocab]
+            want = logits.softmax(-1)[step.tokens[node]].item()
+            assert step.draft_probs[node] == pytest.approx(want, abs=1e-4)
+        done += run
+    assert max(map(len, paths)) > len(paths[0]) + 1
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_the_output_is_plain_decodings_and_replay_takes_the_same_steps(tiny, small, temperature):
+    base, prompts = without_stops(tiny), random_prompts(3, 11, 7)
+    settings = {"max_new_tokens": 14, "temperature": temperature, "seed": 0, "batch_size": 2}
+    decoder = Decoder(base, load_head(small), TREE)
+    results = decoder.generate(prompts, **settings)
+    answers = [result.token_ids for result in results]
+    assert answers == [r.token_ids for r in Decoder(base).generate(prompts, **settings)]
+    corpus, sampling = Corpus.of(zip(prompts, answers, strict=True)), Sampling(temperature)
+    for limits in LIMITS.values():
+        replayer = Replayer(base.model, corpus, sampling, range(3), limits=limits)
+        runs = replayer.runs(decoder.head, decoder.tree)
+        assert list(runs.values()) == [result.runs for result in results]
+    shares = overlaps(base.model, decoder.head, prompts[0], answers[0], Sampling(1.0))
+    assert ((shares > 0) & (shares < 1)).all()
+
+
+def test_a_model_that_drafts_for_itself_is_always_accepted(tiny, tiny_folder, monkeypatch):
+    base, chain = without_stops(tiny), {"kind": "beam", "width": 1, "depth": 12}
+    monkeypatch.setattr(base.model, "prefill_chunk", 4)
+    decoder, (prompt,) = Decoder(base, load_head(tiny_folder), chain), random_prompts(10)
+    for _ in range(2):  # the second turn starts from the first one's caches
+        (result,) = decoder.generate([prompt], max_new_tokens=27)
+        assert result.runs == [13, 13]
+        prompt = [*prompt, *result.token_ids[:20], 5, 6]
+
+
+def test_evaluation_takes_one_and_counts_its_parameters(tiny, tiny_folder, tmp_path):
+    settings = {"model": {"name": str(tiny_folder)}, "head": str(tiny_folder), "max_new_tokens": 6}
+    drafthead.evaluate(**settings, bench={"limit": 1}, output_dir=str(tmp_path))
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["head_parameters"] == reference_model(tiny).num_parameters()
+
+
+def test_another_vocabulary_is_refused(tiny, tiny_folder, tmp_path):
+    path = shutil.copytree(tiny_folder, tmp_path / "other") / "tokenizer.json"
+    tokenizer = json.loads(path.read_text())
+    vocab = tokenizer["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    path.write_text(json.dumps(tokenizer))
+    with pytest.raises(InputError, match=r"vocabulary differs: its token \d is not '[ab]'"):
+        Decoder(tiny, load_head(path.parent))
+
+
+def test_it_is_neither_saved_nor_fine_tuned(tiny_folder, tmp_path):
+    with pytest.raises(InputError, match="is a language model"):
+        load_head(tiny_folder).save_pretrained(tmp_path / "head")
+    with pytest.raises(InputError, match="init_head must be a head"):
+        drafthead.train(init_head=str(tiny_folder), output_dir=str(tmp_path / "run"))
