@@ -51,6 +51,7 @@ class LanguageModelDrafter(Drafter):
     max_depth, usual_depth = DEPTH, 4
     model: NativeModel
     _target: BaseModel
+    lm_head: Tensor
 
     def __init__(self, name: str, folder: Path):
         super().__init__(ModelSpec(None, None, hidden_size=0, vocab_size=0), name=name)

@@ -10,6 +10,7 @@ from drafthead.data.corpus import Corpus
 from drafthead.decoding.sampling import Sampling
 from drafthead.eval.live.diagnostics import overlaps
 from drafthead.eval.replay.replayer import LIMITS, Replayer
+from drafthead.kernels import ops
 from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import (
     DEVICE,
@@ -101,3 +102,15 @@ def test_it_is_neither_saved_nor_fine_tuned(tiny_folder, tmp_path):
         load_head(tiny_folder).save_pretrained(tmp_path / "head")
     with pytest.raises(InputError, match="init_head must be a head"):
         drafthead.train(init_head=str(tiny_folder), output_dir=str(tmp_path / "run"))
+
+
+def test_the_kernels_draft_as_the_twins_do(tiny, tmp_path):
+    """Also past the end of the smaller model's own context."""
+    sizes = SIZES | {"num_hidden_layers": 1, "max_position_embeddings": 4}
+    head, prompts, trees = load_head(save_tiny_model(tmp_path, **sizes)), random_prompts(5), []
+    for backend in ("triton", "twins"):
+        with ops.using(backend):
+            decoder = Decoder(without_stops(tiny), head, {"nodes": 7, "width": 2, "depth": 3})
+            (result,) = decoder.generate(prompts, max_new_tokens=2, trace=True)
+        trees.append((result.trace[0].tokens, result.trace[0].parents))
+    assert trees[0] == trees[1]
