@@ -1,6 +1,5 @@
 """Reading EAGLE-3 heads of SafeAILab/EAGLE and SpecForge, whose config is a flat Llama's."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,6 @@ from drafthead.drafters.storage.loading import reading_config
 from drafthead.errors import InputError, require_count
 from drafthead.export.eagle3 import FIRST_LAYER, LAYERS_KEY, read_eagle3, require
 from drafthead.models.loading.weights import read_weights
-
-log = logging.getLogger(__name__)
 
 MIDLAYER = "midlayer."
 EAGLE_KEYS = (LAYERS_KEY, "use_aux_hidden_state", "norm_before_fc")  # of `eagle_config`
@@ -30,7 +27,7 @@ def read_head(folder: Path, config: Mapping[str, Any]) -> Drafter:
         eagle = dict(config.get("eagle_config") or {})
         settings = {"norm_before_residual": False, **config, **eagle}
         settings.setdefault("draft_vocab_size", config["vocab_size"])
-        settings[LAYERS_KEY] = config.get(LAYERS_KEY) or _as_inputs(folder, eagle.get(LAYERS_KEY))
+        settings[LAYERS_KEY] = config.get(LAYERS_KEY) or _as_inputs(eagle.get(LAYERS_KEY))
     for key in eagle:
         require(folder, "in its eagle_config the key", key, *EAGLE_KEYS)
     require(folder, "use_aux_hidden_state", eagle.get("use_aux_hidden_state", True), True)
@@ -46,18 +43,10 @@ def read_head(folder: Path, config: Mapping[str, Any]) -> Drafter:
     return read_eagle3(folder, settings, layer, tensors, first_layer=first)
 
 
-def _as_inputs(folder: Path, ids: list[int] | None) -> list[int] | None:
-    """SpecForge always lists three layers, by their outputs. Elsewhere the key names inputs."""
+def _as_inputs(ids: list[int] | None) -> list[int] | None:
+    """Inside `eagle_config` the key names layers by their outputs, and elsewhere by their inputs."""
     if not ids:
         return None
     for index in ids:
         require_count(f"Each of {LAYERS_KEY}", index, least=0)
-    if len(ids) == 3:
-        return [index + 1 for index in ids]
-    log.warning(
-        "%s does not list three layers, as SpecForge does, so it reads the inputs of the layers "
-        "%s. If it was trained on their outputs, add 1 to each.",
-        folder,
-        ids,
-    )
-    return ids
+    return [index + 1 for index in ids]

@@ -124,12 +124,11 @@ def test_specforge_names_the_outputs_of_layers_and_vllm_the_inputs(settings, lay
     assert load_head(copy_of("eagle", tmp_path, **settings)).layers == layers
 
 
-def test_a_list_that_specforge_cannot_have_written_names_inputs_with_a_warning(tmp_path, caplog):
+def test_a_list_of_any_length_in_eagle_config_names_outputs(tmp_path):
     folder = copy_of("eagle", tmp_path, eagle_config={LAYERS_KEY: [1, 2]})
     with editing_tensors(folder) as tensors:
         tensors["fc.weight"] = tensors["fc.weight"][:, :32].clone()
-    assert load_head(folder).layers == [1, 2]
-    assert "add 1 to each" in caplog.text
+    assert load_head(folder).layers == [2, 3]
 
 
 @pytest.mark.parametrize(
