@@ -78,7 +78,7 @@ class Decoder(TreeDecoder):
         device_map: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Self:
-        """Load the base model `name`, a folder, a Hub name or a transformers model.
+        """Load the base model `name`, a folder, a Hub name, or a model of transformers or peft.
 
         With no head, decoding is plain. The last five options are in docs/models.md.
         `lookup` also drafts what followed earlier occurrences of the latest tokens.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from drafthead.errors import InputError
-from drafthead.export.checkpoint import BaseCheckpoint
+from drafthead.export.base_weights import BaseCheckpoint
 from drafthead.export.gguf_tokenizer import add_tokenizer
 from drafthead.export.writing import cast, raw_bytes
 from drafthead.models.native.jais import REQUIRED, SLOPES, mup_settings

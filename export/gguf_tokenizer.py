@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from drafthead.errors import InputError, first_line
-from drafthead.export.checkpoint import BaseCheckpoint
+from drafthead.export.base_weights import BaseCheckpoint
 from drafthead.files import read_json_object
 
 _WORDS = (
@@ -31,11 +31,11 @@ def add_tokenizer(writer: Any, model: BaseCheckpoint) -> None:
 
     try:  # with the config, so that it does not ask for a Jais model's remote code
         tokenizer: Any = AutoTokenizer.from_pretrained(
-            model.folder, config=model.config, trust_remote_code=False
+            model.files.tokenizer_folder, config=model.config, trust_remote_code=False
         )
         rules = json.loads(tokenizer.backend_tokenizer.to_str())
         # Some classes put their usual rules in place of those that the model was trained with.
-        if (path := model.folder / "tokenizer.json").exists():
+        if (path := model.files.tokenizer_folder / "tokenizer.json").exists():
             saved = json.loads(Tokenizer.from_file(str(path)).to_str())
             rules |= {key: saved[key] for key in ("model", "pre_tokenizer")}
     except Exception as error:  # transformers raises many kinds

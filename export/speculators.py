@@ -10,11 +10,11 @@ from drafthead.drafters.base import Drafter
 from drafthead.drafters.storage.loading import reading_config
 from drafthead.drafters.storage.saving import CONFIG
 from drafthead.errors import InputError, require_count
+from drafthead.export.base_weights import read_verifier
 from drafthead.export.eagle3 import EMBEDDING, LAYERS_KEY, read_eagle3, require, their_tensors
 from drafthead.export.writing import cast, check_holds, dtype_name
-from drafthead.files import read_json_object, write_json
+from drafthead.files import write_json
 from drafthead.models.loading.config import FULL, SLIDING
-from drafthead.models.loading.resolve import find_folder
 from drafthead.models.loading.weights import WEIGHTS, read_weights, write_file
 
 TYPE_KEY = "speculators_model_type"
@@ -27,19 +27,12 @@ def write_head(
     check_holds("speculators", head)
     require_count("depth", depth)
     base, options = head.base, head.options
-    source = find_folder(model, "model")
-    verifier = read_json_object(source / CONFIG)
+    # vLLM would borrow the embedding, but speculators can leave a missing one uninitialized.
+    verifier, embedding = read_verifier(model)
     sizes = {"hidden_size": base.hidden_size, "vocab_size": base.vocab_size}
     for key, size in (sizes | {"num_hidden_layers": base.num_layers}).items():
         if size is not None and verifier.get(key, size) != size:
             raise InputError(f"The head needs {key} {size}, but {model} has {verifier[key]}.")
-
-    # vLLM would borrow the embedding, but speculators can leave a missing one uninitialized.
-    weights = read_weights(source)
-    tied = weights.get("lm_head.weight") if verifier.get("tie_word_embeddings") else None
-    embedding = weights.get("model.embed_tokens.weight", tied)
-    if embedding is None:
-        raise InputError(f"{model} lacks the tensor model.embed_tokens.weight, which vLLM needs.")
     dtype = dtype or embedding.dtype
 
     tensors = {EMBEDDING: embedding} | their_tensors(head)

@@ -13,12 +13,11 @@ from torch import Tensor
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.export.apple import over_whole_vocabulary
-from drafthead.export.checkpoint import BaseCheckpoint
+from drafthead.export.base_weights import BaseCheckpoint
 from drafthead.export.trtllm_ranks import Layout, rank_tensors, shard, stored_kv_heads
 from drafthead.export.writing import cast, check_holds, dtype_name, stream_safetensors
 from drafthead.files import write_json
 from drafthead.models.base import ModelSpec, check_fits
-from drafthead.models.loading.weights import fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +51,7 @@ def check_head(head: Drafter, model: BaseCheckpoint, allow_other_base: bool) -> 
         raise InputError("TensorRT-LLM has no head for CogVLM; export the model without head=.")
     config = model.config
     sizes = config.hidden_size, config.vocab_size, config.num_hidden_layers
-    check_fits(
-        head.base, ModelSpec(model.name, fingerprint(model.tensors), *sizes), allow_other_base
-    )
+    check_fits(head.base, ModelSpec(model.name, model.fingerprint, *sizes), allow_other_base)
 
 
 def write_checkpoint(

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.errors import InputError, require_count
-from drafthead.export.checkpoint import BaseCheckpoint
+from drafthead.export.base_weights import BaseCheckpoint
 
 # TensorRT-LLM's linear layers, each with its source tensors. Their "gate" is up_proj.
 LLAMA = {

@@ -101,7 +101,7 @@ def _writer(config: Config, head: "Drafter | None") -> Callable[[Path], None]:
     import torch
 
     from drafthead.export import apple, gguf, speculators, trtllm
-    from drafthead.export.checkpoint import read_checkpoint
+    from drafthead.export.base_weights import read_checkpoint
     from drafthead.export.trtllm_ranks import Layout
     from drafthead.models.hardware import named_dtype
 
@@ -113,13 +113,13 @@ def _writer(config: Config, head: "Drafter | None") -> Callable[[Path], None]:
     if head is not None and name == "speculators":
         return lambda folder: speculators.write_head(head, folder, chosen, source, depth)
     if name == "gguf":
-        model = read_checkpoint(source, gguf.FAMILIES)
+        model = read_checkpoint(source, gguf.FAMILIES, chosen)
         return lambda folder: gguf.write_model(model, folder, chosen or model.dtype)
 
     settings = config["trtllm"]
     layout = Layout(*(settings[key] for key in ("tp", "pp", "embedding_dim", "quant")))
     search = trtllm.Search(settings["beams"], depth, settings["greedy"])
-    model = read_checkpoint(source, trtllm.FAMILIES)
+    model = read_checkpoint(source, trtllm.FAMILIES, chosen)
     if head is not None:
         trtllm.check_head(head, model, config["allow_other_base"])
     dtype = chosen or model.dtype

@@ -53,13 +53,12 @@ class Transformers:
     """The same checkpoint, dtype and device in transformers, as most people would run it."""
 
     def __init__(self, base: Pretrained) -> None:
-        from transformers import AutoModelForCausalLM
+        from drafthead.models.hf.load import load_module
 
         self.base, self.device = base, base.model.device
-        model: Any = base.model.module or AutoModelForCausalLM.from_pretrained(
-            str(base.folder), dtype=base.model.dtype, use_safetensors=True, trust_remote_code=False
-        )
-        self.model = base.model.module or model.to(self.device)
+        self.model = base.model.module
+        if self.model is None and base.files:
+            self.model, _ = load_module(base.files, base.model.dtype, self.device)
 
     def _generate(self, *args: Any, **settings: Any) -> torch.Tensor:
         from drafthead.models.hf.adapter import BACKENDS

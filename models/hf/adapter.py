@@ -14,7 +14,14 @@ from transformers import DynamicCache
 from drafthead.errors import InputError
 from drafthead.models.base import BaseModel, ModelSpec, Projection
 from drafthead.models.cache import MAX_DEPTH, KVCache
-from drafthead.models.loading.config import FULL, SLIDING, checked_layer_types, context_length
+from drafthead.models.hf.llama4 import temperature_at, tuned_layers
+from drafthead.models.loading.config import (
+    CHUNKED,
+    FULL,
+    SLIDING,
+    checked_layer_types,
+    context_length,
+)
 
 CHUNK = 1024  # tokens in one pass, since the mask is quadratic in them
 # Not cuDNN's, which builds a new plan for each length
@@ -55,8 +62,9 @@ class Adapter(BaseModel):
     @torch.no_grad()
     def __init__(self, name: str, module: Any, fingerprint: str, device: torch.device) -> None:
         self.module, self.config = module.eval(), module.config.get_text_config(decoder=True)
-        self.body = module.get_decoder() if module.base_model is module else module.base_model
-        self._layer_types = checked_layer_types(name, self.config, (FULL, SLIDING))
+        self.body = _body(module)
+        self._layer_types = checked_layer_types(name, self.config, (FULL, SLIDING, CHUNKED))
+        self._tuned_layers = tuned_layers(self.body)
         parameters = inspect.signature(self.body.forward).parameters
         if reason := _why_unsupported(module, self.config, "position_ids" in parameters):
             raise InputError(f"{name} cannot verify a tree: {reason}.")
@@ -77,13 +85,14 @@ class Adapter(BaseModel):
 
         vocab, hidden = self.output.weight.shape
         heads = self.config.num_attention_heads
+        skipped = getattr(self.config, "cross_attention_layers", None) or ()  # Mllama's, on text
         rope = getattr(self.config, "rope_parameters", None) or {}
         self.spec = ModelSpec(
             name,
             fingerprint,
             hidden,
             vocab,
-            self.config.num_hidden_layers,
+            self.config.num_hidden_layers - len(skipped),
             heads,
             _size(self.config, "num_key_value_heads", heads),
             _size(self.config, "head_dim", hidden // heads),
@@ -131,8 +140,9 @@ class Adapter(BaseModel):
         if cache is not None and slots is not None:
             view = _CacheView(cache.data, slots, used)
         if tree_mask is not None or (positions[:, -1] != nodes - 1).any():  # or it is plain causal
-            masks = self._masks(_distances(positions, tree_mask, slots, used).to(self.input_device))
-        with sdpa_kernel(BACKENDS):
+            distances = _distances(positions, tree_mask, slots, used).to(self.input_device)
+            masks = self._masks(distances, positions)
+        with sdpa_kernel(BACKENDS), temperature_at(positions, self._tuned_layers):
             out = self.body(
                 input_ids=tokens.to(self.input_device),
                 attention_mask=masks,
@@ -151,7 +161,7 @@ class Adapter(BaseModel):
             )
         return torch.cat([state.to(self.device, self.dtype) for state in states], dim=-1)
 
-    def _masks(self, distances: Tensor) -> Tensor | dict[str, Tensor]:
+    def _masks(self, distances: Tensor, positions: Tensor) -> Tensor | dict[str, Tensor]:
         """Additive, since some attention code adds a boolean mask to the scores as it is."""
         window = getattr(self.config, "sliding_window", None)
         masks = {}
@@ -159,8 +169,17 @@ class Adapter(BaseModel):
             masked = distances < 0
             if kind == SLIDING and window:
                 masked |= distances >= window
+            elif kind == CHUNKED:  # a token sees back to the start of its chunk
+                offsets = positions.to(distances.device) % self.config.attention_chunk_size
+                masked |= distances > offsets[..., None]
             masks[kind] = masked[:, None].to(self.dtype) * torch.finfo(self.dtype).min
         return masks if len(masks) > 1 else masks.popitem()[1]
+
+
+def _body(module: Any) -> Any:
+    """The model without its LM head. Llama 4's and Mllama's name themselves as that."""
+    body = module.get_decoder() if module.base_model is module else module.base_model
+    return body.model if hasattr(body, "lm_head") and hasattr(body, "model") else body
 
 
 def _distances(positions: Tensor, mask: Tensor | None, slots: Tensor | None, used: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Wrapping a transformers model in the adapter: from a checkpoint, or as the user holds it."""
+"""Loading a transformers model from a checkpoint, and taking one that the user holds."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from drafthead.errors import InputError
+from drafthead.models.hf import lora
 from drafthead.models.hf.adapter import Adapter
+from drafthead.models.hf.quantized import check_all_applied, dequantizing
 from drafthead.models.hf.self_check import check_tree
 from drafthead.models.loading.config import bad_checkpoint
+from drafthead.models.loading.files import ModelFiles
 from drafthead.models.loading.weights import (
     OUTPUT,
     check_shapes,
@@ -25,46 +28,67 @@ MODEL_ERRORS = (RuntimeError, AssertionError)  # from torch, in a model's code
 
 
 def load_adapter(
-    name: str,
-    folder: Path,
-    raw: Mapping[str, Any],
-    dtype: torch.dtype,
-    device: torch.device,
-    device_map: str | None,
+    files: ModelFiles, dtype: torch.dtype, device: torch.device, device_map: str | None
 ) -> Adapter:
-    module = _load_module(name, folder, raw, dtype, device_map or device)
+    name, (module, identity) = files.name, load_module(files, dtype, device_map or device)
     with bad_checkpoint(f"{name} cannot verify a tree, since its code fails on one", *MODEL_ERRORS):
-        return adapt(name, module, folder, device)
+        model = Adapter(name, module, identity, device)
+        check_tree(model)
+    return model
 
 
 def adapt(name: str, module: Any, folder: Path | None, device: torch.device) -> Adapter:
     """Catches nothing, since a model that the user holds may run the user's own code."""
-    model = Adapter(name, module, _fingerprint(module, folder), device)
+    if lora.is_peft_model(module):
+        identity = _fingerprint(module.get_base_model(), lora.base_weights(module), folder)
+        module, identity = lora.merge_copy(name, module, identity)
+    else:
+        has_lora = getattr(module, "peft_config", None)  # from transformers' `load_adapter`
+        identity = _fingerprint(module, module.state_dict(), None if has_lora else folder)
+    model = Adapter(name, module, identity, device)
     check_tree(model)
     return model
 
 
-def _load_module(
-    name: str,
-    folder: Path,
-    raw: Mapping[str, Any],
-    dtype: torch.dtype,
-    placement: torch.device | str,
-) -> Any:
-    """`placement` is a device, or the name of a way to shard the model, such as "auto"."""
-    from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+def load_module(
+    files: ModelFiles, dtype: torch.dtype | str, placement: torch.device | str
+) -> tuple[Any, str]:
+    """The model, dequantized and with its LoRA merged, and its fingerprint.
 
-    if not isinstance(kind := raw.get("model_type"), str) or kind not in CONFIG_MAPPING:
-        raise InputError(
-            f"{name} has the model_type {kind!r}, which transformers does not know, and a "
-            "checkpoint's own code is never run."
-        )
-    read_weights(folder)  # which names a missing, damaged or pickled file
+    `placement` is a device, or the name of a way to shard the model, such as "auto".
+    """
+    added = lora.read_lora(files.name, files.lora) if files.lora else {}
+    config = files.config()
+    stored = read_weights(files.folder)  # which names a missing, damaged or pickled file
+    if files.quantization:
+        config.quantization_config = dequantizing(files.name, files.quantization, stored)
+    module = _from_pretrained(files, config, dtype, placement)
+    if files.quantization:  # the dequantized weights depend on the dtype
+        identity = fingerprint(stored)
+    else:
+        has_lora = getattr(module, "peft_config", None)
+        identity = _fingerprint(module, module.state_dict(), None if has_lora else files.folder)
+    if files.lora:
+        return lora.merge_folder(files.name, module, files.lora, added, identity)
+    return module, identity
+
+
+def _from_pretrained(
+    files: ModelFiles, config: Any, dtype: torch.dtype | str, placement: torch.device | str
+) -> Any:
+    import transformers
+
+    name, kind = files.name, type(config)
+    is_vision = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto: Any = transformers.AutoModelForCausalLM
+    if is_vision and kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        auto = transformers.AutoModelForImageTextToText
     # transformers' sdpa leaves out the soft cap on attention scores.
-    is_capped = (raw.get("text_config") or raw).get("attn_logit_softcapping")
+    is_capped = (files.raw.get("text_config") or files.raw).get("attn_logit_softcapping")
     with bad_checkpoint(f"transformers cannot load {name} as a causal model", *MODEL_ERRORS):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder,
+        module, report = auto.from_pretrained(
+            files.folder,
+            config=config,
             dtype=dtype,
             device_map=placement,
             attn_implementation="eager" if is_capped else None,
@@ -73,21 +97,24 @@ def _load_module(
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
-    module, report = loaded
+        if getattr(module, "is_quantized", False):
+            module = module.dequantize(module.dtype)
     check_shapes({}, dict.fromkeys(report["missing_keys"], ()), name)  # they would be random
     if misshapen := sorted(key for key, *_ in report["mismatched_keys"]):
         raise InputError(f"The tensor {misshapen[0]} in {name} does not have its config's shape.")
+    if files.quantization:
+        check_all_applied(name, report["unexpected_keys"])
     return module
 
 
-def _fingerprint(module: Any, folder: Path | None) -> str:
+def _fingerprint(module: Any, weights: Mapping[str, Tensor], folder: Path | None) -> str:
     """The checkpoint's, unless the weights have changed: transformers renames and merges some."""
-    own = {key: t for key, t in module.state_dict().items() if not t.is_meta}
+    own = {key: t for key, t in weights.items() if not t.is_meta}
     tensors: Mapping[str, Tensor] = own
-    if folder and not getattr(module, "peft_config", None):
+    if folder:
         with suppress(InputError):
             stored = read_weights(folder)
-            tensors = stored if _same_weights(own, stored, f"{module.base_model_prefix}.") else own
+            tensors = stored if _same_weights(own, stored, module.base_model_prefix) else own
     table = module.get_input_embeddings()
     embedding = next(f"{key}.weight" for key, part in module.named_modules() if part is table)
     is_tied = getattr(module.config, "tie_word_embeddings", False) and OUTPUT in tensors
@@ -95,8 +122,13 @@ def _fingerprint(module: Any, folder: Path | None) -> str:
 
 
 def _same_weights(own: Mapping[str, Tensor], stored: Mapping[str, Tensor], prefix: str) -> bool:
+    def bare(key: str) -> str:  # a vision model nests its parts otherwise than its files do
+        wrappers = (prefix, "model", "language_model")
+        return ".".join(part for part in key.split(".") if part not in wrappers)
+
+    by_bare_name = {bare(key): tensor for key, tensor in stored.items()}
     for key, tensor in own.items():
-        original = stored.get(key, stored.get(key.removeprefix(prefix)))
+        original = stored.get(key, by_bare_name.get(bare(key)))
         if original is not None and tensor.dtype.is_floating_point:
             ours, theirs = sample_of(tensor).cpu(), sample_of(original).to(tensor.dtype)
             if not torch.equal(ours.float(), theirs.float()):

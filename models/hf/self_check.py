@@ -81,12 +81,11 @@ def _errors(found: Tensor, expected: Tensor) -> Tensor:
 
 @contextmanager
 def _short_window(config: Any) -> Iterator[None]:
-    """Shorten the window, so that a few tokens show which layers slide."""
-    if not (window := getattr(config, "sliding_window", None)):
-        yield
-        return
-    config.sliding_window = min(window, WINDOW)
+    """Shorten the window and the attention chunk, so that a few tokens show who uses them."""
+    keys = ("sliding_window", "attention_chunk_size")
+    sizes = {key: size for key in keys if (size := getattr(config, key, None))}
+    config.update({key: min(size, WINDOW) for key, size in sizes.items()})
     try:
         yield
     finally:
-        config.sliding_window = window
+        config.update(sizes)

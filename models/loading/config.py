@@ -9,6 +9,7 @@ import torch
 from drafthead.errors import InputError, first_line
 
 FULL, SLIDING = "full_attention", "sliding_attention"  # transformers' names for types of layer
+CHUNKED = "chunked_attention"
 DEFAULT_CONTEXT = 1 << 17  # of a model whose config names none
 # What transformers raises on a malformed file, or on one that needs another package
 FILE_ERRORS = (
@@ -25,11 +26,6 @@ FILE_ERRORS = (
 def family_of(raw: Mapping[str, Any]) -> Any:
     is_cogvlm = raw.get("architectures") == ["CogVLMForCausalLM"]  # it has no model_type
     return "cogvlm" if is_cogvlm else raw.get("model_type")
-
-
-def require_unquantized(name: str, raw: Mapping[str, Any]) -> None:
-    if raw.get("quantization_config"):
-        raise InputError(f"{name} is a quantized checkpoint; use the unquantized one.")
 
 
 @contextmanager

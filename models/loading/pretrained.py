@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from drafthead.errors import InputError
-from drafthead.files import read_json_object
 from drafthead.kernels.quantization import QMAX
 from drafthead.kernels.warmup import background_warmup
 from drafthead.memory import explain_oom
@@ -20,16 +19,15 @@ from drafthead.models.hardware import named_dtype, pick_device, pick_dtype
 from drafthead.models.loading.config import (
     context_length,
     family_of,
-    parsing_config,
-    require_unquantized,
 )
+from drafthead.models.loading.files import ModelFiles, find_model
 from drafthead.models.loading.generation_config import parse_generation_config, stored_settings
-from drafthead.models.loading.resolve import cached_folder, canonical_name, find_folder
+from drafthead.models.loading.resolve import cached_folder, canonical_name
 from drafthead.models.loading.tokenizer import find_tokenizer
-from drafthead.models.loading.weights import read_weights
 from drafthead.models.native.cogvlm import CogVLM
 from drafthead.models.native.families import FAMILIES, Family
 from drafthead.models.native.model import NativeModel
+from drafthead.models.native.reading import read_family, text_settings
 
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -40,6 +38,7 @@ class Pretrained:
     chat: Chat
     folder: Path | None  # a model object may have none
     repetition_penalty: float  # the generation config's
+    files: ModelFiles | None = None  # unless it is a model object
 
     def with_template_kwargs(self, kwargs: Mapping[str, Any] | None) -> "Pretrained":
         return replace(self, chat=self.chat.with_options(chat_template_kwargs=kwargs))
@@ -57,7 +56,7 @@ def load_pretrained(
     device_map: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Pretrained:
-    """`name` is a folder, a Hub name or a transformers model. See docs/models.md."""
+    """`name` is a folder, a Hub name, or a model of transformers or peft. See docs/models.md."""
     if quant not in (None, *QMAX):
         raise InputError(f"quant must be int8, int4 or fp8, not {quant!r}.")
     if device_map not in (None, *DEVICE_MAPS):
@@ -83,9 +82,8 @@ def _from_checkpoint(
     images: ImageSource | None,
     device_map: str | None,
 ) -> Pretrained:
-    name, folder, raw = _find_checkpoint(name, weights=True)
-    require_unquantized(name, raw)
-    model_type, family = family_of(raw), _native_family(raw)
+    files = find_model(name)
+    name, model_type, family = files.name, family_of(files.raw), _native_family(files)
     if images is not None and model_type != "cogvlm":
         raise InputError(f"Only CogVLM takes images, and {name} is of the type {model_type!r}.")
     if device_map and family and not family.in_transformers:
@@ -93,68 +91,64 @@ def _from_checkpoint(
 
     model: BaseModel
     if family and not device_map:
-        config, tokenizer = _config_and_tokenizer(name, family, folder, raw, tokenizer)
-        args = name, family, config, read_weights(folder), dtype, device, quant
+        _, tokenizer = _config_and_tokenizer(files, family, tokenizer)
+        config, tensors, fingerprint = read_family(files, family, dtype)
+        args = name, family, config, tensors, dtype, device, quant
         model = CogVLM(*args, images=images) if model_type == "cogvlm" else NativeModel(*args)
+        model.spec = replace(model.spec, fingerprint=fingerprint)
     elif quant:
         raise InputError(f"quant works on one device, for the model types {', '.join(FAMILIES)}.")
     else:
         from drafthead.models.hf.load import load_adapter
 
-        model = load_adapter(name, folder, raw, dtype, device, device_map)
-        tokenizer = find_tokenizer(tokenizer, folder, name)
-    return _with_chat(model, tokenizer, folder, stored_settings(folder, raw))
+        model = load_adapter(files, dtype, device, device_map)
+        tokenizer = _tokenizer(files, tokenizer)
+    base = _with_chat(model, tokenizer, files.folder, stored_settings(files.folder, files.raw))
+    return replace(base, files=files)
 
 
 def load_chat(
     name: str | os.PathLike[str], tokenizer: Any = None, images: ImageSource | None = None
 ) -> tuple[Chat, int]:
     """The `chat` and the context length that `load_pretrained` gives, without the weights."""
-    name, folder, raw = _find_checkpoint(name, weights=False)
-    if family := _native_family(raw):
-        config, tokenizer = _config_and_tokenizer(name, family, folder, raw, tokenizer)
+    files = find_model(name, weights=False)
+    if family := _native_family(files):
+        config, tokenizer = _config_and_tokenizer(files, family, tokenizer)
     else:
-        from transformers import AutoConfig
-
-        with parsing_config(name):
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        config = config.get_text_config(decoder=True)
-        tokenizer = find_tokenizer(tokenizer, folder, name)
-    stop_ids, _ = parse_generation_config(name, stored_settings(folder, raw))
+        config = files.config().get_text_config(decoder=True)
+        tokenizer = _tokenizer(files, tokenizer)
+    stop_ids, _ = parse_generation_config(files.name, stored_settings(files.folder, files.raw))
     chat = Chat(tokenizer, stop_ids)
-    if family_of(raw) == "cogvlm":
-        spec = ModelSpec(name, None, config.hidden_size, config.vocab_size)
+    if family_of(files.raw) == "cogvlm":
+        spec = ModelSpec(files.name, None, config.hidden_size, config.vocab_size)
         chat = ImageChat(tokenizer, stop_ids, Images({} if images is None else images, spec))
     return chat, context_length(config)
 
 
-def _find_checkpoint(
-    name: str | os.PathLike[str], weights: bool
-) -> tuple[str, Path, dict[str, Any]]:
-    """The name to store in a head, the folder, and the contents of config.json."""
-    folder = find_folder(name, "model", weights)
-    return canonical_name(name), folder, read_json_object(folder / "config.json")
+def _native_family(files: ModelFiles) -> Family | None:
+    return FAMILIES.get(str(family_of(text_settings(files))))
 
 
-def _native_family(raw: Mapping[str, Any]) -> Family | None:
-    return FAMILIES.get(str(family_of(raw)))
-
-
-def _config_and_tokenizer(
-    name: str, family: Family, folder: Path, raw: Mapping[str, Any], tokenizer: Any
-) -> tuple[Any, Any]:
-    config = family.read_config(name, raw)
+def _config_and_tokenizer(files: ModelFiles, family: Family, tokenizer: Any) -> tuple[Any, Any]:
+    config = family.read_config(files.name, text_settings(files))
     # Given no config, transformers would look for Jais's or CogVLM's own code.
-    given = None if family.in_transformers else config
-    return config, find_tokenizer(tokenizer, folder, name, given)
+    return config, _tokenizer(files, tokenizer, None if family.in_transformers else config)
 
 
-def _from_module(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretrained:
+def _tokenizer(files: ModelFiles, given: Any, config: Any = None) -> Any:
+    if files.lora and config is None:  # its folder has no config to name the tokenizer's class
+        config = files.config()
+    return find_tokenizer(given, files.tokenizer_folder, files.name, config)
+
+
+def _from_module(held: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretrained:
     """A model object stays where it is, and keeps its dtype."""
     from transformers import PreTrainedModel
 
     from drafthead.models.hf.load import adapt
+    from drafthead.models.hf.lora import is_peft_model
 
+    module = held.get_base_model() if is_peft_model(held) else held
     if not isinstance(module, PreTrainedModel) or not module.can_generate():
         raise InputError(f"{type(module).__name__} is not a causal language model of transformers.")
     name = canonical_name(module.name_or_path or "") or type(module).__name__
@@ -173,7 +167,7 @@ def _from_module(module: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretra
         folder = Path(name) if Path(name).is_dir() else cached_folder(name)
     tokenizer = find_tokenizer(tokenizer, folder, name)
     generation: Any = module.generation_config
-    return _with_chat(adapt(name, module, folder, chosen), tokenizer, folder, generation.to_dict())
+    return _with_chat(adapt(name, held, folder, chosen), tokenizer, folder, generation.to_dict())
 
 
 def _with_chat(

@@ -12,6 +12,8 @@ from drafthead.errors import InputError, UnreadableError, first_line
 
 log = logging.getLogger(__name__)
 
+LORA_CONFIG, LORA_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
 
 class UnavailableError(InputError):
     """No folder has the name, and the Hub does not serve it."""
@@ -52,7 +54,8 @@ def find_folder(name: str | os.PathLike[str], what: str, weights: bool = True) -
 def _download(name: str, what: str, weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download
 
-    patterns = ["*.json", "*.txt", "*.jinja", "*.model"] + ["model*.safetensors"] * weights
+    patterns = ["*.json", "*.txt", "*.jinja", "*.model"]
+    patterns += ["model*.safetensors", LORA_WEIGHTS] * weights
     missing = f"The {what} {name} was not found: there is no such folder"
     try:
         folder = snapshot_download(
@@ -88,10 +91,10 @@ def cached_folder(name: str) -> Path | None:
     from huggingface_hub import errors, try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(name, "config.json")
+        configs = [try_to_load_from_cache(name, file) for file in ("config.json", LORA_CONFIG)]
     except errors.HFValidationError:  # not a Hub name
         return None
-    return Path(config).parent if isinstance(config, str) else None
+    return next((Path(config).parent for config in configs if isinstance(config, str)), None)
 
 
 def canonical_name(name: str | os.PathLike[str]) -> str:

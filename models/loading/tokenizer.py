@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from drafthead.errors import InputError, first_line
+from drafthead.files import read_json_object
 from drafthead.models.loading.config import bad_checkpoint
 from drafthead.models.loading.resolve import find_folder
 
@@ -38,19 +39,21 @@ def find_tokenizer(given: Any, folder: Path | None, name: str, config: Any = Non
     try:
         with bad_checkpoint(failure):
             # Without its files, transformers makes up an empty tokenizer.
-            if folder is None or not _has_tokenizer(folder):
+            if folder is None or not has_tokenizer(folder):
                 raise InputError(f"{name} comes with no tokenizer, so name one with tokenizer=.")
             tokenizer = _with_jinja_template(_load(folder, name, config))
     except Exception as error:  # `tokenizers` raises this very class for a bad file
         if type(error) is not Exception:
             raise
         raise InputError(f"{failure}: {first_line(error)}.") from error
+    if not tokenizer.chat_template and (path := folder / "chat_template.json").exists():
+        tokenizer.chat_template = read_json_object(path).get("chat_template")  # a processor's
     if not tokenizer.chat_template and (folder / TEKKEN).exists():
         log.warning("%s has no chat template; for Mistral's, install mistral-common.", name)
     return tokenizer
 
 
-def _has_tokenizer(folder: Path) -> bool:
+def has_tokenizer(folder: Path) -> bool:
     # Not `glob`, which takes a folder that it may not list for an empty one
     return any(path.match(pattern) for path in folder.iterdir() for pattern in TOKENIZER_FILES)
 

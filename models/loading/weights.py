@@ -47,9 +47,9 @@ def write_file(path: Path, tensors: Mapping[str, Tensor]) -> None:
 def read_weights(folder: Path) -> dict[str, Tensor]:
     """A folder's tensors, mapped from disk, so that only those in use take memory."""
     index = folder / f"{WEIGHTS}.index.json"
-    if _is_there(folder / WEIGHTS):
+    if is_there(folder / WEIGHTS):
         return read_file(folder / WEIGHTS)
-    if not _is_there(index):
+    if not is_there(index):
         raise InputError(f"{folder} has no {WEIGHTS}, and pickled weights are never loaded.")
     shards = read_json_object(index).get("weight_map")
     if not isinstance(shards, dict):
@@ -58,7 +58,11 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     return {name: t for file in files for name, t in read_file(folder / file).items()}
 
 
-def _is_there(path: Path) -> bool:
+def has_weights(folder: Path) -> bool:
+    return is_there(folder / WEIGHTS) or is_there(folder / f"{WEIGHTS}.index.json")
+
+
+def is_there(path: Path) -> bool:
     """Unlike `Path.exists`, this never takes a file that it may not reach for a missing one."""
     try:
         path.stat()
@@ -115,9 +119,9 @@ def sample_of(tensor: Tensor) -> Tensor:
     return tensor.flatten()[tensor.numel() // 2 :][:256]
 
 
-def fingerprint(tensors: Mapping[str, Tensor]) -> str:
+def fingerprint(tensors: Mapping[str, Tensor], salt: str = "") -> str:
     """A hash of a sample of every tensor, in bf16, so that sharding or upcasting keeps it."""
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(salt.encode())
     for name in sorted(tensors):
         sample = sample_of(tensors[name]).to("cpu", torch.bfloat16)
         digest.update(name.encode() + sample.view(torch.int16).numpy().astype("<i2").tobytes())

@@ -162,6 +162,14 @@ FAMILIES = {  # by `model_type`
     ),
 }
 
+# The vision models that add nothing to their language model on text, so that it can run natively
+VISION_MODELS = (
+    *("idefics3", "internvl", "llava", "llava_next", "llava_onevision", "mistral3", "smolvlm"),
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl"),
+)
+# On text, the three axes of M-RoPE have the same position, which makes it RoPE.
+TEXT_FAMILIES = {"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}
+
 # The checkpoints that an export can read. Jais 2 has no gate, and decodes through the adapter.
 EXPORTABLE = FAMILIES | {
     "jais2": Family(

@@ -29,6 +29,9 @@ SIZES = {
 }
 BRIEFLY = ("train.max_steps=1", "data.conversations=8", "data.answer_tokens=8")
 TREE = {"nodes": 12, "width": 3, "depth": 4}
+# Attention chunks of 7 tokens, and a temperature that rises every 3
+LLAMA4 = {"attention_chunk_size": 7, "floor_scale": 3, "attn_scale": 0.5, "no_rope_layers": [1, 0]}
+LLAMA4 |= {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 4}
 
 
 def random_module(family, **changes):
@@ -41,6 +44,18 @@ def random_module(family, **changes):
         if weight.ndim == 1:  # norms start at 1 and biases at 0, which would hide faults
             weight.data += 0.1 * torch.randn_like(weight)
     return module.eval().to(DEVICE)
+
+
+def with_lora(module, **options):
+    """A `PeftModel` whose new weights are random, as if trained."""
+    from peft import LoraConfig, get_peft_model
+
+    options = {"r": 2, "lora_alpha": 3, "target_modules": ["q_proj", "down_proj"]} | options
+    model = get_peft_model(module, LoraConfig(task_type="CAUSAL_LM", **options))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.1 * torch.randn_like(weight)
+    return model.eval()
 
 
 def with_tokenizer(folder, tiny_folder):
@@ -203,6 +218,14 @@ def check_decoding(base, reference, folder, prompts=None, kind="redrafter", **tr
     asked |= {"max_new_tokens": 12, "temperature": 0.7}
     assert ids(decoder.generate(prompts, **asked)) == ids(plain.generate(prompts, **asked))
     return head
+
+
+def check_second_turn(base, head, reference):
+    """It starts from the first turn's cache."""
+    decoder, (prompt, more) = TreeDecoder(without_stops(base), head, TREE), random_prompts(18, 5)
+    prompt += decoder.generate([prompt], max_new_tokens=9)[0].token_ids + more
+    answer = decoder.generate([prompt], max_new_tokens=9)[0].token_ids
+    assert reference(prompt + answer[:-1])[-9:].argmax(-1).tolist() == answer
 
 
 @torch.no_grad()

@@ -10,8 +10,10 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from drafthead.errors import UnreadableError
-from drafthead.models.loading.pretrained import load_pretrained
+from drafthead.models.loading.pretrained import load_chat, load_pretrained
 from drafthead.models.loading.resolve import UnavailableError, find_folder
+from tests.helpers import reference_model
+from tests.models.families import with_lora
 
 NAME, COMMIT = "team/tiny", "a" * 40
 
@@ -107,6 +109,16 @@ def test_the_files_that_transformers_downloaded_serve_offline(hub, tiny, monkeyp
         hf_hub_download(NAME, name)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert load_pretrained(NAME).model.spec.fingerprint == tiny.model.spec.fingerprint
+
+
+def test_a_lora_loads_by_name_and_then_offline(hub, tiny, tmp_path, monkeypatch):
+    with_lora(reference_model(tiny)).save_pretrained(folder := tmp_path / "lora")
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    expected = load_pretrained(folder).model.spec.fingerprint
+    assert load_chat(NAME)[0].fingerprint() == tiny.chat.fingerprint()
+    assert load_pretrained(NAME).model.spec.fingerprint == expected
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert load_pretrained(NAME).model.spec.fingerprint == expected
 
 
 def test_another_users_cache_is_a_permission_error(monkeypatch):

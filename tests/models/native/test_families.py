@@ -3,7 +3,7 @@ import torch
 
 from drafthead import InputError
 from drafthead.decoding.decoder import TreeDecoder
-from drafthead.export.checkpoint import read_checkpoint
+from drafthead.export.base_weights import read_checkpoint
 from drafthead.kernels import ops
 from drafthead.kernels.modes import INVARIANT
 from drafthead.models.loading.pretrained import load_pretrained
