@@ -23,6 +23,7 @@ from drafthead.commands.common.loading import load_decoder
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.eval.loggers import LoggerSettings, check_installed, make_logger
 from drafthead.eval.report.runs import Run
+from drafthead.eval.report.sweep import figures_of
 from drafthead.eval.report.terminal import print_results, printable
 from drafthead.eval.results_format import NAME
 from drafthead.files import write_json
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
     from drafthead.eval.prompts import BenchSettings
     from drafthead.loading import Decoder
 
-HEADLINE = ("tokens_per_step", "tokens_per_second", "speedup", "equal_to_plain", "prompts")
 DECODING_KEYS = (
     *COMMON_KEYS,
     *SAMPLING_KEYS,
@@ -117,7 +117,7 @@ def job(config: Config, evaluator: "Evaluator | None" = None, held: InMemory = N
         print(printable(f"{results['prompts']} prompts of {bench.path or 'the built-in set'}"))
         print_results(results)
         _write(results, config, folder)
-    return {name: results[name] for name in HEADLINE}
+    return figures_of(results)
 
 
 def with_model_defaults(sampling: "Sampling", config: Config, decoder: "Decoder") -> "Sampling":

@@ -27,6 +27,7 @@ from drafthead.commands.common.in_memory import NOTHING, InMemory
 from drafthead.commands.common.launch import run
 from drafthead.commands.common.override_errors import HYDRA_ERRORS
 from drafthead.errors import InputError, first_line, require_count, require_flag
+from drafthead.eval.report.sweep import under_name
 from drafthead.files import write_text
 
 if TYPE_CHECKING:
@@ -71,8 +72,12 @@ def job(config: Config, held: InMemory = NOTHING) -> Metrics:
             if not processes.is_main:
                 logging.getLogger("drafthead").setLevel(logging.ERROR)
             processes.on_main(lambda: refuse_if_locked(config, "train"))
-            folder = _train(config, held, processes, open_folder)
-        return _finish(folder, evals, held) if processes.is_main else {}
+            folder, parameters = _train(config, held, processes, open_folder)
+        return (
+            _finish(folder, evals, held) | {"head_parameters": parameters}
+            if processes.is_main
+            else {}
+        )
 
 
 def _train(
@@ -80,7 +85,8 @@ def _train(
     held: InMemory,
     processes: "Processes",
     open_folder: Callable[["Processes"], "RunFolder"],
-) -> "RunFolder":
+) -> tuple["RunFolder", int]:
+    """The run's folder, and how many parameters its head has."""
     import torch  # here, like the rest, so that --help need not wait for it
 
     from drafthead.data.settings import DataSettings
@@ -125,13 +131,13 @@ def _train(
 
     started = time.perf_counter()
     corpus = _prepare_data(config, base, data, folder, processes)
-    prepared = time.perf_counter()
+    prepared, parameters = time.perf_counter(), head.count_parameters()
     log.info(
         "Data: %s answers, %s answer tokens, in %.0f s. Head: %.1fM parameters.",
         f"{len(corpus):,}",
         f"{corpus.answer_lengths.sum():,}",
         prepared - started,
-        sum(p.numel() for p in head.parameters()) / 1e6,
+        parameters / 1e6,
     )
     if not data.is_generated:
         log.info("Validation drafts your answers, not the model's; eval.py measures decoding.")
@@ -142,7 +148,7 @@ def _train(
             f"Trained in {time.perf_counter() - prepared:.0f} s. The best head, with "
             f"{best['tokens_per_step']:.2f} tokens per step on held-out text, is in {folder.head}"
         )
-    return folder
+    return folder, parameters
 
 
 def _prepare_data(
@@ -189,7 +195,7 @@ def _finish(folder: "RunFolder", evals: Mapping[str, Config], held: InMemory) ->
         print(f"\nEvaluation: {name}")
         paths = {"head": str(folder.head), "output_dir": str(folder.path / name)}
         measured = eval_command.job(evaluation | paths, held=held)
-        metrics |= {f"{name}_{key}": measured[key] for key in ("tokens_per_step", "speedup")}
+        metrics |= under_name(name, measured)
         rows.append({"evaluation": name, **measured})
     if rows:
         folder.logger.log_table("evals", rows)

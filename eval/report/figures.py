@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from drafthead.eval.report.intervals import Interval, intervals, tokens_per_step_interval
+from drafthead.eval.report.intervals import Estimate
 from drafthead.eval.report.runs import TREE_KEYS, Run, best_runs, group_runs, ranking_metric
 
 STYLE: Any = {
@@ -38,21 +39,21 @@ def _svg_text(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def _wrapped(text: str, width: int) -> str:
+def wrapped(text: str, width: int) -> str:
     return textwrap.fill(_svg_text(text), width)
 
 
-def _legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
+def add_legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
     if len(labels) > 1:
         columns = min(max(110 // (max(map(len, labels)) + 6), 1), 3)
-        shown = [_wrapped(label, 110) for label in labels]
+        shown = [wrapped(label, 110) for label in labels]
         figure.legend(handles, shown, loc="outside lower center", ncols=columns)
         figure.set_figheight(figure.get_figheight() + 0.2 * len(labels) / columns)
 
 
-def _errors(values: Sequence[float], spans: Sequence[Interval | None]) -> np.ndarray:
-    ends = np.array([span or (v, v) for v, span in zip(values, spans, strict=True)]).T
-    return np.maximum([values - ends[0], ends[1] - values], 0)
+def error_bars(estimates: Sequence[Estimate]) -> np.ndarray | None:
+    reaches = [(value - span[0], span[1] - value) if span else (0, 0) for value, span in estimates]
+    return np.maximum(reaches, 0).T if estimates else None
 
 
 def tree_size(runs: Sequence[Run]) -> Figure | None:
@@ -66,16 +67,14 @@ def tree_size(runs: Sequence[Run]) -> Figure | None:
     if not (lines := dict(list(lines.items())[:MOST_LINES])):
         return None
     drawn = [run for line in lines.values() for run in line]
-    names = [name for name in TITLES if any(run.results[name] for run in drawn)]
+    names = [name for name in TITLES if any(run.mean(name) for run in drawn)]
     figure = Figure((WIDTH, 3))
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
         handles = []
         for number, line in enumerate(lines.values()):
-            shown = [run.results for run in line if run.results[name]]
-            x = [run.size("nodes") or 1 for run in line if run.results[name]]
-            y = [results[name] for results in shown]
-            spans = [intervals(r["answers"], r["batch_size"])[name] for r in shown]
-            errors = _errors(y, spans) if y else None
+            found = {run: estimate for run in line if (estimate := run.estimate(name))}
+            x, y = [run.size("nodes") or 1 for run in found], [e.value for e in found.values()]
+            errors = error_bars(list(found.values()))
             handles.append(axes.errorbar(x, y, errors, fmt=f"o-C{number}", capsize=2, ms=4))
         sizes = sorted({run.size("nodes") or 1 for run in drawn})
         axes.set_xscale("log", base=2)
@@ -85,7 +84,7 @@ def tree_size(runs: Sequence[Run]) -> Figure | None:
         axes.grid(axis="y")
         if name == "speedup":
             axes.axhline(1, color="grey", linestyle=":")
-    _legend(figure, handles, list(lines))
+    add_legend(figure, handles, list(lines))
     return figure
 
 
@@ -101,17 +100,17 @@ def width_by_depth(runs: Sequence[Run]) -> Figure | None:
     rows, columns = (len(grids) + 1) // 2, min(len(grids), 2)
     figure = Figure((WIDTH if columns > 1 else 5, 3 * rows))
     name = ranking_metric(drawn := [run for _, group in grids for run in group])
-    values = [run.results[name] for run in drawn]
+    values = [run.mean(name) for run in drawn]
     scale = Normalize(min(values), max(values))  # for all the panels
     for number, (label, group) in enumerate(grids, 1):
         _heat_map(axes := figure.add_subplot(rows, columns, number), group, name, scale)
-        axes.set_title(_wrapped(label, 45), fontsize=9)
+        axes.set_title(wrapped(label, 45), fontsize=9)
     figure.colorbar(ScalarMappable(scale, "viridis"), ax=figure.axes, label=TITLES[name])
     return figure
 
 
 def _heat_map(axes: Axes, runs: Sequence[Run], name: str, scale: Normalize) -> None:
-    cells: dict[Any, float] = {(r.size("width"), r.size("depth")): r.results[name] for r in runs}
+    cells: dict[Any, float] = {(r.size("width"), r.size("depth")): r.mean(name) for r in runs}
     widths, depths = (sorted(set(sizes)) for sizes in zip(*cells, strict=True))
     values = np.array([[cells.get((w, d), np.nan) for d in depths] for w in widths])
     axes.pcolormesh(values, cmap="viridis", norm=scale)
@@ -130,35 +129,34 @@ def acceptance_by_depth(runs: Sequence[Run]) -> Figure | None:
     figure, handles = Figure((WIDTH, 2.8)), []
     axes = figure.subplots()
     for run in runs:
-        rates = np.array(run.results["acceptance_by_depth"], float)
+        by_depth = zip_longest(*(seed.results["acceptance_by_depth"] for seed in run.seeds))
+        rates = np.ma.masked_invalid(np.array(list(by_depth), float)).mean(1)
         handles += axes.plot(np.arange(len(rates)) + 1, rates, "o-", ms=4, clip_on=False)
     axes.set(xlabel="depth", ylabel="accepted, given the depth before", ylim=(0, 1))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.grid(axis="y")
-    _legend(figure, handles, [run.name for run in runs])
+    add_legend(figure, handles, [run.name for run in runs])
     return figure
 
 
 def acceptance_by_task(runs: Sequence[Run]) -> Figure | None:
-    arms = len(group_runs(runs, TREE_KEYS))
+    if not (arms := len(group_runs(runs, TREE_KEYS))):
+        return None
     runs = best_runs(runs, min(max(arms, MOST_BARS), MOST_LINES))
     tasks = list(dict.fromkeys(task for run in runs for task in run.results["groups"]))[:MOST_TASKS]
     figure, handles = Figure((WIDTH, 0.8 + len(tasks) * (0.18 + 0.12 * len(runs)))), []
     axes, thickness = figure.subplots(), 0.8 / len(runs)
     for number, run in enumerate(runs):
-        groups, answers = run.results["groups"], run.results["answers"]
-        own = [task for task in tasks if task in groups]
-        values = [groups[task]["tokens_per_step"] for task in own]
-        spans = [tokens_per_step_interval([a for a in answers if a["group"] == t]) for t in own]
+        own = {task: estimate for task in tasks if (estimate := run.task_estimate(task))}
+        values, errors = [each.value for each in own.values()], error_bars(list(own.values()))
         places = [tasks.index(task) - 0.4 + (number + 0.5) * thickness for task in own]
-        errors = _errors(values, spans) if own else None
         handles.append(axes.barh(places, values, thickness, xerr=errors, error_kw={"lw": 1}))
     axes.set_yticks(range(len(tasks)), [_svg_text(task[:40]) for task in tasks])
     axes.axvline(1, color="grey", linestyle=":")
     axes.set_xlabel(TITLES["tokens_per_step"])
     axes.invert_yaxis()
     axes.grid(axis="x")
-    _legend(figure, handles, [run.name for run in runs])
+    add_legend(figure, handles, [run.name for run in runs])
     return figure
 
 
@@ -174,26 +172,30 @@ def _milliseconds(results: Mapping[str, Any], plain: bool) -> list[float]:
     return [prefill, decode * share, decode * (1 - share)]
 
 
+def _mean_milliseconds(run: Run, plain: bool) -> tuple[float, ...]:
+    return tuple(np.mean([_milliseconds(seed.results, plain) for seed in run.seeds], axis=0))
+
+
 def time_by_phase(runs: Sequence[Run]) -> Figure | None:
     if not (runs := best_runs([r for r in runs if "drafting_share" in r.results], MOST_LINES)):
         return None
     baselines: dict[tuple[float, ...], list[Run]] = {}  # each with the runs that share it
     for run in runs:
-        baselines.setdefault(tuple(_milliseconds(run.results, plain=True)), []).append(run)
+        baselines.setdefault(_mean_milliseconds(run, plain=True), []).append(run)
     bars: list[tuple[str, Sequence[float]]] = []
     for plain, sharing in baselines.items():
         bars.append(("plain decoding", plain))
-        bars += [(r.label() or "speculative", _milliseconds(r.results, False)) for r in sharing]
+        bars += [(r.label() or "speculative", _mean_milliseconds(r, False)) for r in sharing]
     figure = Figure((WIDTH, 0.8 + 0.36 * len(bars)))
     axes, times = figure.subplots(), np.array([times for _, times in bars])
     parts = zip(times.T, (times.cumsum(1) - times).T, (REJECTED, "C1", "C0"), strict=True)
     handles = [axes.barh(range(len(bars)), w, 0.7, left, color=c) for w, left, c in parts]
     axes.bar_label(handles[-1], [f"{total:.3g}" for total in times.sum(1)], padding=3)
-    axes.set_yticks(range(len(bars)), [_wrapped(label, 45) for label, _ in bars])
+    axes.set_yticks(range(len(bars)), [wrapped(label, 45) for label, _ in bars])
     axes.set(xlabel="milliseconds for each new token", xlim=(0, 1.1 * times.sum(1).max()))
     axes.invert_yaxis()
     phases = ["prefill", "drafting", "verifying and accepting"]
-    _legend(figure, handles, phases)
+    add_legend(figure, handles, phases)
     return figure
 
 

@@ -1,8 +1,8 @@
-"""Bootstrap confidence intervals over prompts, for the `answers` of results.json."""
+"""Confidence intervals: a bootstrap over the prompts of results.json, and Student's over seeds."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,11 @@ Answer = Mapping[str, Any]
 Interval = list[float]  # its two ends
 
 RESAMPLES, CHUNK, LEVEL = 2000, 100, 0.95
+
+
+class Estimate(NamedTuple):
+    value: float
+    interval: Interval | None = None
 
 
 @dataclass(frozen=True)
@@ -85,3 +90,24 @@ def compare(ours: Sequence[Answer], theirs: Sequence[Answer]) -> Comparison | No
     each, interval = gap(*values.T), _interval(first, values, gap)
     wins, losses = int((each > 0).sum()), int((each < 0).sum())
     return Comparison(float(gap(*values.sum(0))), interval, wins, losses, len(pairs))
+
+
+def over_seeds(estimates: Sequence[Estimate]) -> Estimate:
+    """Their mean. The seeds share their prompts, so more seeds do not shrink that error.
+
+    The half-width is the root of the summed squares of Student's and the mean one over prompts.
+    """
+    if (count := len(estimates)) == 1:
+        return estimates[0]
+    values = np.array([estimate.value for estimate in estimates], float)
+    widths = [each.interval[1] - each.interval[0] for each in estimates if each.interval]
+    seeds = _student_quantile(count - 1) * values.std(ddof=1) / np.sqrt(count)
+    mean, reach = float(values.mean()), float(np.hypot(seeds, np.mean(widths or [0]) / 2))
+    return Estimate(mean, [mean - reach, mean + reach] if np.ptp(values) or widths else None)
+
+
+def _student_quantile(freedom: int) -> float:
+    """With t = sqrt(freedom) tan(a), the density of a is proportional to cos(a)^(freedom - 1)."""
+    edges = np.linspace(0, np.pi / 2, 2001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return np.sqrt(freedom) * np.tan(np.interp(LEVEL * mass[-1], mass, edges[1:]))

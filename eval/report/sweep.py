@@ -1,12 +1,14 @@
-"""A sweep's points as one table: for the terminal, and as CSV, Markdown and LaTeX."""
+"""A sweep's points as tables: for the terminal, and as CSV, Markdown and LaTeX."""
 
 import csv
 import io
+import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.console import Console
@@ -14,10 +16,14 @@ from rich.table import Table
 from rich.text import Text
 
 from drafthead.errors import InputError, first_line
+from drafthead.eval.report.intervals import Estimate, Interval, intervals, over_seeds
+from drafthead.eval.report.runs import SEED_KEYS, Settings, label_of, without_seeds
 from drafthead.eval.report.terminal import printable
 from drafthead.files import read_versioned, write_json, write_text
 
 FORMAT_VERSION, POINTS = 1, "sweep.json"
+HEADLINE = ("tokens_per_step", "tokens_per_second", "speedup", "equal_to_plain", "prompts")
+ENDS = ("_low", "_high")  # after a figure's name: the ends of its interval
 Rows = list[list[str]]  # the first holds the titles
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
@@ -33,6 +39,82 @@ class Point:
 
     def folder(self, root: Path) -> Path:
         return root / (self.subdir or str(self.number))
+
+    def estimate(self, figure: str) -> Estimate | None:
+        value, low, high = (self.figures.get(figure + end) for end in ("", *ENDS))
+        span = None if low is None or high is None else [low, high]
+        return None if value is None else Estimate(value, span)
+
+
+class Curve(NamedTuple):
+    """A training run's metrics.jsonl."""
+
+    settings: Settings
+    records: list[dict[str, Any]]
+
+
+def read_curves(folder: Path, settings: Settings) -> list[Curve]:
+    """The run's curve; or none, if its log is gone or has no validation."""
+    records = []
+    with suppress(FileNotFoundError):
+        for line in (folder / "metrics.jsonl").read_bytes().splitlines():
+            with suppress(ValueError):  # a kill may have cut it short
+                records.append(json.loads(line))
+    return [Curve(settings, records)] * any("tokens_per_step" in record for record in records)
+
+
+def figures_of(results: Mapping[str, Any]) -> dict[str, float | None]:
+    """An evaluation's row of the table."""
+    spans = intervals(results["answers"], results["batch_size"])
+    figures: dict[str, float | None] = {}
+    for name in (*HEADLINE, "head_parameters"):
+        figures |= _with_ends(name, results.get(name), spans.get(name))
+    return figures
+
+
+def under_name(evaluation: str | None, figures: Mapping[str, Any]) -> dict[str, float | None]:
+    """What a training run's row shows of one of its `evals`. With no name, all the figures."""
+    if evaluation is None:
+        return dict(figures)
+    kept = (key for key in figures if key.startswith(("tokens_per_step", "speedup")))
+    return {f"{evaluation}_{key}": figures[key] for key in kept}
+
+
+def _with_ends(name: str, value: Any, span: Interval | None) -> dict[str, float]:
+    return {name: value} | {name + end: x for end, x in zip(ENDS, span or (), strict=False)}
+
+
+def _measured(points: Sequence[Point]) -> list[str]:
+    """The figures that some point has, without the ends of intervals."""
+    names = (name for p in points for name, value in p.figures.items() if value is not None)
+    return [name for name in dict.fromkeys(names) if not name.endswith(ENDS)]
+
+
+def has_seeds(points: Sequence[Point]) -> bool:
+    return any(key in SEED_KEYS for key in swept(points))
+
+
+def arms_of(points: Sequence[Point]) -> list[Point]:
+    """The finished points with their swept settings; as one, where only their seeds differ."""
+    keys, finished = swept(points), [point for point in points if not point.error]
+    groups: dict[object, list[Point]] = {}
+    for point in finished:
+        same = label_of(point.settings, SEED_KEYS) if has_seeds(points) else len(groups)
+        groups.setdefault(same, []).append(point)
+    arms = []
+    for seeds in groups.values():
+        figures: dict[str, float] = {"seeds": len(seeds)} if has_seeds(points) else {}
+        for name in _measured(seeds):
+            found = [estimate for seed in seeds if (estimate := seed.estimate(name))]
+            mean = over_seeds(found)
+            if isinstance(found[0].value, int):  # a count
+                mean = Estimate(
+                    found[0].value if len({e.value for e in found}) == 1 else mean.value
+                )
+            figures |= _with_ends(name, *mean)
+        settings = {key: value for key, value in seeds[0].settings.items() if key in keys}
+        arms.append(Point(seeds[0].number, without_seeds(settings), figures))
+    return arms
 
 
 def swept(points: Sequence[Point]) -> list[str]:
@@ -63,22 +145,41 @@ def as_number(setting: str | None) -> float | str | None:
     return setting
 
 
-def tabulate(points: Sequence[Point]) -> Rows:
-    """The settings that differ between points, then the figures, then any errors."""
-    keys = swept(points)
-    measured = (name for p in points for name, value in p.figures.items() if value is not None)
-    figures = list(dict.fromkeys(measured))
+def tabulate(points: Sequence[Point], spread: bool = False) -> Rows:
+    """The settings that differ between points, then the figures, then any errors.
+
+    An interval is in its figure's cell or, with `spread`, in two columns of its own.
+    """
+    keys, figures = swept(points), []
+    for name in _measured(points):
+        has_ends = spread and any(name + ENDS[0] in point.figures for point in points)
+        figures += [name + end for end in ("", *ENDS * has_ends)]
     failed = any(point.error for point in points)
     rows = [["point", *keys, *(_title(name, keys) for name in figures)] + ["error"] * failed]
     for point in points:
         cells = [str(point.number), *(point.settings.get(key, "") for key in keys)]
-        cells += [_number(point.figures.get(name)) for name in figures]
+        cells += [_number(point.figures.get(n)) if spread else _cell(point, n) for n in figures]
         rows.append(cells + [point.error or ""] * failed)
     return [[printable(cell) for cell in row] for row in rows]
 
 
 def _number(value: float | None) -> str:
     return "" if value is None else str(value) if isinstance(value, int) else f"{value:.3f}"
+
+
+def _cell(point: Point, figure: str) -> str:
+    if (estimate := point.estimate(figure)) is None:
+        return ""
+    if figure == "head_parameters":
+        return as_millions(estimate.value)
+    if estimate.interval is None:
+        return _number(estimate.value)
+    digits = 1 if estimate.value >= 100 else 3
+    return "{1:.{0}f} ({2:.{0}f}, {3:.{0}f})".format(digits, estimate.value, *estimate.interval)
+
+
+def as_millions(count: float) -> str:
+    return f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,.0f}"
 
 
 def as_csv(rows: Rows) -> str:
@@ -103,16 +204,36 @@ def as_latex(rows: Rows) -> str:
     def plain(cell: str) -> str:
         return re.sub(r"[\\~^<>|&%$#_{}]", lambda m: LATEX.get(m[0], "\\" + m[0]), cell)
 
-    head, *body = (" & ".join(map(plain, row)) + r" \\" for row in rows)
+    titles = [title if "." in title else title.replace("_", " ") for title in rows[0]]
+    head, *body = (" & ".join(map(plain, row)) + r" \\" for row in (titles, *rows[1:]))
     opening = r"\begin{tabular}{" + "l" * len(rows[0]) + "}"
     return "\n".join([opening, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
 
 
 def write_tables(points: Sequence[Point], folder: Path) -> None:
-    rows = tabulate(points)
+    """table.* has a row for each point. summary.* has their means over the seeds."""
+    tables = {"table": (points, 0)}
+    if has_seeds(points) and (arms := arms_of(points)):
+        tables["summary"] = arms, 1  # without the column of point numbers
+    for name, (shown, first) in tables.items():
+        for suffix, render in (("csv", as_csv), ("md", as_markdown), ("tex", as_latex)):
+            rows = [row[first:] for row in tabulate(shown, spread=suffix == "csv")]
+            write_text(folder / f"{name}.{suffix}", render(rows), keep_earlier=True)
+        if name == "table":  # a terminal has no room for every point's intervals
+            rows = tabulate([_without_intervals(point) for point in shown])
+        _print(rows, any(point.error for point in shown))
+        for point in (point for point in shown if point.error):
+            print(printable(f"Point {point.number} failed: {point.error}"))
+        print(f"The {name} is in {folder / name}.csv, and beside it as .md and .tex")
+
+
+def _without_intervals(point: Point) -> Point:
+    return replace(point, figures={k: v for k, v in point.figures.items() if not k.endswith(ENDS)})
+
+
+def _print(rows: Rows, has_errors: bool) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    failed = [point for point in points if point.error]
-    titles, *body = (row[:-1] if failed else row for row in rows)  # errors would crowd it
+    titles, *body = (row[:-1] if has_errors else row for row in rows)  # they would crowd it
     for title in titles:
         table.add_column(Text(title.replace("_", " ")), overflow="fold")
     for row in body:
@@ -121,13 +242,11 @@ def write_tables(points: Sequence[Point], folder: Path) -> None:
     if not console.is_terminal:  # a log file has no edge at which to fold a cell
         console.width = 1 << 12
     console.print(table)
-    for point in failed:
-        print(printable(f"Point {point.number} failed: {point.error}"))
-    for suffix, render in (("csv", as_csv), ("md", as_markdown), ("tex", as_latex)):
-        write_text(folder / f"table.{suffix}", render(rows), keep_earlier=True)
+
+
+def write_points(points: Sequence[Point], folder: Path) -> None:
     record = {"format_version": FORMAT_VERSION, "points": list(map(asdict, points))}
     write_json(folder / POINTS, record, keep_earlier=True)
-    print(f"The table is in {folder / 'table.csv'}, and beside it as .md and .tex")
 
 
 def read_points(folder: Path) -> list[Point]:

@@ -7,8 +7,11 @@ from tests.helpers import ROOT
 def test_report_compares_earlier_runs_and_names_a_file_that_is_not_one(tmp_path):
     old = ROOT / "tests/formats/results_v1.json"
     (tmp_path / "results.json").write_bytes(old.read_bytes())
-    succeed(tmp_path, "report", str(old), ".", "output_dir=both")
-    assert "On paired prompts" in (tmp_path / "both/report.html").read_text("utf-8")
+    succeed(tmp_path, "report", str(old), ".", "baseline=.", "output_dir=both")
+    assert f"<td>run={old}</td><td>run=.</td>" in (tmp_path / "both/report.html").read_text("utf-8")
+    assert "tokens_per_step" in (tmp_path / "both/table.csv").read_text("utf-8")
+    assert_one_sentence(command(tmp_path, "report", ".", "baseline=x", "output_dir=no"), "run=.")
+    assert not (tmp_path / "no").exists()
     (tmp_path / "results.json").write_text(
         json.dumps(json.loads(old.read_bytes()) | {"answers": 3})
     )

@@ -20,7 +20,15 @@ from drafthead.commands.common.override_errors import explain_deleted_keys
 from drafthead.errors import InputError, first_line
 from drafthead.eval.loggers import LoggerSettings, make_logger
 from drafthead.eval.report.runs import Run
-from drafthead.eval.report.sweep import Point, records, swept, write_tables
+from drafthead.eval.report.sweep import (
+    Curve,
+    Point,
+    read_curves,
+    records,
+    swept,
+    write_points,
+    write_tables,
+)
 from drafthead.eval.report.terminal import printable
 from drafthead.eval.results_format import NAME, read_results
 from drafthead.files import locked, read_json_object, write_json
@@ -103,31 +111,36 @@ class Sweep:
 def _summarize(outcomes: Sequence[Outcome]) -> None:
     points, folder = [outcome.point for outcome in outcomes], Path(outcomes[0].root)
     keys = swept(points)
+    write_points(points, folder)
     write_tables(points, folder)
-    runs = [
-        Run(read_results(path), settings)
-        for outcome in outcomes
-        if outcome.report
-        for path, settings in evaluations(Path(outcome.root), outcome.point, keys)
-    ]
-    if runs:
+    reported = [(Path(each.root), each.point) for each in outcomes if each.report]
+    runs = [run for root, point in reported for run in evaluations(root, point, keys)]
+    curves = [curve for root, point in reported for curve in trainings(root, point, keys)]
+    if runs or curves:
         from drafthead.eval.report.page import write_report
 
-        write_report(runs, folder, [point for point in points if point.error])
+        write_report(runs, folder, points, curves)
     if settings := next((outcome.logger for outcome in outcomes if outcome.logger), None):
         with make_logger(LoggerSettings(**settings), folder) as logger:
             logger.start(uuid.uuid4().hex[:12], "sweep", {"swept": keys})
             logger.log_table("sweep", records(points))
 
 
-def evaluations(
-    root: Path, point: Point, keys: Sequence[str]
-) -> Iterator[tuple[Path, dict[str, str]]]:
-    """The point's results file, or those of the `evals` that followed its training."""
-    folder = point.folder(root)
-    settings = {key: point.settings[key] for key in keys if key in point.settings}
+def evaluations(root: Path, point: Point, keys: Sequence[str]) -> Iterator[Run]:
+    """The point's results, or those of the `evals` that followed its training."""
+    folder, settings = point.folder(root), _swept_settings(point, keys)
     if "tokens_per_step" in point.figures:
-        yield folder / NAME, settings
+        yield Run(read_results(folder / NAME), settings)
     for path in sorted(folder.glob(f"*/{NAME}")):
         if f"{path.parent.name}_tokens_per_step" in point.figures:
-            yield path, settings | {"evaluation": path.parent.name}
+            yield Run(read_results(path), settings | {"evaluation": path.parent.name})
+
+
+def trainings(root: Path, point: Point, keys: Sequence[str]) -> list[Curve]:
+    """The point's training curve, if it has one."""
+    is_trained = "held_out_tokens_per_step" in point.figures
+    return read_curves(point.folder(root), _swept_settings(point, keys)) if is_trained else []
+
+
+def _swept_settings(point: Point, keys: Sequence[str]) -> dict[str, str]:
+    return {key: point.settings[key] for key in keys if key in point.settings}

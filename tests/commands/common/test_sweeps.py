@@ -21,7 +21,7 @@ def test_a_sweep_through_submitit_ends_in_one_table(folder):
     assert "1 of the sweep's 2 points failed" in done.stderr
     (table,) = folder.glob("outputs/eval-*/table.md")
     results = json.loads((table.parent / "1/results.json").read_bytes())
-    assert f"| 1 | 8 | {results['tokens_per_step']:.3f} |" in table.read_text()
+    assert f"| 1 | 8 | {results['tokens_per_step']:.3f}" in table.read_text()
     assert "must be a whole number" in table.read_text()
 
 
@@ -71,6 +71,17 @@ def test_a_training_sweep_has_a_head_and_a_row_for_each_point(tiny_folder, tmp_p
         assert (folder / "quick/results.json").exists()
     assert number == 1
     assert "drafter=eagle3 evaluation=quick" in (tmp_path / "sweep/report.html").read_text("utf-8")
+    assert int(row["head_parameters"]) == load_head(folder).count_parameters()
+    assert float(row["quick_tokens_per_step_low"]) <= float(row["quick_tokens_per_step_high"])
+
+
+def test_a_training_sweep_over_seeds_has_curves_and_means_without_evals(tiny_folder, tmp_path):
+    points = ["-m", "seed=0,1", f"model.name={tiny_folder}", *TRAIN, "train.checks=1"]
+    succeed(tmp_path, "train", *points, "output_dir=sweep")
+    rates = [float(row["held_out_tokens_per_step"]) for row in sweep_table(tmp_path / "sweep")]
+    (row,) = csv.DictReader((tmp_path / "sweep/summary.csv").read_text("utf-8-sig").splitlines())
+    assert float(row["held_out_tokens_per_step"]) == pytest.approx(sum(rates) / 2, abs=1e-3)
+    assert "Training curves" in (tmp_path / "sweep/report.html").read_text("utf-8")
 
 
 def test_wandb_gets_each_points_figures_and_the_sweeps_table(tiny_folder, tmp_path, offline):  # noqa: F811
@@ -84,8 +95,9 @@ def test_wandb_gets_each_points_figures_and_the_sweeps_table(tiny_folder, tmp_pa
     (path,) = tmp_path.glob("sweep/wandb/offline-*/*.wandb")
     (logged,) = of_kind(records(path), "history")
     table = json.loads((path.parent / "files" / as_dict(logged.item)["sweep.path"]).read_bytes())
-    assert table["columns"] == ["point", "tree.nodes", "tokens_per_step", "prompts"]
-    assert table["data"][1] == [1, 8, results["tokens_per_step"], 2]
+    assert table["columns"][:3] == ["point", "tree.nodes", "tokens_per_step"]
+    interval = results["intervals"]["tokens_per_step"]
+    assert table["data"][1] == [1, 8, results["tokens_per_step"], *interval, 2, 0]
 
 
 def test_a_replayed_sweep_repeats_nothing_that_no_tree_changes(trained_head, tmp_path, monkeypatch):

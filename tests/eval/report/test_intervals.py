@@ -1,7 +1,13 @@
 import numpy as np
 import pytest
 
-from drafthead.eval.report.intervals import compare, intervals, tokens_per_step_interval
+from drafthead.eval.report.intervals import (
+    Estimate,
+    compare,
+    intervals,
+    over_seeds,
+    tokens_per_step_interval,
+)
 
 
 def answers(*runs, **more):
@@ -30,3 +36,17 @@ def test_pairing_finds_a_small_gain_that_separate_intervals_hide():
     assert (found.wins, found.losses, found.prompts) == (6, 0, 6)
     assert [found.difference, *found.interval] == pytest.approx([0.1] * 3)
     assert compare(better, answers([2], place="elsewhere")) is None
+
+
+@pytest.mark.parametrize(("count", "student"), [(2, 12.706), (3, 4.303), (10, 2.262), (31, 2.042)])
+def test_seeds_get_students_interval(count, student):
+    mean, (low, high) = over_seeds([Estimate(float(n)) for n in range(count)])
+    reach = student * np.arange(count).std(ddof=1) / count**0.5
+    assert (mean, mean - low, high - mean) == pytest.approx(((count - 1) / 2, reach, reach), 1e-3)
+
+
+def test_the_error_over_prompts_adds_to_that_over_seeds_and_does_not_shrink():
+    assert over_seeds([Estimate(2, [1, 3])] * 9) == (2, [1, 3])
+    assert over_seeds([Estimate(2)] * 9) == (2, None)
+    _, (_, high) = over_seeds([Estimate(n, [n - 3, n + 3]) for n in (-1, 0, 1)])
+    assert high == pytest.approx(np.hypot(3, 4.303 / 3**0.5), 1e-3)

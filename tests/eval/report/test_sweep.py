@@ -51,3 +51,28 @@ def test_a_figure_does_not_take_the_column_of_a_setting_with_its_name():
 def test_a_logged_table_folds_no_cell(tmp_path, capsys):
     write_tables([Point(0, {"head": "long/" * 30}), Point(1, {"head": "z"})], tmp_path)
     assert "long/" * 30 in capsys.readouterr().out
+
+
+def test_the_tables_have_intervals_and_parameters_and_a_summary_over_seeds(tmp_path):
+    def figures(x):
+        return {
+            "speedup": x,
+            "speedup_low": x - 1,
+            "speedup_high": x + 1,
+            "head_parameters": 2_500_000,
+        }
+
+    points = [
+        Point(0, {"head": "a", "seed": "0"}, figures(2.0)),
+        Point(1, {"head": "a", "seed": "1"}, figures(2.2)),
+        Point(2, {"head": "b", "seed": "0"}, figures(3.0)),
+        Point(3, {"head": "b", "seed": "1"}, error="No."),
+    ]
+    write_tables(points, tmp_path)
+    assert "0 & a & 0 & 2.000 (1.000, 3.000) & 2.5M &" in (tmp_path / "table.tex").read_text()
+    assert "0,a,0,2.000,1.000,3.000,2500000," in (tmp_path / "table.csv").read_text("utf-8")
+    assert (tmp_path / "summary.csv").read_text("utf-8-sig").splitlines() == [
+        "head,seeds,speedup,speedup_low,speedup_high,head_parameters",
+        "a,2,2.100,0.483,3.717,2500000",  # the root of 1 + 1.2706 ** 2 is 1.617
+        "b,1,3.000,2.000,4.000,2500000",
+    ]
