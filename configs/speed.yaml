@@ -3,8 +3,8 @@ defaults:
   - common
   - _self_
   - shape: smollm2_135m
-  - drafter: redrafter_attn
   - loss: kl
+  - drafter: redrafter_attn
   - optimizer: auto
   - model: of_head
   - bench: default

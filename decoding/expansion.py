@@ -33,6 +33,5 @@ def top_tokens(
     head: Drafter, vectors: Tensor, k: int, noise: Noise | None, depth: int
 ) -> tuple[Tensor, Tensor]:
     """Log-probabilities and tokens [B, N, k]. With the base model's noise, more are accepted."""
-    calibration = head.calibration[min(depth, len(head.calibration) - 1)]
-    output = head.drafting_output(depth)
+    calibration, output = head.calibration_at(depth), head.drafting_output(depth)
     return ops.top_tokens(vectors, k, noise, head.token_ids, calibration, output, head.frozen_bias)

@@ -46,7 +46,7 @@ class Drafter(nn.Module, ABC):
     is_frozen = False
     is_stored = True  # whether it has a head's files, and so can be trained and tuned
     frozen_bias: Tensor | None = None  # of the logits; only `freeze` may set one
-    _int8_outputs: dict[Tensor, Quantized] | None = None  # see `drafting_output`
+    _int8_outputs: dict[Tensor, Quantized] | None = None  # see `for_drafting`
     token_ids: Tensor | None  # the draft vocabulary: the token that each output row stands for
     _history: Mapping[str, Any] | None = None  # what its config.json says of its training
 
@@ -175,13 +175,27 @@ class Drafter(nn.Module, ABC):
         on_kernels = model.device.type == "cuda" and ops.uses_triton(model.device)
         self._int8_outputs = {} if on_kernels and model.dtype != torch.float32 else None
 
+    def calibration_at(self, depth: int) -> Calibration:
+        return self.calibration[min(depth, len(self.calibration) - 1)]
+
+    def drafted_logits(self, embed: Embed, roots: Roots, tokens: Tensor) -> Iterator[Tensor]:
+        """For `check_drafter`: the logits [B, R, V] by which it should draft after `tokens`."""
+        unrolled = self.unroll_for_training(embed, roots, tokens)
+        return (vectors @ self.output(depth).T for depth, vectors in enumerate(unrolled))
+
+    def vocabulary_weights(self, depth: int) -> set[Tensor]:
+        """The matrices with a row for each token, which Muon leaves to AdamW."""
+        return {self.output(d) for d in range(depth)}
+
     def drafting_output(self, depth: int) -> Weight:
+        return self.for_drafting(self.output(depth))
+
+    def for_drafting(self, matrix: Tensor) -> Weight:
         """`output` is most of what a depth reads, so the kernels read a half-precision one in int8.
 
         It is quantized on first use, once for each matrix, unless the head computes it anew.
         """
-        matrix, quantized = self.output(depth), self._int8_outputs
-        if quantized is None:
+        if (quantized := self._int8_outputs) is None:
             return matrix
         stored = (*self.parameters(), *self.buffers(), *vars(self).values())
         if matrix not in quantized and any(matrix is x for x in stored):

@@ -33,6 +33,7 @@ from drafthead.drafters.layers import (
     attention,
     causal_span,
     feature_layers,
+    is_copy_of,
     store_kv,
 )
 from drafthead.drafters.search import State
@@ -218,7 +219,7 @@ class Eagle3(Drafter, DecoderLayer):
 
     def attach(self, model: BaseModel) -> None:
         self.layers = feature_layers(model.spec, self.options["layers"], from_top=3)
-        if self.embedding is not None and _is_embedding_of(model, self.embedding):
+        if self.embedding is not None and is_copy_of(self.embedding, model.embed, model.device):
             self.embedding, self.uses_token_ids = None, False  # most imports only hold a copy
             del self.options["own_embedding"]
 
@@ -236,10 +237,3 @@ def _window_sizes(windows: list[int | None] | None) -> list[int]:
     for size in sizes:
         require_count("Each of drafter.windows", size, most=NO_WINDOW)
     return sizes
-
-
-def _is_embedding_of(model: BaseModel, table: Tensor) -> bool:
-    """To within the rounding of half precision, in which either may have been stored."""
-    chunks = torch.arange(len(table), device=model.device).split(4096)
-    pairs = zip(table.split(4096), (model.embed(ids[None])[0] for ids in chunks), strict=True)
-    return all(torch.allclose(own.to(base), base, 2**-7, 1e-7) for own, base in pairs)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from drafthead.drafters.search import State
+from drafthead.drafters.search import Embed, State
 from drafthead.errors import InputError, require_count, require_number
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Affine, KVSpan, Norm
@@ -135,6 +135,13 @@ def feature_layers(base: ModelSpec, given: list[int] | None, from_top: int) -> l
     for layer in given:
         require_count("Each of drafter.layers", layer, least=0, most=count - 1)
     return given
+
+
+def is_copy_of(table: Tensor, rows: Embed, device: torch.device) -> bool:
+    """To within the rounding of half precision, in which either may have been stored."""
+    chunks = torch.arange(len(table), device=device).split(4096)
+    pairs = zip(table.split(4096), (rows(ids[None])[0] for ids in chunks), strict=True)
+    return all(torch.allclose(own.to(base), base, 2**-7, 1e-7) for own, base in pairs)
 
 
 def store_kv(

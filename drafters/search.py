@@ -65,11 +65,15 @@ class BeamSearch:
 
         `vectors` [B, N, E] has one for each frontier node, or one for each root.
         """
-        if (noise := self._roots.noise) is not None:
-            per_root = vectors.shape[1] // noise.positions.shape[1]
-            positions = noise.positions[..., None].expand(-1, -1, per_root) + self.extended
-            noise = noise._replace(positions=positions.flatten(1))
-        return self._top_tokens(vectors, self.k, noise, self.extended)
+        return self._top_tokens(vectors, self.k, self.noise(vectors.shape[1]), self.extended)
+
+    def noise(self, nodes: int) -> Noise | None:
+        """Not public: the sampling noise for the children of N `nodes`."""
+        if (noise := self._roots.noise) is None:
+            return None
+        per_root = nodes // noise.positions.shape[1]
+        positions = noise.positions[..., None].expand(-1, -1, per_root) + self.extended
+        return noise._replace(positions=positions.flatten(1))
 
     def extend(self, log_probs: Tensor, tokens: Tensor) -> None:
         """Give the frontier these children [B, N, k], and make the best the next frontier.

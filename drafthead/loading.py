@@ -13,7 +13,7 @@ from drafthead.drafters.language_model import LanguageModelDrafter, is_language_
 from drafthead.drafters.storage import loading
 from drafthead.drafters.storage.tuned_trees import damaged, read_tuned
 from drafthead.errors import InputError, require_flag
-from drafthead.export import apple, specforge, speculators
+from drafthead.export import apple, block_reader, specforge, speculators
 from drafthead.files import read_json_object
 from drafthead.models.chat.images import ImageSource
 from drafthead.models.loading.pretrained import load_pretrained
@@ -22,6 +22,7 @@ from drafthead.models.loading.resolve import canonical_name, find_folder
 # Other projects' heads: a test of config.json, and the reader. The first that matches is used.
 LAYOUTS = (
     (apple.is_head, apple.read_head),
+    (block_reader.is_head, block_reader.read_head),
     (speculators.is_head, speculators.read_head),
     (specforge.is_head, specforge.read_head),
 )

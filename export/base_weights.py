@@ -93,3 +93,14 @@ def read_verifier(source: str) -> tuple[dict[str, Any], Tensor]:
     if embedding is None or embedding.itemsize == 1:
         raise InputError(f"{source} lacks the tensor {EMBEDDING}, which vLLM needs unquantized.")
     return config, embedding
+
+
+def read_output(source: str, embedding: Tensor) -> Tensor:
+    """That model's output matrix, which is its `embedding` if it stores none."""
+    weights = read_weights(find_model(source).folder)
+    stored = [name for name in weights if "lm_head." in name]
+    if not stored:
+        return embedding
+    if len(stored) > 1 or not stored[0].endswith(OUTPUT):
+        raise InputError(f"{source} has {max(stored)}; this export needs a plain {OUTPUT} alone.")
+    return weights[stored[0]]

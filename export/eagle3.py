@@ -89,7 +89,7 @@ def require(folder: Path, key: str, found: object, *allowed: object) -> None:
 
 
 def parse_layer(folder: Path, raw: Mapping[str, Any]) -> Any:
-    """The config of the head's decoder layers, if they are ones that `Eagle3` computes."""
+    """The config of the head's decoder layers, if they are ones that a drafter here computes."""
     from transformers import LlamaConfig, Qwen3Config
 
     kind = raw.get("model_type", "llama")

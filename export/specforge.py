@@ -44,7 +44,7 @@ def read_head(folder: Path, config: Mapping[str, Any]) -> Drafter:
 
 
 def _as_inputs(ids: list[int] | None) -> list[int] | None:
-    """Inside `eagle_config` the key names layers by their outputs, and elsewhere by their inputs."""
+    """Inside `eagle_config` the key names layers by their outputs; elsewhere, by their inputs."""
     if not ids:
         return None
     for index in ids:

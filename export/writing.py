@@ -13,15 +13,21 @@ from drafthead.errors import InputError
 
 Named = Iterable[tuple[str, Tensor]]
 
-HOLDS = {"apple": "redrafter", "speculators": "eagle3", "trtllm": "redrafter", "gguf": None}
-ONLY = f"only {' and '.join(sorted(set(filter(None, HOLDS.values()))))} heads have outside formats"
+HOLDS = {
+    "apple": ["redrafter"],
+    "speculators": ["eagle3", "dflash", "dflash2", "dspark", "dspine"],
+    "trtllm": ["redrafter"],
+    "gguf": [],
+}
+_HELD = sorted({kind for kinds in HOLDS.values() for kind in kinds})
+ONLY = f"only {', '.join(_HELD[:-1])} and {_HELD[-1]} heads have outside formats"
 _CODES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int8: "I8"}
 
 
 def check_holds(format_name: str, head: Drafter) -> None:
     kind = kind_of(head)
-    if HOLDS[format_name] != kind:
-        able = " or ".join(name for name, held in HOLDS.items() if held == kind)
+    if kind not in HOLDS[format_name]:
+        able = " or ".join(name for name, held in HOLDS.items() if kind in held)
         advice = f"export it as {able}" if able else ONLY
         raise InputError(f"The {format_name} format cannot hold a head of kind {kind}; {advice}.")
 

@@ -30,6 +30,13 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
+SMALL_BLOCKS = {
+    "block_size": 4,
+    "num_layers": 1,
+    "markov_rank": 8,
+    "selector_rank": 8,
+    "message_dim": 8,
+}
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 
 
@@ -77,11 +84,28 @@ def save_tiny_model(folder, seed=0, template=TEMPLATE, shard="1GB", generation=N
     return Path(folder)
 
 
-def random_head(base, kind="redrafter", **changes):
-    """A drafter with the options of its YAML, but for those that depend on the device."""
+def small_options(kind):
+    """Those of a drafter's YAML that do not depend on the device, with a block drafter shrunk."""
     options = OmegaConf.to_container(OmegaConf.load(ROOT / f"configs/drafter/{kind}.yaml"))
-    options = {k: v for k, v in options.items() if k != "_target_" and "${" not in str(v)}
-    head = built_in_kinds()[kind](base.model.spec, **options | changes)
+    kept = [
+        k for k, v in options.items() if k not in ("_target_", "defaults") and "${" not in str(v)
+    ]
+    return {
+        key: SMALL_BLOCKS.get(key, options[key]) if "block_size" in kept else options[key]
+        for key in kept
+    }
+
+
+def scrambled(head):
+    """With no weight left at 0 or 1, which would hide faults."""
+    for name, tensor in head.state_dict().items():
+        if tensor.is_floating_point() and not name.endswith(".shift"):
+            tensor += 0.2 * torch.randn_like(tensor)
+    return head
+
+
+def random_head(base, kind="redrafter", **changes):
+    head = built_in_kinds()[kind](base.model.spec, **small_options(kind) | changes)
     if head.token_ids is not None:
         chosen = torch.randperm(base.model.spec.vocab_size)[: head.vocab_size]
         head.token_ids.copy_(chosen.sort().values)

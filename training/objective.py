@@ -19,11 +19,11 @@ def unroll(
     model: BaseModel, head: Drafter, batch: Packed, features: Tensor, depth: int
 ) -> Iterator[Tensor]:
     """For each depth d, the vectors [A, E] that predict the token d + 1 places after the root."""
-    inputs = _begin(model, head, batch, features, depth)
+    inputs = unroll_inputs(model, head, batch, features, depth)
     return (vectors[0] for vectors in head.unroll_for_training(*inputs))
 
 
-def _begin(
+def unroll_inputs(
     model: BaseModel, head: Drafter, batch: Packed, features: Tensor, depth: int
 ) -> tuple[Embed, Roots, Tensor]:
     """The arguments of `unroll_for_training`, for all starts at once."""
@@ -108,7 +108,7 @@ class Objective(nn.Module):
         return (by_depth * depth_weights).sum() / depth_weights.sum(), by_depth.detach()
 
     def _drafts(self, features: Tensor, targets: Targets) -> Iterator[Draft]:
-        inputs = _begin(self.model, self.head, targets.batch, features, self.depth)
+        inputs = unroll_inputs(self.model, self.head, targets.batch, features, self.depth)
         for depth, (vectors, extras) in enumerate(self.loss.unroll(self.head, *inputs)):
             output = self.head.output(depth)
             # A matrix borrowed from the base model has that one's dtype.

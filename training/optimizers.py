@@ -54,13 +54,13 @@ def make_optimizers(
 ) -> list[Optimizer]:
     """The `lrs` are tensors that the caller updates, so a captured step follows the schedule.
 
-    Muon takes the inner matrices, and leaves the output matrices and all vectors to AdamW.
+    Muon takes the inner matrices, and leaves the vocabulary's and all vectors to AdamW.
     """
     muon_lr, lr = lrs
     weights = [p for p in head.parameters() if p.requires_grad]
     if settings._target_ is not None:
         return [_from_target(settings, weights)]
-    outputs = {head.output(d) for d in range(depth)}
+    outputs = head.vocabulary_weights(depth)
     inner = [p for p in weights if settings.kind == "muon" and p.ndim == 2 and p not in outputs]
     groups = _groups([p for p in weights if p not in set(inner)], settings.weight_decay)
     adamw = torch.optim.AdamW(groups, lr, betas=(0.9, 0.95), fused=True, capturable=lr.is_cuda)

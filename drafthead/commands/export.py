@@ -100,7 +100,8 @@ def _model_name(config: Config, head: "Drafter | None") -> str:
 def _writer(config: Config, head: "Drafter | None") -> Callable[[Path], None]:
     import torch
 
-    from drafthead.export import apple, gguf, speculators, trtllm
+    from drafthead.drafters.dflash import DFlash
+    from drafthead.export import apple, block_writer, gguf, speculators, trtllm
     from drafthead.export.base_weights import read_checkpoint
     from drafthead.export.trtllm_ranks import Layout
     from drafthead.models.hardware import named_dtype
@@ -110,6 +111,8 @@ def _writer(config: Config, head: "Drafter | None") -> Callable[[Path], None]:
     if head is not None and name == "apple":
         return lambda folder: apple.write_head(head, folder, chosen or torch.float32)
     source = _model_name(config, head)
+    if isinstance(head, DFlash):  # which only speculators holds
+        return lambda folder: block_writer.write_head(head, folder, chosen, source)
     if head is not None and name == "speculators":
         return lambda folder: speculators.write_head(head, folder, chosen, source, depth)
     if name == "gguf":

@@ -18,7 +18,7 @@ from drafthead.errors import InputError
 from drafthead.models.loading.pretrained import Pretrained, load_pretrained
 from drafthead.models.loading.weights import WEIGHTS, write_file
 from drafthead.training.losses import LossSettings
-from drafthead.training.objective import Objective, unroll
+from drafthead.training.objective import Objective, unroll_inputs
 from drafthead.training.optimizers import OptimizerSettings
 from drafthead.training.train_step import TrainStep
 from drafthead.training.trainer import initialize_head
@@ -87,5 +87,5 @@ class Harness:
         head = self.head if head is None else head
         batch = pack(text, range(len(text))).to(self.model.device)
         _, features = self.model.forward(batch.tokens, batch.positions, layers=head.layers)
-        vectors = unroll(self.model, head, batch, features, self.depth)
-        return torch.stack([x @ head.output(d).T for d, x in enumerate(vectors)])
+        inputs = unroll_inputs(self.model, head, batch, features, self.depth)
+        return torch.cat(list(head.drafted_logits(*inputs)))

@@ -22,8 +22,8 @@ from tests.helpers import (
         ("apple", "eagle3", "export it as speculators."),
         ("speculators", "redrafter", "export it as apple or trtllm."),
         ("gguf", "redrafter", "export it as apple or trtllm."),
-        ("trtllm", "redrafter_attn", "only eagle3 and redrafter heads"),
-        ("apple", "medusa", "only eagle3 and redrafter heads"),
+        ("trtllm", "redrafter_attn", "eagle3 and redrafter heads have"),
+        ("apple", "medusa", "eagle3 and redrafter heads have"),
     ],
 )
 def test_a_head_is_refused_with_the_formats_that_hold_it(tiny, tmp_path, name, kind, advice):
@@ -52,7 +52,7 @@ def test_a_head_of_its_own_class_is_not_sent_after_allow_code(tiny, tmp_path):
     random_head(tiny).save_pretrained(tmp_path / "mine")
     with editing_config(tmp_path / "mine") as config:
         config["kind"] = "my_heads.Mine"
-    assert "my_heads.Mine; only eagle3 and" in refusal(tmp_path, "apple", "head=mine")
+    assert "my_heads.Mine; only dflash," in refusal(tmp_path, "apple", "head=mine")
 
 
 def test_an_export_is_replaced_only_on_request(tmp_path):

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from omegaconf import OmegaConf
 from torch import nn
 
 from drafthead import Drafter, InputError, check_drafter, load_head
@@ -16,12 +15,11 @@ from drafthead.testing.conformance import CHECKS
 from drafthead.testing.harness import Harness
 from drafthead.training.losses import LossSettings
 from drafthead.training.objective import Objective
-from tests.helpers import DEVICE, ROOT
+from tests.helpers import DEVICE, small_options
 
 
 def options_of(kind):
-    options = OmegaConf.to_container(OmegaConf.load(ROOT / f"configs/drafter/{kind}.yaml"))
-    return {k: v for k, v in options.items() if k != "_target_"} | {"draft_vocab_size": 40}
+    return small_options(kind) | {"draft_vocab_size": 40}
 
 
 @pytest.mark.parametrize("kind", sorted(built_in_kinds()))
@@ -31,7 +29,8 @@ def test_a_built_in_drafter_passes_every_check(kind):
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.fixture(scope="module", params=sorted(built_in_kinds()))
+# The block drafters have shorter tests of these, in test_block_drafters.py.
+@pytest.fixture(scope="module", params=[k for k, cls in built_in_kinds().items() if cls.step])
 def harness(request, tiny):
     torch.manual_seed(0)
     harness = Harness(tiny, built_in_kinds()[request.param], options_of(request.param))

@@ -83,7 +83,7 @@ def test_a_layer_that_the_base_model_lacks_is_refused(tiny, exported):
 @pytest.mark.parametrize(
     ("change", "layer_change", "words"),
     [
-        ({"speculators_model_type": "dflash"}, {}, "'dflash'"),
+        ({"speculators_model_type": "mtp"}, {}, "'mtp'"),
         ({"target_hidden_size": 64}, {}, "target_hidden_size 64"),
         ({"fc_norm": True, "norm_before_fc": True}, {}, "cannot both"),
         ({"draft_vocab_size": 21}, {}, "has the shape"),

@@ -18,7 +18,18 @@ from drafthead.eval.report.sweep import POINTS, read_points
 from drafthead.eval.results_format import read_results
 from drafthead.training.checkpoints import GROUPS, Checkpoint
 from tests.commands.running import succeed
-from tests.formats.released import FOLDER, HEADS, LOGITS, RECORDED, TOKENS, base, copy_of, logits_of
+from tests.formats.released import (
+    BLOCK_LOGITS,
+    FOLDER,
+    HEADS,
+    LOGITS,
+    RECORDED,
+    TOKENS,
+    base,
+    block_logits_of,
+    copy_of,
+    logits_of,
+)
 from tests.helpers import DEVICE, ROOT, random_head
 from tests.training.runs import last_checkpoint, run
 
@@ -50,7 +61,10 @@ def test_every_version_of_a_format_has_a_file_here(name):
 
 
 def test_every_built_in_kind_has_a_head_here():
-    assert {f"head_v{newest('head')}/{kind}" for kind in built_in_kinds()} <= set(HEADS)
+    assert {f"head_v{newest('head')}/{kind}" for kind in built_in_kinds()} <= {
+        *HEADS,
+        *BLOCK_LOGITS,
+    }
 
 
 def test_the_manual_has_each_formats_version():
@@ -73,7 +87,13 @@ def test_a_head_gives_its_recorded_logits_and_decodes(name):
     assert ours.token_ids == plain.token_ids
 
 
-@pytest.mark.parametrize("name", [name for name in HEADS if name.startswith("head_v")])
+@pytest.mark.parametrize("name", sorted(BLOCK_LOGITS))
+def test_a_block_drafter_gives_its_recorded_logits(name):
+    logits = block_logits_of(load_head(FOLDER / name))
+    torch.testing.assert_close(logits, BLOCK_LOGITS[name], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", [n for n in (*HEADS, *BLOCK_LOGITS) if n.startswith("head_v")])
 def test_all_that_a_heads_files_hold_is_saved_again(name, tmp_path):
     load_head(FOLDER / name).save_pretrained(tmp_path)
     then, now = (json.loads((f / "config.json").read_bytes()) for f in (FOLDER / name, tmp_path))

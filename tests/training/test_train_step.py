@@ -31,8 +31,10 @@ def test_four_micro_batches_give_the_gradient_of_one_batch(tiny, kind, loss, cap
         torch.testing.assert_close(parts.losses, whole.losses, atol=1e-4, rtol=0)
         summed = dict(parts.objective.named_parameters())
         for name, weight in whole.objective.named_parameters():
-            if weight.requires_grad:
-                assert (summed[name].grad - weight.grad).norm() < 2e-3 * weight.grad.norm(), name
+            if weight.grad is None:  # frozen, or trained only by its drafter's own loss
+                assert summed[name].grad is None or not summed[name].grad.any(), name
+            else:
+                assert (summed[name].grad - weight.grad).norm() <= 2e-3 * weight.grad.norm(), name
 
 
 @pytest.mark.parametrize("capture", CAPTURED)

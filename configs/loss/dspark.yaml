@@ -1,0 +1,8 @@
+defaults:
+  - kl
+  - _self_
+
+_target_: drafthead.training.block_losses.DSparkLoss
+depth: 7
+depth_decay: 0.7788 # exp(-1/4)
+anchors: ${by_device:96,1536}

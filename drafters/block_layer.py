@@ -1,0 +1,100 @@
+"""A block drafter's Qwen3 layer, whose queries are a block's slots: a root, then mask tokens.
+
+S is the block's size. A block attends to the text before its root, and to itself.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from drafthead.drafters.layers import Context, Linear, RMSNorm, SwiGLU, attention, store_kv
+from drafthead.kernels.structs import Norm
+from drafthead.models.cache import KVCache
+
+Rope = Callable[[Tensor, Tensor, Norm], Tensor]  # x [B, N, heads, D], positions [B, N], its norm
+
+
+class Text(NamedTuple):
+    """A block drafter's context."""
+
+    layers: list[Context]
+    cache: KVCache | None  # in decoding
+
+
+class Block(NamedTuple):
+    """What the layers of one pass share. Each tensor is [B, R, S]."""
+
+    positions: Tensor
+    ends: Tensor  # the slot after each one's own, were the block appended to its text
+    first: Tensor  # its text's first slot
+    text: Text
+    rope: Rope
+
+
+class LayerSpec(NamedTuple):
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    mlp_size: int
+    eps: float
+    index: int
+    window: int | None
+    causal: bool  # within the block
+
+
+class BlockLayer(nn.Module):
+    def __init__(self, spec: LayerSpec) -> None:
+        super().__init__()
+        self.spec, hidden, size = spec, spec.hidden, spec.head_size
+        self.attention_norm, self.mlp_norm = RMSNorm(hidden, spec.eps), RMSNorm(hidden, spec.eps)
+        self.qkv = Linear(hidden, (spec.heads + 2 * spec.kv_heads) * size)
+        self.q_norm, self.k_norm = RMSNorm(size, spec.eps), RMSNorm(size, spec.eps)
+        self.attention_out = Linear(spec.heads * size, hidden)
+        self.mlp = SwiGLU(hidden, spec.mlp_size)
+
+    @property
+    def kv_weight(self) -> Tensor:
+        """The rows of `qkv` that the text goes through too, without `attention_norm`."""
+        return self.qkv.weight[self.attention_out.in_features :]
+
+    def keys_and_values(self, kv: Tensor, positions: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
+        """Each [B, N, KV heads, D], from what `kv_weight` gives."""
+        keys, values = kv.unflatten(-1, (2, self.spec.kv_heads, -1)).unbind(2)
+        return rope(keys, positions, self.k_norm.inline), values
+
+    def forward(self, x: Tensor, block: Block) -> Tensor:
+        """x is [B, R, S, H]."""
+        attended = self.attend(self.qkv(x, norm=self.attention_norm.inline), block)
+        return self.mlp(self.attention_out(attended, residual=x), self.mlp_norm)
+
+    def attend(self, qkv: Tensor, block: Block) -> Tensor:
+        spec, shape, positions = self.spec, block.positions.shape, block.positions.flatten(1)
+        q, kv = qkv.flatten(1, 2).tensor_split([self.attention_out.in_features], dim=-1)
+        q = block.rope(q.unflatten(-1, (spec.heads, -1)), positions, self.q_norm.inline)
+        keys, values = self.keys_and_values(kv, positions, block.rope)
+        first = block.first
+        if spec.window is not None:
+            first = first.maximum(block.ends - spec.window)
+        if (cache := block.text.cache) is not None:
+            # One root for each sequence: its block goes into the cache, where the next accepted
+            # path overwrites it, and one launch serves all the slots.
+            context = store_kv(keys, values, positions, cache, spec.index)
+            ends = block.ends if spec.causal else block.ends[..., -1:].expand(shape)
+            return attention(q, context, (ends.flatten(1), first.flatten(1))).reshape(*shape, -1)
+        # Many roots: a call for each slot, so that a block's keys are not copied for each query.
+        own = torch.stack([keys, values], dim=2).unflatten(1, shape[1:])
+        context, end = block.text.layers[spec.index], block.ends[..., 0] - 1
+        attended = [
+            attention(
+                queries, context, (end, first[..., k]), own[:, :, : k + 1 if spec.causal else None]
+            )
+            for k, queries in enumerate(q.unflatten(1, shape[1:]).unbind(2))
+        ]
+        return torch.stack(attended, dim=2).flatten(3)
+
+    def freeze(self) -> None:
+        self.attention_norm.fold_into(self.qkv)
+        self.mlp_norm.fold_into(self.mlp.gate_up)

@@ -1,0 +1,113 @@
+"""DFlash2: DFlash with short convolutions along the block, and a selector among its candidates.
+
+Each attention and each SwiGLU f, with its normed input y, is wrapped in two causal convolutions:
+
+    x ← x + conv₂(f(conv₁(y)))
+    convᵢ(z)[k] ← the sum over taps j of (baseᵢⱼ + linear(y[k])ᵢⱼ) ⊙ z[k - j]
+
+The base is per channel, and a group of channels shares the second term. After the token a, each
+of a depth's best tokens c scores logit(c) + ⟨A[a] ⊙ linear(h), C[c]⟩; see reranking.py.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from drafthead.drafters.block_layer import Block, BlockLayer, LayerSpec
+from drafthead.drafters.layers import Linear
+from drafthead.drafters.reranking import Reranking
+from drafthead.drafters.search import Embed, Roots, State
+from drafthead.errors import InputError, require_count
+from drafthead.models.base import ModelSpec
+
+
+class Convolutions(nn.Module):
+    """The pair around one sublayer. Both start as the identity."""
+
+    def __init__(self, hidden: int, taps: int, group_size: int) -> None:
+        super().__init__()
+        self.shape = 2, taps, hidden // group_size  # side, tap, group
+        self.base_kernel = nn.Parameter(F.pad(torch.ones(2, 1, hidden), (0, 0, 0, taps - 1)))
+        self.kernel_projection = Linear(hidden, 2 * taps * hidden // group_size)
+        nn.init.zeros_(self.kernel_projection.weight)
+
+    def forward(self, y: Tensor) -> tuple[Tensor, ...]:
+        """The two kernels [B, R, S, taps, H] for y [B, R, S, H]."""
+        dynamic = self.kernel_projection(y).unflatten(-1, self.shape)
+        base = self.base_kernel.to(y.dtype).view(*self.shape, -1)
+        return (base + dynamic[..., None]).flatten(-2).unbind(3)
+
+
+def convolve(z: Tensor, kernel: Tensor) -> Tensor:
+    out = z * kernel[..., 0, :]
+    for tap in range(1, kernel.shape[3]):
+        out = out.addcmul(F.pad(z[:, :, :-tap], (0, 0, tap, 0)), kernel[..., tap, :])
+    return out
+
+
+class ConvLayer(BlockLayer):
+    def __init__(self, spec: LayerSpec, taps: int, group_size: int) -> None:
+        super().__init__(spec)
+        self.attention_conv = Convolutions(spec.hidden, taps, group_size)
+        self.mlp_conv = Convolutions(spec.hidden, taps, group_size)
+
+    def forward(self, x: Tensor, block: Block) -> Tensor:
+        before, after = self.attention_conv(y := self.attention_norm(x))
+        y = self.attention_out(self.attend(self.qkv(convolve(y, before)), block))
+        x = x + convolve(y, after)
+        before, after = self.mlp_conv(y := self.mlp_norm(x))
+        y = self.mlp.down(self.mlp.gate_up(convolve(y, before), activation="swiglu"))
+        return x + convolve(y, after)
+
+    def freeze(self) -> None:
+        """A convolution lies between each norm and its GEMM, so nothing folds."""
+
+
+class DFlash2(Reranking):
+    def __init__(
+        self,
+        base: ModelSpec,
+        *,
+        conv_kernel_size: int,
+        conv_group_size: int,
+        selector_rank: int,
+        selector_top_k: int,
+        **backbone: Any,
+    ) -> None:
+        own = {
+            "conv_kernel_size": conv_kernel_size,
+            "conv_group_size": conv_group_size,
+            "selector_rank": selector_rank,
+            "selector_top_k": selector_top_k,
+        }
+        for name, count in own.items():
+            require_count(f"drafter.{name}", count)
+        if base.hidden_size % conv_group_size:
+            raise InputError(
+                f"drafter.conv_group_size={conv_group_size} does not divide the hidden size, "
+                f"{base.hidden_size}."
+            )
+        super().__init__(base, **backbone)
+        require_count("drafter.conv_kernel_size", conv_kernel_size, most=self.block_size)
+        self.options |= own
+        self.top_k = min(selector_top_k, self.vocab_size)
+        self.selector = Linear(base.hidden_size, selector_rank)
+        self.predecessors = nn.Parameter(0.02 * torch.randn(base.vocab_size, selector_rank))
+        self.successors = nn.Parameter(0.02 * torch.randn(self.vocab_size, selector_rank))
+        sizes = conv_kernel_size, conv_group_size
+        self.blocks = nn.ModuleList(ConvLayer(spec, *sizes) for spec in self.specs)
+
+    def slots(self, embed: Embed, roots: Roots, depth: int) -> State:
+        states = self.run_block(embed, roots, depth)
+        return states, self.selector(states)
+
+    def queries(self, slots: State, previous: Tensor) -> Tensor:
+        return self.look_up(self.predecessors, previous).to(slots[1].dtype) * slots[1]
+
+    def keys(self) -> Tensor:
+        return self.successors
+
+    def vocabulary_weights(self, depth: int) -> set[Tensor]:
+        return {self.predecessors, self.successors}
