@@ -13,7 +13,7 @@ from drafthead.models.hf import lora
 from drafthead.models.hf.adapter import Adapter
 from drafthead.models.hf.quantized import check_all_applied, dequantizing
 from drafthead.models.hf.self_check import check_tree
-from drafthead.models.loading.config import bad_checkpoint
+from drafthead.models.loading.config import bad_checkpoint, parsing_config
 from drafthead.models.loading.files import ModelFiles
 from drafthead.models.loading.weights import (
     OUTPUT,
@@ -61,7 +61,8 @@ def load_module(
     config = files.config()
     stored = read_weights(files.folder)  # which names a missing, damaged or pickled file
     if files.quantization:
-        config.quantization_config = dequantizing(files.name, files.quantization, stored)
+        with parsing_config(files.name):
+            config.quantization_config = dequantizing(files.name, files.quantization, stored)
     module = _from_pretrained(files, config, dtype, placement)
     if files.quantization:  # the dequantized weights depend on the dtype
         identity = fingerprint(stored)
@@ -104,6 +105,9 @@ def _from_pretrained(
         raise InputError(f"The tensor {misshapen[0]} in {name} does not have its config's shape.")
     if files.quantization:
         check_all_applied(name, report["unexpected_keys"])
+        for weight in module.parameters():  # transformers 5.17 unpacks MXFP4 to bf16 in any model
+            if weight.dtype == torch.bfloat16:
+                weight.data = weight.data.to(module.dtype)
     return module
 
 

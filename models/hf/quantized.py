@@ -23,10 +23,15 @@ def dequantizing(name: str, settings: Any, tensors: Mapping[str, Tensor]) -> dic
     if len(settings.get("config_groups") or ()) > 1:
         raise InputError(f"{name} has several config_groups, and transformers would mix them up.")
     scaled = {key.rpartition(".")[0] for key in tensors if "scale" in key.rpartition(".")[2]}
-    for key, tensor in tensors.items():  # transformers would take a missing scale for 1
-        is_fp8 = tensor.is_floating_point() and tensor.itemsize == 1
-        if is_fp8 and key.rpartition(".")[0] not in scaled:
+    block = settings.get("weight_block_size") or ()
+    for key, tensor in tensors.items():
+        if not (tensor.is_floating_point() and tensor.itemsize == 1) or "scale" in key:
+            continue
+        if key.rpartition(".")[0] not in scaled:  # transformers would take it for 1
             raise InputError(f"{name} lacks the scale of the FP8 tensor {key}.")
+        # transformers divides a matrix evenly among its scales.
+        if any(n > b and n % b for n, b in zip(tensor.shape[-2:], block, strict=False)):
+            raise InputError(f"transformers cannot dequantize {name}: {key} has a partial block.")
     return settings if method == "bitsandbytes" else settings | {"dequantize": True}
 
 

@@ -1,5 +1,6 @@
 """The files of a base model: a checkpoint, and perhaps a LoRA to merge into it."""
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from drafthead.models.loading.resolve import (
 )
 from drafthead.models.loading.tokenizer import has_tokenizer
 from drafthead.models.loading.weights import has_weights, is_there
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,14 @@ class ModelFiles:
 def find_model(name: str | os.PathLike[str], weights: bool = True) -> ModelFiles:
     """`name` is a folder or a Hub name, of a checkpoint or of a LoRA that peft saved."""
     folder, lora = find_folder(name, "model", weights), None
-    if not has_weights(folder) and is_there(folder / LORA_CONFIG):
-        folder, lora = _base_of(folder / LORA_CONFIG, weights), folder
+    is_checkpoint = has_weights(folder)
+    if is_there(folder / LORA_CONFIG):
+        if is_checkpoint:
+            log.warning(
+                "%s also holds a LoRA, which is merged only from a folder of its own.", name
+            )
+        else:
+            folder, lora = _base_of(folder / LORA_CONFIG, weights), folder
     return ModelFiles(canonical_name(name), folder, read_json_object(folder / "config.json"), lora)
 
 

@@ -44,8 +44,10 @@ def read_family(files: ModelFiles, family: Family, dtype: torch.dtype | None) ->
     from drafthead.models.hf.load import load_module
 
     module, identity = load_module(files, dtype or "auto", "cpu")
-    tensors = module.get_decoder().state_dict(prefix="model.")
-    tensors |= module.get_output_embeddings().state_dict(prefix="lm_head.")
+    state = module.get_decoder().state_dict(prefix="model.")
+    state |= module.get_output_embeddings().state_dict(prefix="lm_head.")
+    # transformers 5.17 keeps the scales of compressed-tensors after it has applied them.
+    tensors = {key: t for key, t in state.items() if key.endswith((".weight", ".bias"))}
     config.vocab_size = len(tensors[OUTPUT])  # a LoRA may add tokens, or untie the output
     config.tie_word_embeddings = tensors[OUTPUT].is_set_to(tensors[family.embedding])
     return Weights(config, family.checked(name, config, tensors), identity)

@@ -134,6 +134,12 @@ def test_the_fingerprint_tells_loras_apart_even_where_rounding_hides_them(tiny, 
     assert len({*found, fingerprint(lora)}) == 5
 
 
+def test_a_checkpoint_with_a_lora_in_its_folder_stays_that_checkpoint(tiny, lora, caplog):
+    shutil.copytree(tiny.folder, lora, dirs_exist_ok=True)
+    assert fingerprint(lora) == tiny.model.spec.fingerprint
+    assert "also holds a LoRA" in caplog.text
+
+
 def test_a_lora_gets_its_own_token_cache(tiny, lora, tmp_path):
     changes = {"conversations": 8, "prompt_tokens": 4, "answer_tokens": 8}
     settings = DataSettings(**composed("train", f"data.cache_dir={tmp_path}")["data"] | changes)
@@ -191,6 +197,17 @@ def test_bad_weights_and_a_missing_extra_are_named(lora, monkeypatch):
     (lora / WEIGHTS).rename(lora / "adapter_model.bin")
     with pytest.raises(InputError, match="pickled"):
         loaded(lora)
+
+
+def test_a_lora_is_not_merged_into_offloaded_weights(tiny, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    places = {"model": "cpu", "lm_head": "disk"}
+    module = AutoModelForCausalLM.from_pretrained(
+        tiny.folder, device_map=places, offload_folder=tmp_path
+    )
+    with pytest.raises(InputError, match="offloaded"):
+        load_pretrained(with_lora(module))
 
 
 def test_a_peft_model_gives_its_active_lora_and_must_not_be_disabled(held):

@@ -131,6 +131,8 @@ def test_bitsandbytes_is_dequantized_and_its_peft_model_is_refused(tiny, folder)
         ({"bits": 4}, in_blocks, "quant_method None"),
         (FP8 | {"transform_config": {"a": 1}}, in_blocks, "transform_config"),
         (FP8 | {"config_groups": {"a": {}, "b": {}}}, in_blocks, "several config_groups"),
+        (FP8 | {"weight_block_size": [32, 32]}, in_blocks, "partial block"),
+        (FP8 | {"weight_block_size": 16}, in_blocks, "config .* is not valid"),
         (FP8, by_row, r"ignores .*weight_scale"),
         (FP8, lambda key, w: ({key: w.to(torch.float8_e4m3fn)}, w), "lacks the scale"),
     ],
