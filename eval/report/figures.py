@@ -153,7 +153,7 @@ def acceptance_by_task(runs: Sequence[Run]) -> Figure | None:
         handles.append(axes.barh(places, values, thickness, xerr=errors, error_kw={"lw": 1}))
     axes.set_yticks(range(len(tasks)), [_svg_text(task[:40]) for task in tasks])
     axes.axvline(1, color="grey", linestyle=":")
-    axes.set_xlabel(TITLES["tokens_per_step"])
+    axes.set(xlabel=TITLES["tokens_per_step"], xlim=(0, None))
     axes.invert_yaxis()
     axes.grid(axis="x")
     add_legend(figure, handles, [run.name for run in runs])
