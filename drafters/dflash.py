@@ -119,7 +119,7 @@ class DFlash(Drafter):
         )
         self.layers, self.block_size, hidden = layers, block_size, base.hidden_size
         self.max_depth = self.usual_depth = block_size - self.first_slot
-        self.theta = base.rope_theta
+        self.theta = float(base.rope_theta)
         self.scaled_rope = rope_scaling and ScaledRope(rope_scaling, self.theta, base.head_size)
         # Only a scale, so it folds into fc: the function is the paper's, and it trains faster.
         self.scale_features = Standardize(len(layers) * hidden)
