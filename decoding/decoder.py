@@ -46,7 +46,7 @@ class TreeDecoder:
     ) -> None:
         self.base, model = base, base.model
         if not isinstance(head, Drafter | None):
-            raise InputError(f"head must be a head, its path or None, not {head!r}.")
+            raise InputError(f"head must be a head, its path or None, not {type(head).__name__}.")
         require_flag("invariant", invariant)
         if invariant and model.device.type == "cuda" and not ops.uses_triton(model.device):
             raise InputError("On a GPU, invariant needs the Triton kernels, which do not run here.")

@@ -8,7 +8,6 @@ values go into spare cache slots after the text, and a node attends to the text 
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -21,8 +20,8 @@ from drafthead.errors import InputError
 from drafthead.kernels.structs import KVSpan
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.cache import KVCache, KVState
+from drafthead.models.loading.files import find_model
 from drafthead.models.loading.pretrained import Pretrained, load_chat, load_pretrained
-from drafthead.models.loading.weights import read_weights
 from drafthead.models.native.attention import Attention
 from drafthead.models.native.model import NativeModel
 
@@ -53,12 +52,17 @@ class LanguageModelDrafter(Drafter):
     _target: BaseModel
     lm_head: Tensor
 
-    def __init__(self, name: str, folder: Path):
+    def __init__(self, name: str):
         super().__init__(ModelSpec(None, None, hidden_size=0, vocab_size=0), name=name)
-        self.name, self.folder = name, folder
+        self.name = name
 
     def count_parameters(self) -> int:
-        return sum(tensor.numel() for tensor in read_weights(self.folder).values())
+        """By its config, since the files may hold scales, packed weights or a tied matrix twice."""
+        from transformers import AutoModelForCausalLM
+
+        config = find_model(self.name, weights=False).config()
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config).num_parameters()
 
     def check_base(self, base: Pretrained, allow_other_base: bool) -> None:
         """Either may have added tokens that the other lacks."""

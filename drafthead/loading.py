@@ -17,7 +17,8 @@ from drafthead.export import apple, block_reader, specforge, speculators
 from drafthead.files import read_json_object
 from drafthead.models.chat.images import ImageSource
 from drafthead.models.loading.pretrained import load_pretrained
-from drafthead.models.loading.resolve import canonical_name, find_folder
+from drafthead.models.loading.resolve import LORA_CONFIG, canonical_name, find_folder
+from drafthead.models.loading.tokenizer import has_tokenizer
 
 # Other projects' heads: a test of config.json, and the reader. The first that matches is used.
 LAYOUTS = (
@@ -36,18 +37,22 @@ def load_head(source: str | os.PathLike[str], *, allow_code: bool = False) -> Dr
     if isinstance(allow_code, str):  # "false" would be true
         require_flag("allow_code", allow_code)
     folder = find_folder(source, "head")
-    if not (folder / loading.CONFIG).exists() and (folder / "head").is_dir():
-        folder /= "head"
+    if not (folder / loading.CONFIG).exists():
+        if (folder / "head").is_dir():
+            folder /= "head"
+        elif (folder / LORA_CONFIG).exists():
+            raise InputError(f"{source} is not a head but a LoRA, which can only be a base model.")
     config = read_json_object(folder / loading.CONFIG)
     if "format_version" in config:
         head = loading.read_head(folder, config, allow_code)
     elif read := next((read for claims, read in LAYOUTS if claims(config)), None):
         head = read(folder, config)
-    elif is_language_model(config):
-        return LanguageModelDrafter(canonical_name(source), folder)
+    elif is_language_model(config) and has_tokenizer(folder):  # an EAGLE-1 or -2 head has none
+        return LanguageModelDrafter(canonical_name(source))
     else:
         raise InputError(
-            f"{source} is not a head: its config.json is in no layout that drafthead reads."
+            f"{source} is not a head in a layout that drafthead reads, nor a text-only language "
+            "model with its tokenizer."
         )
     head.tuned = read_tuned(folder)
     try:

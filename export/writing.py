@@ -25,6 +25,8 @@ _CODES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", to
 
 
 def check_holds(format_name: str, head: Drafter) -> None:
+    if not head.is_stored:
+        raise InputError(f"head= names a language model, and {ONLY}.")
     kind = kind_of(head)
     if kind not in HOLDS[format_name]:
         able = " or ".join(name for name, held in HOLDS.items() if kind in held)

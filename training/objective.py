@@ -1,6 +1,7 @@
 """The training objective: the drafter unrolled over the true tokens, and a loss on its drafts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -95,17 +96,23 @@ class Objective(nn.Module):
             batch, hidden, self.project, self.draft_ids, self.loss.needs_labels, token_counts
         )
         with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.mixed):
-            losses = list(self.loss(self._drafts(features, targets)))
-        if (shapes := [tuple(loss.shape) for loss in losses]) != [()] * self.depth:
-            raise InputError(
-                f"{type(self.loss).__name__} must give a scalar, such as draft.mean(...), for "
-                f"each of {self.depth} depths, not the shapes {shapes}."
-            )
+            losses = self._checked(self.loss(self._drafts(features, targets)))
         by_depth = torch.stack(losses)
         depth_weights = self.settings.depth_decay ** torch.arange(
             self.depth, device=by_depth.device
         )
         return (by_depth * depth_weights).sum() / depth_weights.sum(), by_depth.detach()
+
+    def _checked(self, given: Any) -> list[Tensor]:
+        is_lone = not isinstance(given, Iterable) or (isinstance(given, Tensor) and not given.ndim)
+        losses = [given] if is_lone else list(given)
+        found = [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in losses]
+        if found != [()] * self.depth:
+            raise InputError(
+                f"{type(self.loss).__name__} must give a scalar tensor, such as draft.mean(...), "
+                f"for each of {self.depth} depths; the shapes or types that it gave are {found}."
+            )
+        return losses
 
     def _drafts(self, features: Tensor, targets: Targets) -> Iterator[Draft]:
         inputs = unroll_inputs(self.model, self.head, targets.batch, features, self.depth)

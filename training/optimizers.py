@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from drafthead.classes import construct, import_class
 from drafthead.drafters.base import Drafter
-from drafthead.errors import InputError, require_number
+from drafthead.errors import InputError, first_line, require_number
 from drafthead.training.muon import Muon
 
 KINDS = ("adamw", "muon")
@@ -39,7 +39,15 @@ class OptimizerSettings:
         if self.adamw_lr is not None:
             require_number("optimizer.adamw_lr", self.adamw_lr)
         if self._target_ is not None:  # so that a mistake shows before the data is made
-            _from_target(self, [torch.nn.Parameter(torch.zeros(2, 2))])
+            weights = [torch.nn.Parameter(torch.zeros(shape)) for shape in ((2, 2), (2,))]
+            try:
+                _from_target(self, weights)
+            except InputError:
+                raise
+            except ValueError as error:  # how PyTorch's optimizers refuse an option or a weight
+                raise InputError(
+                    f"{self._target_} cannot train a head: {first_line(error)}."
+                ) from error
 
     def learning_rates(self, progress: float) -> tuple[float, float]:
         """Muon's and AdamW's: a linear warm-up times a linear decay, for `progress` from 0 to 1."""

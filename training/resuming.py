@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 MAY_CHANGE = ("train.max_steps", "train.max_seconds", "optimizer.lr", "optimizer.adamw_lr")
 HASHED = {"model": "another base model", "data": "other data"}
+NULL_IF_ABSENT = ("loss.anchors", "loss._target_", "optimizer._target_")  # in older checkpoints
 STEP_TOKENS = "train.batch_tokens * train.accumulate * processes"
 
 
@@ -26,7 +27,9 @@ def dotted(**groups: Mapping[str, Any]) -> dict[str, Any]:
 def check_same(stored: Mapping[str, Any], current: Mapping[str, Any], folder: Path) -> None:
     """Refuse settings under which this would be another run."""
     current = json.loads(json.dumps(current))  # as a checkpoint holds them
+    stored = dict.fromkeys(NULL_IF_ABSENT) | dict(stored)
     changed = [key for key in current if key in stored and stored[key] != current[key]]
+    changed.sort(key=lambda key: not key.endswith("._target_"))  # which also changes `kind`
     for key in changed:
         if key not in MAY_CHANGE:
             cause = HASHED.get(key) or f"{key}={_shown(stored[key])}, not {_shown(current[key])}"

@@ -200,11 +200,16 @@ def as_markdown(rows: Rows) -> str:
     return "".join([lines[0], "|---" * len(rows[0]) + "|\n", *lines[1:]])
 
 
+def _spaced(title: str) -> str:
+    """A setting's dotted key stays as it is typed."""
+    return title if "." in title else title.replace("_", " ")
+
+
 def as_latex(rows: Rows) -> str:
     def plain(cell: str) -> str:
         return re.sub(r"[\\~^<>|&%$#_{}]", lambda m: LATEX.get(m[0], "\\" + m[0]), cell)
 
-    titles = [title if "." in title else title.replace("_", " ") for title in rows[0]]
+    titles = map(_spaced, rows[0])
     head, *body = (" & ".join(map(plain, row)) + r" \\" for row in (titles, *rows[1:]))
     opening = r"\begin{tabular}{" + "l" * len(rows[0]) + "}"
     return "\n".join([opening, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
@@ -235,7 +240,7 @@ def _print(rows: Rows, has_errors: bool) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     titles, *body = (row[:-1] if has_errors else row for row in rows)  # they would crowd it
     for title in titles:
-        table.add_column(Text(title.replace("_", " ")), overflow="fold")
+        table.add_column(Text(_spaced(title)), overflow="fold")
     for row in body:
         table.add_row(*map(Text, row))
     console = Console(highlight=False)

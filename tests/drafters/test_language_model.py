@@ -10,16 +10,19 @@ from drafthead.data.corpus import Corpus
 from drafthead.decoding.sampling import Sampling
 from drafthead.eval.live.diagnostics import overlaps
 from drafthead.eval.replay.replayer import LIMITS, Replayer
+from drafthead.export.writing import check_holds
 from drafthead.kernels import ops
 from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import (
     DEVICE,
     editing_config,
+    editing_tensors,
     random_prompts,
     reference_model,
     save_tiny_model,
     without_stops,
 )
+from tests.models.hf.test_quantized import save_quantized
 
 TREE = {"nodes": 24, "width": 5, "depth": 4}
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -87,6 +90,31 @@ def test_evaluation_takes_one_and_counts_its_parameters(tiny, tiny_folder, tmp_p
     assert results["head_parameters"] == reference_model(tiny).num_parameters()
 
 
+def test_a_tied_matrix_counts_once_and_scales_do_not_count(tiny, tmp_path):
+    tied = save_tiny_model(tmp_path / "tied", tie_word_embeddings=True)
+    wanted = reference_model(load_pretrained(tied, "float32", DEVICE)).num_parameters()
+    with editing_tensors(tied) as tensors:  # as Qwen3-0.6B stores it
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    assert load_head(tied).count_parameters() == wanted
+
+    rounded = save_quantized(quantized := save_tiny_model(tmp_path / "fp8"), "llama")
+    assert load_head(quantized).count_parameters() == rounded.num_parameters()
+    decoder, prompts = Decoder(tiny, load_head(quantized), TREE), random_prompts(4)
+    drafted, plain = (d.generate(prompts, max_new_tokens=6)[0] for d in (decoder, Decoder(tiny)))
+    assert drafted.token_ids == plain.token_ids
+
+
+def test_a_lora_a_model_object_and_an_eagle_2_head_are_refused(tiny, tiny_folder, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(InputError, match="not a head but a LoRA"):
+        load_head(tmp_path)
+    shutil.copy(tiny_folder / "config.json", tmp_path)  # a Llama's, with no tokenizer beside it
+    with pytest.raises(InputError, match="is not a head in a layout"):
+        load_head(tmp_path)
+    with pytest.raises(InputError, match=r"not LlamaForCausalLM\.$"):
+        Decoder(tiny, reference_model(tiny))
+
+
 def test_another_vocabulary_is_refused(tiny, tiny_folder, tmp_path):
     path = shutil.copytree(tiny_folder, tmp_path / "other") / "tokenizer.json"
     tokenizer = json.loads(path.read_text())
@@ -97,7 +125,9 @@ def test_another_vocabulary_is_refused(tiny, tiny_folder, tmp_path):
         Decoder(tiny, load_head(path.parent))
 
 
-def test_it_is_neither_saved_nor_fine_tuned(tiny_folder, tmp_path):
+def test_it_is_neither_saved_exported_nor_fine_tuned(tiny_folder, tmp_path):
+    with pytest.raises(InputError, match="names a language model"):
+        check_holds("speculators", load_head(tiny_folder))
     with pytest.raises(InputError, match="is a language model"):
         load_head(tiny_folder).save_pretrained(tmp_path / "head")
     with pytest.raises(InputError, match="init_head must be a head"):

@@ -65,6 +65,21 @@ class Unreduced(Loss):
         return [draft.vectors.sum(-1) for draft in drafts]
 
 
+class Summed(Loss):
+    def __call__(self, drafts):
+        return sum(draft.kl() for draft in drafts)
+
+
+class Numbers(Loss):
+    def __call__(self, drafts):
+        return [draft.kl().item() for draft in drafts]
+
+
+class NoReturn(Loss):
+    def __call__(self, drafts):
+        next(drafts).kl()
+
+
 class WithWeights(torch.nn.Module, PlainKL):
     pass
 
@@ -145,6 +160,9 @@ def test_anchors_are_a_random_choice_of_the_real_starts_in_a_fixed_shape(tiny):
     ("name", "options", "cause"),
     [
         ("Unreduced", {}, "must give a scalar"),
+        ("Summed", {}, "must give a scalar tensor.* for each"),
+        ("Numbers", {}, "float"),
+        ("NoReturn", {}, "NoneType"),
         ("WithWeights", {}, "weights in the drafter"),
         ("Mixed", {"fuse": 1}, "settings do not suit Mixed"),
         ("InputError", {}, "is not a loss"),

@@ -8,6 +8,7 @@ from drafthead.training.losses import LossSettings
 from drafthead.training.muon import Muon
 from drafthead.training.objective import Objective
 from drafthead.training.optimizers import OptimizerSettings, make_optimizers
+from drafthead.training.resuming import check_same
 from drafthead.training.train_step import TrainStep
 from tests.helpers import needs_gpu, random_head, random_prompts
 from tests.training.runs import CLOSE, SAME, killed_after, last_weights, run
@@ -102,3 +103,21 @@ def test_a_run_with_another_optimizer_and_anchors_resumes_exactly(tiny, tmp_path
 def test_a_wrong_optimizer_or_option_is_named(target, cause):
     with pytest.raises(InputError, match=cause):
         from_target(target, mu=0.9)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [("Muon", {}, "2D"), ("LBFGS", {}, "groups"), ("SGD", {"momentum": -1}, "momentum")],
+)
+def test_an_optimizer_that_refuses_a_heads_weights_or_an_option_fails_at_once(name, options, cause):
+    with pytest.raises(InputError, match=f"{name} cannot train a head: .*{cause}"):
+        from_target(f"torch.optim.{name}", **options)
+
+
+@pytest.mark.parametrize("key", ["loss.anchors", "loss._target_", "optimizer._target_"])
+def test_a_checkpoint_that_lacks_a_later_setting_ran_without_it(key, tmp_path):
+    stored = {"optimizer.kind": "adamw"}
+    check_same(stored, stored | {key: None}, tmp_path)
+    kind = {"optimizer.kind": None} if key == "optimizer._target_" else stored
+    with pytest.raises(InputError, match=f"started with {key}=null, not 5"):
+        check_same(stored, kind | {key: 5}, tmp_path)

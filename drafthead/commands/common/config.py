@@ -77,7 +77,12 @@ def for_hydra(override: str, sweeping: bool = False) -> str:
     if value[0] in "'\"" or (key == "stop" and value[0] == "["):
         return f"{key}={value}"
     texts = value.split(",") if sweeping else [value]
-    return f"{key}=" + ",".join("'" + t.rstrip("\\").replace("'", "\\'") + "'" for t in texts)
+    bare = ("true", "false", "null") if key == "bench.instruction" else ()
+    return f"{key}=" + ",".join(text if text in bare else _quoted(text) for text in texts)
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.rstrip("\\").replace("'", "\\'") + "'"
 
 
 def resolved(composed: DictConfig) -> Config:

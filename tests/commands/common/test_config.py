@@ -86,3 +86,8 @@ def test_tune_and_verify_compose_into_valid_settings(monkeypatch, name, own, dev
 )
 def test_a_stop_string_needs_no_quotes_and_may_have_line_breaks(typed, stop):
     assert composed("eval", for_hydra(f"stop={typed}"))["stop"] == stop
+
+
+def test_a_sweep_of_instructions_mixes_flags_and_texts():
+    typed = for_hydra("bench.instruction=false,true,{prompt} Be brief.", sweeping=True)
+    assert typed == "bench.instruction=false,true,'{prompt} Be brief.'"

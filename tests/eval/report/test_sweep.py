@@ -76,3 +76,9 @@ def test_the_tables_have_intervals_and_parameters_and_a_summary_over_seeds(tmp_p
         "a,2,2.100,0.483,3.717,2500000",  # the root of 1 + 1.2706 ** 2 is 1.617
         "b,1,3.000,2.000,4.000,2500000",
     ]
+
+
+def test_the_terminal_shows_a_settings_key_as_it_is_typed(tmp_path, capsys):
+    points = [Point(i, {"loss._target_": f"a.B{i}"}, {"tokens_per_step": 2.0}) for i in range(2)]
+    write_tables(points, tmp_path)
+    assert "loss._target_  tokens per step" in capsys.readouterr().out
