@@ -55,8 +55,8 @@ class TreeDecoder:
         self.head_parameters = 0
         if head is not None:
             head.check_base(base, allow_other_base)
-            self.head_parameters = head.count_parameters()
-            head = head.for_decoding(model)
+            given, head = head, head.for_decoding(model)
+            self.head_parameters = given.count_parameters()  # freezing fuses some
         self._head, self.lookup, self.invariant = head, lookup, invariant
         first = make_tree(tree, model.device, head, lookup, quant=model.quant, invariant=invariant)
         self.scheduler = Scheduler(self._runner(first))

@@ -22,6 +22,7 @@ from tests.helpers import (
     save_tiny_model,
     without_stops,
 )
+from tests.models.families import save_jais
 from tests.models.hf.test_quantized import save_quantized
 
 TREE = {"nodes": 24, "width": 5, "depth": 4}
@@ -113,6 +114,12 @@ def test_a_lora_a_model_object_and_an_eagle_2_head_are_refused(tiny, tiny_folder
         load_head(tmp_path)
     with pytest.raises(InputError, match=r"not LlamaForCausalLM\.$"):
         Decoder(tiny, reference_model(tiny))
+
+
+def test_a_family_without_plain_attention_is_refused(tiny, tmp_path):
+    save_jais(save_tiny_model(tmp_path), (1, 1, 1), architectures=["JAISLMHeadModel"])
+    with pytest.raises(InputError, match="cannot draft: only a native family"):
+        Decoder(tiny, load_head(tmp_path))
 
 
 def test_another_vocabulary_is_refused(tiny, tiny_folder, tmp_path):
