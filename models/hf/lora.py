@@ -98,7 +98,7 @@ def base_weights(model: Any) -> dict[str, Tensor]:
 
 
 def _check_config(name: str, settings: Mapping[str, Any]) -> None:
-    for key, allowed in {"peft_type": ["LORA"], "task_type": ["CAUSAL_LM", None]}.items():
+    for key, allowed in (("peft_type", ("LORA",)), ("task_type", ("CAUSAL_LM", None))):
         if (value := settings.get(key)) not in allowed:
             found = getattr(value, "value", value)  # of an enum
             raise InputError(f"{name} has the {key} {found}; only {allowed[0]} can be merged.")
