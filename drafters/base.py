@@ -179,7 +179,7 @@ class Drafter(nn.Module, ABC):
         return self.calibration[min(depth, len(self.calibration) - 1)]
 
     def drafted_logits(self, embed: Embed, roots: Roots, tokens: Tensor) -> Iterator[Tensor]:
-        """For `check_drafter`: the logits [B, R, V] by which it should draft after `tokens`."""
+        """For each depth, the logits [B, R, V] by which it drafts after `tokens`, uncalibrated."""
         unrolled = self.unroll_for_training(embed, roots, tokens)
         return (vectors @ self.output(depth).T for depth, vectors in enumerate(unrolled))
 

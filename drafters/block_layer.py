@@ -16,8 +16,8 @@ from drafthead.models.cache import KVCache
 Rope = Callable[[Tensor, Tensor, Norm], Tensor]  # x [B, N, heads, D], positions [B, N], its norm
 
 
-class Text(NamedTuple):
-    """A block drafter's context."""
+class ContextKV(NamedTuple):
+    """A block drafter's context: each layer's keys and values of the verified text."""
 
     layers: list[Context]
     cache: KVCache | None  # in decoding
@@ -29,7 +29,7 @@ class Block(NamedTuple):
     positions: Tensor
     ends: Tensor  # the slot after each one's own, were the block appended to its text
     first: Tensor  # its text's first slot
-    text: Text
+    context: ContextKV
     rope: Rope
 
 
@@ -78,7 +78,7 @@ class BlockLayer(nn.Module):
         first = block.first
         if spec.window is not None:
             first = first.maximum(block.ends - spec.window)
-        if (cache := block.text.cache) is not None:
+        if (cache := block.context.cache) is not None:
             # One root for each sequence: its block goes into the cache, where the next accepted
             # path overwrites it, and one launch serves all the slots.
             context = store_kv(keys, values, positions, cache, spec.index)
@@ -86,7 +86,7 @@ class BlockLayer(nn.Module):
             return attention(q, context, (ends.flatten(1), first.flatten(1))).reshape(*shape, -1)
         # Many roots: a call for each slot, so that a block's keys are not copied for each query.
         own = torch.stack([keys, values], dim=2).unflatten(1, shape[1:])
-        context, end = block.text.layers[spec.index], block.ends[..., 0] - 1
+        context, end = block.context.layers[spec.index], block.ends[..., 0] - 1
         attended = [
             attention(
                 queries, context, (end, first[..., k]), own[:, :, : k + 1 if spec.causal else None]

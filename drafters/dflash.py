@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from drafthead.drafters.base import Drafter, Sample
-from drafthead.drafters.block_layer import Block, BlockLayer, LayerSpec, Text
+from drafthead.drafters.block_layer import Block, BlockLayer, ContextKV, LayerSpec
 from drafthead.drafters.layers import (
     Linear,
     RMSNorm,
@@ -53,7 +53,7 @@ class DFlash(Drafter):
     step = None  # type: ignore[assignment]  # all depths come from one pass
     lm_head: Tensor
     embedding: Tensor | None
-    text_kv: Tensor | None  # every layer's `kv_weight`, once it is frozen
+    context_kv_weight: Tensor | None  # every layer's `kv_weight`, once it is frozen
 
     def __init__(
         self,
@@ -97,6 +97,8 @@ class DFlash(Drafter):
             layers = sorted({min(max(index, 0), count - 1) for index in inputs})
         # An imported head may learn the count only in `attach`.
         feature_layers(replace(base, num_layers=base.num_layers or UNLIMITED), layers, from_top=0)
+        if not isinstance(full_layers, list | None):
+            raise InputError(f"drafter.full_layers must be a list, not {full_layers!r}.")
         for index in full_layers or ():
             require_count("Each of drafter.full_layers", index, 0, num_layers - 1)
         if not (
@@ -132,7 +134,7 @@ class DFlash(Drafter):
             self.specs.append(LayerSpec(*sizes, eps, index, own_window, is_causal))
         self.blocks: Any = nn.ModuleList(map(BlockLayer, self.specs))
         self.norm = RMSNorm(hidden, eps)
-        self.register_buffer("text_kv", None, persistent=False)
+        self.register_buffer("context_kv_weight", None, persistent=False)
         table = torch.zeros(base.vocab_size, hidden) if own_embedding else None
         self.register_buffer("embedding", table)
         rows = torch.zeros(self.vocab_size, hidden) if own_output else None  # or see `attach`
@@ -145,17 +147,17 @@ class DFlash(Drafter):
 
     def begin(
         self, features: Tensor, next_embeddings: Tensor, positions: Tensor, cache: KVCache | None
-    ) -> tuple[State, Text]:
+    ) -> tuple[State, ContextKV]:
         c = self.hidden_norm(self.fc(self.scale_features(features[..., : self.fc.in_features])))
-        if self.text_kv is None:
+        if self.context_kv_weight is None:
             entries = tuple(ops.linear(c, layer.kv_weight) for layer in self.blocks)
         else:
-            entries = ops.linear(c, self.text_kv).chunk(len(self.blocks), dim=-1)
+            entries = ops.linear(c, self.context_kv_weight).chunk(len(self.blocks), dim=-1)
         layers = []
         for index, (layer, kv) in enumerate(zip(self.blocks, entries, strict=True)):
             keys, values = layer.keys_and_values(kv, positions, self.rope)
             layers.append(store_kv(keys, values, positions, cache, index))
-        return (positions, *causal_span(positions, cache, UNLIMITED)), Text(layers, cache)
+        return (positions, *causal_span(positions, cache, UNLIMITED)), ContextKV(layers, cache)
 
     def look_up(self, table: Tensor, tokens: Tensor) -> Tensor:
         """An image's id, past the vocabulary, gets the last row."""
@@ -218,9 +220,12 @@ class DFlash(Drafter):
             options["own_output"] = False
 
     def freeze(self) -> None:
-        self.text_kv = torch.cat([layer.kv_weight for layer in self.blocks])
+        self.context_kv_weight = torch.cat([layer.kv_weight for layer in self.blocks])
         for layer in self.blocks:
             layer.freeze()
 
     def initialize(self, model: BaseModel, sample: Sample) -> None:
+        for name in ("own_embedding", "own_output"):
+            if self.options[name]:
+                raise InputError(f"drafter.{name} is for imported heads, since it is not trained.")
         self.scale_features.fit(sample.features[:, : self.fc.in_features], centre=False)

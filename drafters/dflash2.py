@@ -43,7 +43,7 @@ class Convolutions(nn.Module):
 def convolve(z: Tensor, kernel: Tensor) -> Tensor:
     out = z * kernel[..., 0, :]
     for tap in range(1, kernel.shape[3]):
-        out = out.addcmul(F.pad(z[:, :, :-tap], (0, 0, tap, 0)), kernel[..., tap, :])
+        out = out.addcmul(F.pad(z, (0, 0, tap, 0))[:, :, :-tap], kernel[..., tap, :])
     return out
 
 

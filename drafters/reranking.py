@@ -24,7 +24,7 @@ def rerank(log_probs: Tensor, gains: Tensor) -> Tensor:
 
 class Reranking(DFlash):
     top_k: int  # the candidates of a depth
-    rows: Tensor | None = None  # with a draft vocabulary: the output row of each of its tokens
+    rows: Tensor | None  # with a draft vocabulary: the output row of each of its tokens
 
     @abstractmethod
     def slots(self, embed: Embed, roots: Roots, depth: int) -> State:
@@ -69,13 +69,15 @@ class Reranking(DFlash):
 
     def drafted_logits(self, embed: Embed, roots: Roots, tokens: Tensor) -> Iterator[Tensor]:
         slots = self.slots(embed, roots, tokens.shape[2])
-        log_probs = (slots[0] @ self.lm_head.T).log_softmax(-1)
+        log_probs = (slots[0] @ self.lm_head.T).float().log_softmax(-1)
         best, rows = log_probs.topk(self.top_k)
         gains = self.gains(self.queries(slots, tokens)[..., None, :], rows)[..., 0, :]
         return iter(log_probs.scatter(-1, rows, rerank(best, gains)).unbind(2))
 
     def attach(self, model: BaseModel) -> None:
         super().attach(model)
+        rows = None
         if (ids := self.token_ids) is not None:
             order = torch.arange(len(ids), device=ids.device)
-            self.rows = ids.new_zeros(self.base.vocab_size).scatter(0, ids, order)
+            rows = ids.new_zeros(self.base.vocab_size).scatter(0, ids, order)
+        self.register_buffer("rows", rows, persistent=False)

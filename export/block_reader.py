@@ -51,8 +51,10 @@ NEUTRAL = {
     "markov_head_type": "vanilla",
 }
 # What else a `dflash_config` may hold
-KNOWN = ("block_size", "mask_token_id", "target_layer_ids", "sample_from_anchor", "causal")
-KNOWN_TOO = ("num_target_layers", "projector_type", "confidence_head_alpha", "transfer_space_eps")
+KNOWN = (
+    *("block_size", "mask_token_id", "target_layer_ids", "sample_from_anchor", "causal"),
+    *("num_target_layers", "projector_type", "confidence_head_alpha", "transfer_space_eps"),
+)
 
 
 def _kind(config: Mapping[str, Any]) -> str | None:
@@ -91,7 +93,7 @@ def _from_authors(folder: Path, config: Mapping[str, Any], kind: str) -> tuple[s
         kind, own = "dspine", dspine_bridge.plain_settings(folder, config)
     require(folder, "projector_type", own.get("projector_type"), None, "dspark")
     kind = own.get("projector_type") or kind
-    if unknown := own.keys() - {*KNOWN, *KNOWN_TOO, *NEUTRAL, *OWN_KEYS[kind]}:
+    if unknown := own.keys() - {*KNOWN, *NEUTRAL, *OWN_KEYS[kind]}:
         raise InputError(f"{folder} has the setting {min(unknown)}, which cannot be imported.")
     if spine := config.get("dspine_config"):
         own |= {

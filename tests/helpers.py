@@ -18,6 +18,8 @@ from omegaconf import OmegaConf
 from safetensors.torch import load, save_file
 
 from drafthead.decoding.decoder import TreeDecoder
+from drafthead.drafters.base import call_begin
+from drafthead.drafters.search import Roots
 from drafthead.drafters.storage.loading import built_in_kinds
 from drafthead.kernels import ops
 from drafthead.models.chat.tokenizer import Chat
@@ -111,6 +113,15 @@ def random_head(base, kind="redrafter", **changes):
         head.token_ids.copy_(chosen.sort().values)
     head.to(base.model.device).attach(base.model)
     return head
+
+
+def roots_of(head, model, text, noise=None):
+    """One, the last token of the text."""
+    tokens = torch.tensor([text], device=DEVICE)
+    positions = torch.arange(len(text) - 1, device=DEVICE)[None]
+    _, features = model.forward(tokens[:, :-1], positions, layers=head.layers)
+    state, context = call_begin(head, model.embed, features, None, tokens[:, 1:], positions)
+    return Roots(tokens[:, -1:], tuple(x[:, -1:] for x in state), context, noise)
 
 
 def random_prompts(*lengths, vocab=48):

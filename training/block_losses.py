@@ -55,7 +55,7 @@ class DSparkLoss(Loss):
             head, inputs = _require(draft.head, DSpark), draft.vectors
             # Apart, so that the base model's rows get no gradient
             states, previous = inputs.tensor_split([head.base.hidden_size], dim=1)
-            draft = replace(draft, vectors=states, output=head.lm_head)
+            draft = replace(draft, vectors=states, output=head.lm_head.to(states.dtype))
             ce, l1 = draft.map_chunks(partial(self._terms, head), previous)
             loss = CE_SHARE * ce + (1 - CE_SHARE) * l1
             if head.confidence is not None:

@@ -13,11 +13,10 @@ from drafthead.decoding.batch import Request, sampling_mode
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling, penalize, truncate
 from drafthead.drafters.base import Drafter, call_begin
-from drafthead.drafters.search import Roots
+from drafthead.drafters.search import Roots, reorder
 from drafthead.eval.live.benchmark import Trial
 from drafthead.eval.perf.timer import milliseconds
 from drafthead.eval.replay.replayer import LIMITS, Replayer
-from drafthead.kernels import ops
 from drafthead.kernels.cuda_graphs import Work
 from drafthead.kernels.modes import FROZEN_WEIGHTS, ONE_OFF_TREE
 from drafthead.models.base import BaseModel
@@ -135,8 +134,6 @@ def overlaps(
     hidden, features = model.forward(tokens, positions, layers=head.layers)
     next_tokens = tokens.roll(-1, 1)
     state, context = call_begin(head, model.embed, features, tokens, next_tokens, positions)
-    starts = Roots(next_tokens, state, context)
-    vectors = next(iter(head.unroll_for_training(model.embed, starts, next_tokens[..., None])))
 
     def chances(logits: torch.Tensor) -> torch.Tensor:
         return (truncate(logits, sampling) / sampling.temperature).softmax(-1)[0]
@@ -145,7 +142,8 @@ def overlaps(
     for roots in positions[0, len(prompt) : -1].split(POSITIONS_AT_ONCE):
         seen = torch.where(positions <= roots[:, None], tokens, tokens[0, 0])[None]
         p = chances(penalize(model.output(hidden[:, roots]), seen, sampling.repetition_penalty))
-        logits = ops.linear(vectors[:, roots - 1], head.output(0)).float()
+        starts = Roots(tokens[:, roots], reorder(state, roots[None] - 1), context)
+        logits = next(head.drafted_logits(model.embed, starts, starts.tokens[..., None])).float()
         q = chances(logits if head.frozen_bias is None else logits + head.frozen_bias)
         found.append(q.minimum(p[:, drafted]).sum(-1))
     return torch.cat(found)

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from drafthead import Decoder, InputError
+from drafthead.data.corpus import Corpus
 from drafthead.decoding.expansion import expand
-from drafthead.drafters.base import call_begin
 from drafthead.drafters.dflash import DFlash
 from drafthead.drafters.dspine import whiten
 from drafthead.drafters.search import Roots
@@ -14,16 +14,8 @@ from drafthead.kernels import ops
 from drafthead.kernels.structs import Calibration, Noise
 from drafthead.kernels.twins.topk import gumbel
 from drafthead.models.base import ModelSpec
-from tests.helpers import DEVICE, random_head, random_prompts, scrambled
-
-
-def roots_of(head, model, text, noise=None):
-    """One, the last token of the text."""
-    tokens = torch.tensor([text], device=DEVICE)
-    positions = torch.arange(len(text) - 1, device=DEVICE)[None]
-    _, features = model.forward(tokens[:, :-1], positions, layers=head.layers)
-    state, context = call_begin(head, model.embed, features, None, tokens[:, 1:], positions)
-    return Roots(tokens[:, -1:], tuple(x[:, -1:] for x in state), context, noise)
+from drafthead.training.trainer import initialize_head
+from tests.helpers import DEVICE, random_head, random_prompts, roots_of, scrambled
 
 
 def test_the_default_layers_are_the_papers():
@@ -60,6 +52,27 @@ def test_a_tree_wider_than_the_candidates_has_the_other_tokens_too(tiny):
     pool, _ = expand(head, tiny.model.embed, roots, 20, 1)
     assert sorted(pool.tokens[0, 1:].tolist()) == head.token_ids.tolist()
     assert pool.scores[0, 1:].exp().sum().item() == pytest.approx(1, abs=1e-5)
+
+
+@torch.no_grad()
+def test_a_causal_block_may_end_before_its_convolutions_do(tiny):
+    head = scrambled(random_head(tiny, "dflash2", causal=True, conv_kernel_size=4))
+    roots = roots_of(head, tiny.model, *random_prompts(6))
+    short, whole = (head.run_block(tiny.model.embed, roots, depth) for depth in (1, 3))
+    torch.testing.assert_close(short, whole[:, :, :1], atol=1e-4, rtol=1e-4)
+
+
+def test_a_frozen_head_takes_its_draft_vocabularys_rows_to_another_device(tiny):
+    head = random_head(tiny, "dspine", draft_vocab_size=20).for_decoding(tiny.model)
+    assert head.to("meta").rows.is_meta
+    assert "rows" not in head.state_dict()
+
+
+@pytest.mark.parametrize("option", ["own_embedding", "own_output"])
+def test_a_new_head_cannot_own_a_matrix_that_would_stay_zero(tiny, option):
+    head, corpus = random_head(tiny, "dspine", **{option: True}), Corpus.of([random_prompts(4, 4)])
+    with pytest.raises(InputError, match=f"drafter.{option} is for imported heads"):
+        initialize_head(tiny.model, head, corpus)
 
 
 def test_codes_are_whitened_directions_of_the_output_rows():
@@ -106,6 +119,7 @@ def test_a_block_fits_after_the_last_position_of_the_context(tiny):
         ("dflash", {"window": 4}, "drafter.window"),
         ("dflash", {"mask_token_id": 48}, "drafter.mask_token_id"),
         ("dflash", {"layers": [3]}, "drafter.layers"),
+        ("dflash", {"full_layers": 1}, "drafter.full_layers must be a list"),
         ("dspark", {"markov_rank": 0}, "drafter.markov_rank"),
         ("dflash2", {"conv_group_size": 5}, "does not divide"),
         ("dspine", {"transfer_dim": 33}, "drafter.transfer_dim"),

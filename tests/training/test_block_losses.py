@@ -34,11 +34,11 @@ def test_a_drafter_brings_its_loss_unless_another_is_named():
     assert composed("train", "drafter=dspine", "loss=kl")["loss"] == composed("train")["loss"]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_its_own_loss_reaches_every_weight_of_a_drafter(tiny_folder, kind, dtype):
     objective = objective_of(load_pretrained(tiny_folder, dtype, DEVICE), kind, draft_vocab_size=30)
-    objective.mixed = dtype == "bfloat16"
+    objective.mixed = dtype == "bfloat16"  # a GPU with only float16 has no autocast
     objective(row())[0].backward()
     for name, weight in objective.named_parameters():
         assert 0 < weight.grad.norm() < math.inf, name

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
+from drafthead.decoding.expansion import expand
 from drafthead.decoding.sampling import Sampling
 from drafthead.eval.live.diagnostics import overlaps
 from drafthead.eval.live.exactness import reference_probs
-from tests.helpers import DEVICE, random_head
+from tests.helpers import DEVICE, random_head, roots_of, scrambled
 
 PROMPT, ANSWER = [5, 6, 7], [8, 5, 9, 10]
 
@@ -33,3 +34,16 @@ def test_the_rejection_rate_is_how_often_that_rule_accepts(tiny, sampling):
         accepted = (torch.rand_like(ratio) < ratio).float().mean()
         assert float(found[count - 1]) == pytest.approx(float(accepted), abs=0.01)  # 4 deviations
     assert found.max() > 0.1
+
+
+@pytest.mark.parametrize("kind", ["dflash2", "dspine"])
+@torch.no_grad()
+def test_the_rejection_rate_is_that_of_the_rescored_candidates(tiny, kind):
+    head = scrambled(random_head(tiny, kind)).for_decoding(tiny.model)
+    found = overlaps(tiny.model, head, PROMPT, ANSWER, Sampling(1.0))
+    _, p = reference_probs(tiny.model, PROMPT, ANSWER, Sampling(1.0))
+    pool, _ = expand(
+        head, tiny.model.embed, roots_of(head, tiny.model, PROMPT + ANSWER[:-1]), 48, 1
+    )
+    wanted = pool.scores[0, 1:].exp().minimum(p[-1].to(DEVICE)[pool.tokens[0, 1:]]).sum()
+    assert found[-1].item() == pytest.approx(wanted.item(), abs=1e-4)
