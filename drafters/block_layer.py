@@ -40,7 +40,7 @@ class LayerSpec(NamedTuple):
     head_size: int
     mlp_size: int
     eps: float
-    index: int
+    layer_index: int
     window: int | None
     causal: bool  # within the block
 
@@ -81,12 +81,12 @@ class BlockLayer(nn.Module):
         if (cache := block.context.cache) is not None:
             # One root for each sequence: its block goes into the cache, where the next accepted
             # path overwrites it, and one launch serves all the slots.
-            context = store_kv(keys, values, positions, cache, spec.index)
+            context = store_kv(keys, values, positions, cache, spec.layer_index)
             ends = block.ends if spec.causal else block.ends[..., -1:].expand(shape)
             return attention(q, context, (ends.flatten(1), first.flatten(1))).reshape(*shape, -1)
         # Many roots: a call for each slot, so that a block's keys are not copied for each query.
         own = torch.stack([keys, values], dim=2).unflatten(1, shape[1:])
-        context, end = block.context.layers[spec.index], block.ends[..., 0] - 1
+        context, end = block.context.layers[spec.layer_index], block.ends[..., 0] - 1
         attended = [
             attention(
                 queries, context, (end, first[..., k]), own[:, :, : k + 1 if spec.causal else None]
