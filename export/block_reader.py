@@ -151,7 +151,7 @@ def _refuse_variants(folder: Path, settings: Mapping[str, Any]) -> None:
 def read_head(folder: Path, config: Mapping[str, Any]) -> Drafter:
     """No layout has a hash of the base model, so only the sizes can be checked against one."""
     kind, stored = str(_kind(config)), dspine_bridge.plain_tensors(folder, read_weights(folder))
-    unused = (*UNUSED, "transfer_ready")
+    unused: tuple[str, ...] = (*UNUSED, "transfer_ready")
     with reading_config(folder):
         if TYPE_KEY in config:
             settings = _from_speculators(config, kind)
