@@ -9,7 +9,7 @@ from drafthead.memory import explain_oom
 from tests.commands.running import EVAL, TRAIN, command
 
 CAUSE = "CUDA out of memory. Tried to allocate 2.00 GiB."
-STEP, LOAD = "decoding.runner.Runner.step", "models.loading.pretrained.read_weights"
+STEP, LOAD = "decoding.runner.Runner.step", "models.native.reading.read_weights"
 TUNE = ["tune", "data.conversations=4", "data.prompt_tokens=4", "data.answer_tokens=8"]
 LEARN = ["train", *TRAIN, "data.conversations=4"]
 

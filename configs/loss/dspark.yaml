@@ -2,6 +2,7 @@ defaults:
   - kl
   - _self_
 
+kind: null
 _target_: drafthead.training.block_losses.DSparkLoss
 depth: 7
 depth_decay: 0.7788 # exp(-1/4)

@@ -2,6 +2,7 @@ defaults:
   - kl
   - _self_
 
+kind: null
 _target_: drafthead.training.block_losses.DSpineLoss
 depth: 15
 depth_decay: 0.8669 # exp(-1/7)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from drafthead import InputError
+from drafthead import InputError, train
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import pack
 from drafthead.models.loading.pretrained import load_pretrained
@@ -87,3 +87,8 @@ def test_dspines_curriculum_fades_out_in_the_first_third(tiny):
         *_, (vectors, _) = objective.loss.unroll(objective.head, *inputs)
         changed = ((vectors - plain).abs().amax(-1) > 1e-4).float().mean()
         assert changed.item() == pytest.approx(share, abs=share / 3)
+
+
+def test_a_kind_beside_a_block_drafters_loss_is_refused(tmp_path):
+    with pytest.raises(InputError, match="set loss=ce"):
+        train(drafter="dspark", loss={"kind": "ce"}, output_dir=str(tmp_path))
