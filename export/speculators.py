@@ -123,7 +123,7 @@ def layer_settings(rope_scaling: object, windows: list[int | None] | None) -> di
     settings: dict[str, Any] = {"rope_scaling": rope_scaling} if rope_scaling else {}
     if windows:
         settings["layer_types"] = [SLIDING if window else FULL for window in windows]
-        if len(sizes := set(windows) - {None}) > 1:
+        if len(sizes := {window for window in windows if window}) > 1:
             raise InputError(f"The speculators format has one sliding window, not {windows}.")
         settings |= {"use_sliding_window": bool(sizes), "sliding_window": max(sizes, default=None)}
     return settings

@@ -70,8 +70,6 @@ class LossSettings:
         require_number("loss.depth_decay", self.depth_decay)
         if self.anchors is not None:
             require_count("loss.anchors", self.anchors)
-        if self.kind is not None and str(self._target_).startswith("drafthead."):
-            raise InputError(f"This loss has no kind; to train with another, set loss={self.kind}.")
         self.build()  # so that a mistake shows before the data is made
 
     def build(self) -> Loss:

@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from drafthead import InputError, train
+from drafthead import InputError
+from drafthead.commands.common.config import settings_of
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import pack
 from drafthead.models.loading.pretrained import load_pretrained
@@ -89,6 +90,6 @@ def test_dspines_curriculum_fades_out_in_the_first_third(tiny):
         assert changed.item() == pytest.approx(share, abs=share / 3)
 
 
-def test_a_kind_beside_a_block_drafters_loss_is_refused(tmp_path):
+def test_a_kind_beside_a_block_drafters_loss_is_refused():
     with pytest.raises(InputError, match="set loss=ce"):
-        train(drafter="dspark", loss={"kind": "ce"}, output_dir=str(tmp_path))
+        settings_of(LossSettings, composed("train", "drafter=dspark", "loss.kind=ce"), "loss")

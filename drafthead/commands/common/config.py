@@ -129,6 +129,8 @@ def settings_of(cls: type[Settings], config: Mapping[str, Any], group: str) -> S
     known = [field for field in fields(cls) if field.name != "options"]  # type: ignore[arg-type]
     names, given = [field.name for field in known], config[group]
     if TARGET in names and isinstance(given, Mapping) and given.get(TARGET) is not None:
+        if (kind := given.get("kind")) and str(given[TARGET]).startswith("drafthead."):
+            raise InputError(f"This {group} has no kind; for another, set {group}={kind}.")
         options = {key: value for key, value in given.items() if key not in names}
         given = {key: given[key] for key in names if key in given}
         given |= {"kind": None, "options": options}
