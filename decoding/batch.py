@@ -68,12 +68,10 @@ class Batch:
     @property
     def caches(self) -> list[Any]:
         """The base model's, then the head's if it has one."""
-        has_second = self.draft_inputs is not None and self.draft_inputs.cache is not None
-        return (
-            [self.cache, self.draft_inputs.cache]
-            if self.draft_inputs and has_second
-            else [self.cache]
-        )
+        inputs = self.draft_inputs
+        if inputs is None or inputs.cache is None:
+            return [self.cache]
+        return [self.cache, inputs.cache]
 
     def _tensors(self) -> list[Tensor]:
         """All but the caches, each with the batch as its first axis."""

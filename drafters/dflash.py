@@ -23,6 +23,8 @@ from torch import Tensor, nn
 from drafthead.drafters.base import Drafter, Sample
 from drafthead.drafters.block_layer import Block, BlockLayer, ContextKV, LayerSpec
 from drafthead.drafters.layers import (
+    MAX_LAYERS,
+    NO_WINDOW,
     Linear,
     RMSNorm,
     ScaledRope,
@@ -38,8 +40,6 @@ from drafthead.kernels import ops
 from drafthead.kernels.structs import Norm
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.cache import MAX_DEPTH, KVCache
-
-MAX_LAYERS, UNLIMITED = 64, 1 << 30
 
 
 def spread_outputs(base_layers: int, count: int) -> list[int]:
@@ -90,13 +90,13 @@ class DFlash(Drafter):
         mask_token_id = base.vocab_size - 1 if mask_token_id is None else mask_token_id
         require_count("drafter.mask_token_id", mask_token_id, 0, base.vocab_size - 1)
         if window is not None:
-            require_count("drafter.window", window, block_size + 1, UNLIMITED)
+            require_count("drafter.window", window, block_size + 1, NO_WINDOW)
         if layers is None:
             count = base.num_layers or 1
             inputs = (index + 1 for index in spread_outputs(count, num_layers))
             layers = sorted({min(max(index, 0), count - 1) for index in inputs})
         # An imported head may learn the count only in `attach`.
-        feature_layers(replace(base, num_layers=base.num_layers or UNLIMITED), layers, from_top=0)
+        feature_layers(replace(base, num_layers=base.num_layers or 1 << 30), layers, from_top=0)
         if not isinstance(full_layers, list | None):
             raise InputError(f"drafter.full_layers must be a list, not {full_layers!r}.")
         for index in full_layers or ():
@@ -157,7 +157,7 @@ class DFlash(Drafter):
         for index, (layer, kv) in enumerate(zip(self.blocks, entries, strict=True)):
             keys, values = layer.keys_and_values(kv, positions, self.rope)
             layers.append(store_kv(keys, values, positions, cache, index))
-        return (positions, *causal_span(positions, cache, UNLIMITED)), ContextKV(layers, cache)
+        return (positions, *causal_span(positions, cache, NO_WINDOW)), ContextKV(layers, cache)
 
     def look_up(self, table: Tensor, tokens: Tensor) -> Tensor:
         """An image's id, past the vocabulary, gets the last row."""

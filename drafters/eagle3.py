@@ -23,6 +23,8 @@ from torch import Tensor, nn
 
 from drafthead.drafters.base import Drafter, Sample
 from drafthead.drafters.layers import (
+    MAX_LAYERS,
+    NO_WINDOW,
     WINDOW,
     Context,
     Linear,
@@ -42,9 +44,6 @@ from drafthead.kernels import ops
 from drafthead.kernels.structs import Norm
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.cache import KVCache
-
-MAX_LAYERS = 64
-NO_WINDOW = 1 << 30
 
 
 class DecoderLayer(nn.Module):

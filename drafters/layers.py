@@ -19,6 +19,8 @@ from drafthead.models.native.rope import SCALED, Rope, rope_from_config
 
 # A head attends this far back. It seldom trains on longer texts, and would be lost in them.
 WINDOW = 2048
+NO_WINDOW = 1 << 30
+MAX_LAYERS = 64  # of a head's own decoder layers
 Context = tuple[Tensor, Tensor]  # keys and values of the verified text, each [B, KV heads, S, D]
 
 

@@ -14,7 +14,15 @@ from drafthead.drafters.storage.loading import assemble, check_tensors, outline,
 from drafthead.errors import InputError, require_count, require_flag, require_number
 from drafthead.export import dspine_bridge
 from drafthead.export.block_tensors import ALIASES, OUTPUT, our_tensors, their_tensors
-from drafthead.export.eagle3 import EMBEDDING, UNUSED, layer_options, parse_layer, require, spec_of
+from drafthead.export.eagle3 import (
+    EMBEDDING,
+    UNUSED,
+    drop_idle_offsets,
+    layer_options,
+    parse_layer,
+    require,
+    spec_of,
+)
 from drafthead.export.speculators import TYPE_KEY
 from drafthead.models.loading.config import SLIDING
 from drafthead.models.loading.weights import read_weights
@@ -169,7 +177,6 @@ def read_head(folder: Path, config: Mapping[str, Any]) -> Drafter:
     options |= {"own_embedding": EMBEDDING in theirs, "own_output": OUTPUT in theirs}
     build = partial(CLASSES[kind], base, **options)
     shaped: Any = outline(build, folder)
-    if shaped.token_ids is None and "d2t" in theirs and not theirs["d2t"].any():
-        del theirs["d2t"]
+    drop_idle_offsets(theirs, shaped)
     check_tensors(theirs, their_tensors(shaped), folder)
     return assemble(build, our_tensors(shaped, theirs), folder)

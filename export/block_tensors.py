@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from drafthead.drafters.dflash import DFlash
-from drafthead.export.eagle3 import EMBEDDING, LAYER_PARTS, QK_NORMS
+from drafthead.export.eagle3 import EMBEDDING, LAYER_PARTS, QK_NORMS, draft_offsets, unfused
 
 OUTPUT, FC = "lm_head.weight", "fc.weight"
 LAYER = LAYER_PARTS | QK_NORMS | {"attention_norm": ["input_layernorm"]}
@@ -52,16 +52,11 @@ def _weights(head: DFlash) -> dict[str, Tensor]:
 
 
 def their_tensors(head: DFlash) -> dict[str, Tensor]:
-    spec, theirs = head.specs[0], dict[str, Tensor]()
-    qkv_rows = [heads * spec.head_size for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
+    theirs: dict[str, Tensor] = {}
     for name, tensor in _weights(head).items():
-        parts = _parts(name)
-        pieces = tensor.split(qkv_rows) if len(parts) == 3 else tensor.chunk(len(parts))
-        theirs |= dict(zip(parts, pieces, strict=True))
+        theirs |= unfused(tensor, _parts(name), head.base)
     theirs[FC] = theirs[FC].float() * head.scale_features.scale
-    if (ids := head.token_ids) is not None:
-        theirs["d2t"] = ids - torch.arange(len(ids), device=ids.device)
-    return theirs
+    return theirs | draft_offsets(head)
 
 
 def our_tensors(outline: DFlash, theirs: Mapping[str, Tensor]) -> dict[str, Tensor]:

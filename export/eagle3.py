@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from drafthead.drafters.base import Drafter
-from drafthead.drafters.eagle3 import MAX_LAYERS, Eagle3
+from drafthead.drafters.eagle3 import Eagle3
+from drafthead.drafters.layers import MAX_LAYERS
 from drafthead.drafters.storage.loading import (
     assemble,
     base_spec,
@@ -65,21 +66,34 @@ def _feature_norms(head: Drafter) -> list[str]:
 
 def their_tensors(head: Drafter, first_layer: str = FIRST_LAYER) -> dict[str, Tensor]:
     ours = head.state_dict()
-    queries = ours["attention_out.weight"].shape[1]
-    qkv_rows = [queries, *[(len(ours["qkv.weight"]) - queries) // 2] * 2]
     theirs = {EMBEDDING: ours["embedding"]} if "embedding" in ours else {}
     for name, parts in _parts(head, first_layer).items():
-        is_qkv = name.endswith("qkv.weight")
-        pieces = ours[name].split(qkv_rows) if is_qkv else ours[name].chunk(len(parts))
-        theirs |= dict(zip(parts, pieces, strict=True))
+        theirs |= unfused(ours[name], parts, head.base)
     scale = ours["scale_features.scale"]
     if norms := _feature_norms(head):
         theirs |= dict(zip(norms, scale.chunk(len(norms)), strict=True))
     else:
         theirs["fc.weight"] = theirs["fc.weight"].float() * scale
-    if (ids := head.token_ids) is not None:
-        theirs["d2t"] = ids - torch.arange(len(ids), device=ids.device)
-    return theirs
+    return theirs | draft_offsets(head)
+
+
+def unfused(weight: Tensor, parts: list[str], base: Any) -> dict[str, Tensor]:
+    """One of our weights as their `parts`: q, k and v if there are three, or else equal ones."""
+    qkv_rows = [heads * base.head_size for heads in (base.heads, base.kv_heads, base.kv_heads)]
+    pieces = weight.split(qkv_rows) if len(parts) == 3 else weight.chunk(len(parts))
+    return dict(zip(parts, pieces, strict=True))
+
+
+def draft_offsets(head: Drafter) -> dict[str, Tensor]:
+    """`d2t`, if there is a draft vocabulary: the draft id i is the token i + d2t[i]."""
+    ids = head.token_ids
+    return {} if ids is None else {"d2t": ids - torch.arange(len(ids), device=ids.device)}
+
+
+def drop_idle_offsets(theirs: dict[str, Tensor], head: Drafter) -> None:
+    """A head with the whole vocabulary may still store a `d2t` of zeros."""
+    if head.token_ids is None and "d2t" in theirs and not theirs["d2t"].any():
+        del theirs["d2t"]
 
 
 def require(folder: Path, key: str, found: object, *allowed: object) -> None:
@@ -187,8 +201,7 @@ def read_eagle3(
         options = _options(config) | layer_options(layer, usual_window)
     build = partial(Eagle3, base, own_embedding=own_embedding, **options)
     shaped = outline(build, folder)
-    if shaped.token_ids is None and "d2t" in theirs and not theirs["d2t"].any():
-        del theirs["d2t"]
+    drop_idle_offsets(theirs, shaped)
     check_tensors(theirs, their_tensors(shaped, first_layer), folder)
 
     parts = _parts(shaped, first_layer)

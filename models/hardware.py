@@ -59,3 +59,9 @@ def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+
+
+def device_of(module: torch.nn.Module) -> str:
+    """That of its first weight on an accelerator, since others may be offloaded."""
+    places = (weight.device for weight in module.parameters() if not weight.is_meta)
+    return str(next((place for place in places if place.type != "cpu"), "cpu"))

@@ -28,7 +28,6 @@ def job(config: Config) -> Metrics:
     from drafthead.drafters.storage.tuned_trees import NAME, Setting, Tuned, store_tuned
     from drafthead.eval.evaluator import Evaluator
     from drafthead.eval.tuning import Tuner, TuneSettings
-    from drafthead.models.base import check_fits
 
     check_keys(config, KEYS)
     for flag in FLAGS:
@@ -44,7 +43,7 @@ def job(config: Config) -> Metrics:
     if head is None or not head.is_stored:
         raise InputError("Tuned trees are stored with a head, so set head= to its folder.")
     folder, model = _folder(config["head"]), base.model
-    check_fits(head.base, model.spec, config["allow_other_base"])
+    head.check_base(base, config["allow_other_base"])
     lookup, invariant = config["lookup"], config["invariant"]
     tuner = Tuner(base, head, lookup, prepare_corpus(base, data), settings, invariant)
     metrics: Metrics = {}

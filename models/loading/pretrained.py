@@ -15,7 +15,7 @@ from drafthead.memory import explain_oom
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.chat.images import ImageChat, Images, ImageSource
 from drafthead.models.chat.tokenizer import Chat
-from drafthead.models.hardware import named_dtype, pick_device, pick_dtype
+from drafthead.models.hardware import device_of, named_dtype, pick_device, pick_dtype
 from drafthead.models.loading.config import (
     context_length,
     family_of,
@@ -155,8 +155,7 @@ def _from_module(held: Any, dtype: Any, device: Any, tokenizer: Any) -> Pretrain
     own_dtype = named_dtype(module.dtype)
     if dtype not in (None, "auto") and named_dtype(dtype) != own_dtype:
         raise InputError(f"The model object has {module.dtype}, so leave out dtype or convert it.")
-    places = [weight.device for weight in module.parameters() if not weight.is_meta]
-    own = pick_device(next((place for place in places if place.type != "cpu"), "cpu"))
+    own = pick_device(device_of(module))
     is_sharded = len(set(getattr(module, "hf_device_map", {}).values())) > 1
     chosen = own if device in (None, "auto") else pick_device(device)
     if chosen != own and not is_sharded:

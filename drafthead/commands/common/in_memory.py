@@ -48,11 +48,11 @@ class InMemory:
     def device(self) -> str:
         """The model's, on which the config's defaults depend."""
         from drafthead.decoding.decoder import TreeDecoder
+        from drafthead.models.hardware import device_of
 
         if isinstance(self.model, TreeDecoder):
             return str(self.model.base.model.device)
-        places = (weight.device for weight in self.model.parameters() if not weight.is_meta)
-        return str(next((place for place in places if place.type != "cpu"), "cpu"))
+        return device_of(self.model)
 
     def base(self, config: Config, name: object) -> "Pretrained":
         """The model that the config names; or else the one in memory, or else `name`."""
