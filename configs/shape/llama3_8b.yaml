@@ -1,3 +1,4 @@
+model_type: llama
 vocab_size: 128256
 hidden_size: 4096
 intermediate_size: 14336

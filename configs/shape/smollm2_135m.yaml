@@ -1,3 +1,4 @@
+model_type: llama
 vocab_size: 49152
 hidden_size: 576
 intermediate_size: 1536

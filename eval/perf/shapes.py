@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from drafthead.errors import InputError, first_line, require_count
+from drafthead.errors import InputError, require_count
 from drafthead.models.base import ModelSpec
 from drafthead.models.native.families import FAMILIES
 from drafthead.models.native.model import NativeModel
@@ -19,28 +19,30 @@ SIZES = (
     "num_key_value_heads",
     "max_position_embeddings",
 )
-KEYS = (*SIZES, "head_dim", "tie_word_embeddings")
+KEYS = (*SIZES, "model_type", "head_dim", "tie_word_embeddings")
+MODEL_TYPES = ("llama", "qwen3", "smollm3")
 
 
 def random_model(
     shape: Mapping[str, Any], dtype: torch.dtype, device: torch.device, quant: str | None = None
 ) -> NativeModel:
-    """`shape` has the keys of a Llama's config.json."""
-    from transformers import LlamaConfig
-
+    """`shape` has the keys of a config.json, by default a Llama's."""
     for key in SIZES:
         require_count(f"shape.{key}", shape.get(key))
     if shape["num_attention_heads"] % shape["num_key_value_heads"]:
         raise InputError("shape.num_attention_heads must be a multiple of num_key_value_heads.")
-    try:
-        config = LlamaConfig(**{key: value for key, value in shape.items() if value is not None})
-    except Exception as error:  # transformers' validation has no common base class
-        raise InputError(f"The shape is not valid: {first_line(error)}.") from error
+    raw: dict[str, Any] = {"model_type": "llama", "pad_token_id": None}
+    raw |= {key: value for key, value in shape.items() if value is not None}
+    if raw["model_type"] not in MODEL_TYPES:
+        known = ", ".join(MODEL_TYPES)
+        raise InputError(f"shape.model_type takes {known}; not {raw['model_type']!r}.")
+    family = FAMILIES[raw["model_type"]]
+    config = family.read_config("the shape", raw)
     tensors = {
         name: torch.empty(size, dtype=dtype, device=device).normal_(float(len(size) == 1), 0.02)
-        for name, size in FAMILIES["llama"].shapes(config, config.tie_word_embeddings).items()
+        for name, size in family.shapes(config, config.tie_word_embeddings).items()
     }
-    return NativeModel("random weights", FAMILIES["llama"], config, tensors, dtype, device, quant)
+    return NativeModel("random weights", family, config, tensors, dtype, device, quant)
 
 
 def layer_sizes(spec: ModelSpec) -> list[int]:

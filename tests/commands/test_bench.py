@@ -1,13 +1,17 @@
 import json
+from importlib.resources import files
 
 import pytest
+import torch
+from omegaconf import OmegaConf
 
 from drafthead.drafters.storage.saving import save_head
+from drafthead.eval.perf.shapes import random_model
 from drafthead.eval.perf.steps import _weights
 from drafthead.eval.perf.throughput import lengthened
 from drafthead.loading import Decoder
 from tests.commands.running import assert_one_sentence, command, succeed
-from tests.helpers import save_tiny_model, write_jsonl
+from tests.helpers import DEVICE, save_tiny_model, write_jsonl
 
 SHAPE = {
     "vocab_size": 96,
@@ -34,6 +38,15 @@ def test_any_shape_is_timed_with_random_weights(tmp_path):
     plain, drafting, *_ = results["step"]
     assert (plain["plain steps"], drafting["work"]) == (1, "step of 6 nodes, depth 3")
     assert results["training"][0]["tokens/s"]["median"] > 0
+
+
+@pytest.mark.parametrize("name", ["smollm3_3b", "qwen3_8b"])
+def test_a_shape_has_its_own_familys_layers(name):
+    shape = OmegaConf.load(files("drafthead.configs") / f"shape/{name}.yaml")
+    model = random_model({**shape, **SHAPE, "num_hidden_layers": 4}, torch.float32, DEVICE)
+    first, *_, last = (layer.mixer for layer in model.layers)
+    assert (first.q_norm is not None) == (name == "qwen3_8b")
+    assert (last.rope is not first.rope) == (name == "smollm3_3b")
 
 
 def test_peers_and_batches_run_on_a_real_model_and_head(tiny, trained_head, tmp_path):

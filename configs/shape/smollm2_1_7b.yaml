@@ -1,0 +1,10 @@
+model_type: llama
+vocab_size: 49152
+hidden_size: 2048
+intermediate_size: 8192
+num_hidden_layers: 24
+num_attention_heads: 32
+num_key_value_heads: 32
+head_dim: null
+max_position_embeddings: 8192
+tie_word_embeddings: true
