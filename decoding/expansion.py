@@ -30,8 +30,8 @@ def expand(
 
 
 def top_tokens(
-    head: Drafter, vectors: Tensor, k: int, noise: Noise | None, depth: int
+    head: Drafter, x: Tensor, k: int, noise: Noise | None, depth: int, is_logits: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Log-probabilities and tokens [B, N, k]. With the base model's noise, more are accepted."""
-    calibration, output = head.calibration_at(depth), head.drafting_output(depth)
-    return ops.top_tokens(vectors, k, noise, head.token_ids, calibration, output, head.frozen_bias)
+    output = () if is_logits else (head.drafting_output(depth), head.frozen_bias)
+    return ops.top_tokens(x, k, noise, head.token_ids, head.calibration_at(depth), *output)

@@ -190,14 +190,9 @@ class DFlash(Drafter):
         for part in (by_depth,) if roots.context.cache is not None else by_depth.split(1):
             yield from ops.linear(part, output)
 
-    def top_tokens(self, logits: Tensor, k: int, search: BeamSearch) -> tuple[Tensor, Tensor]:
-        """As `search.top_tokens`, but from logits [B, N, V]."""
-        noise, calibration = search.noise(logits.shape[1]), self.calibration_at(search.extended)
-        return ops.top_tokens(logits, k, noise, self.token_ids, calibration)
-
     def propose_candidates(self, embed: Embed, roots: Roots, search: BeamSearch) -> None:
         for logits in self.block_logits(self.run_block(embed, roots, search.depth), roots):
-            search.extend(*self.top_tokens(logits, search.k, search))
+            search.extend(*search.top_logits(logits, search.k))
 
     def unroll_for_training(self, embed: Embed, roots: Roots, tokens: Tensor) -> Iterator[Tensor]:
         return iter(self.run_block(embed, roots, tokens.shape[2]).unbind(2))

@@ -52,7 +52,7 @@ class DSpark(DFlash):
         for logits in self.block_logits(self.run_block(embed, roots, search.depth), roots):
             bias = ops.linear(self.look_up(self.markov_in, search.tokens), markov_out)
             logits = bias.unflatten(1, (logits.shape[1], -1)) + logits[:, :, None]
-            search.extend(*self.top_tokens(logits.flatten(1, 2), search.k, search))
+            search.extend(*search.top_logits(logits.flatten(1, 2), search.k))
 
     def unroll_for_training(self, embed: Embed, roots: Roots, tokens: Tensor) -> Iterator[Tensor]:
         states = self.run_block(embed, roots, tokens.shape[2])

@@ -45,7 +45,7 @@ class Reranking(DFlash):
     def propose_candidates(self, embed: Embed, roots: Roots, search: BeamSearch) -> None:
         slots, top_k = self.slots(embed, roots, search.depth), self.top_k
         for depth, logits in enumerate(self.block_logits(slots[0], roots)):
-            log_probs, tokens = self.top_tokens(logits, max(top_k, search.k), search)
+            log_probs, tokens = search.top_logits(logits, max(top_k, search.k))
             previous = search.tokens.unflatten(1, (logits.shape[1], -1))  # [B, R, W]
             queries = self.queries(tuple(x[:, :, depth, None] for x in slots), previous)
             rows = tokens[..., :top_k] if self.rows is None else self.rows[tokens[..., :top_k]]
@@ -60,7 +60,7 @@ class Reranking(DFlash):
             search.extend(best.flatten(1, 2), tokens.gather(3, ranks).flatten(1, 2))
 
     def _logit_weight(self, roots: Roots, depth: int) -> Tensor | float:
-        """What `top_tokens` has multiplied the logits by: the `a` of `Calibration`."""
+        """What `top_logits` has multiplied the logits by: the `a` of `Calibration`."""
         greedy, sampled, _ = self.calibration_at(depth)
         if roots.noise is None:
             return greedy

@@ -12,8 +12,9 @@ from drafthead.kernels.structs import Candidates, History, Noise
 
 State = tuple[Tensor, ...]  # each [B, N, ...]: callers reorder the node axis, and know no more
 Embed = Callable[[Tensor], Tensor]  # the base model's embeddings of token ids
-# From vectors [B, N, E], k, noise and a depth: log-probabilities and tokens, each [B, N, k]
-TopTokens = Callable[[Tensor, int, Noise | None, int], tuple[Tensor, Tensor]]
+# From vectors [B, N, E], k, noise, a depth, and whether the vectors are logits already:
+# log-probabilities and tokens, each [B, N, k]
+TopTokens = Callable[[Tensor, int, Noise | None, int, bool], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,11 @@ class BeamSearch:
 
         `vectors` [B, N, E] has one for each frontier node, or one for each root.
         """
-        return self._top_tokens(vectors, self.k, self.noise(vectors.shape[1]), self.extended)
+        return self._top_tokens(vectors, self.k, self.noise(vectors.shape[1]), self.extended, False)
+
+    def top_logits(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Not public: the same for the k best of logits [B, N, V]."""
+        return self._top_tokens(logits, k, self.noise(logits.shape[1]), self.extended, True)
 
     def noise(self, nodes: int) -> Noise | None:
         """Not public: the sampling noise for the children of N `nodes`."""
