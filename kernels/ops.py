@@ -20,6 +20,7 @@ from drafthead.kernels.modes import ONE_OFF_TREE
 from drafthead.kernels.triton_support import load_triton_driver, triton_runs_on
 from drafthead.kernels.twins import (
     attention,
+    experts,
     gather_scatter,
     gemm,
     lookup,
@@ -113,6 +114,9 @@ rope_cos_sin = _op(rope.rope_cos_sin, lambda: fused.rope_cos_sin)
 qkv_rope_cache = _op(rope.qkv_rope_cache, lambda: fused.qkv_rope_cache)
 tree_kv_span = _op(tree.tree_kv_span, lambda: fused.tree_kv_span)
 tree_attention = _op(attention.tree_attention, lambda: fused.tree_attention)
+
+# A mixture of experts, which has no gradient
+add_experts = _op(experts.add_experts, lambda: fused.add_experts)
 
 # A drafter and its loss, forward and backward
 gather_nodes = _op(gather_scatter.gather_nodes, lambda: fused.gather_nodes)

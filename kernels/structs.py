@@ -49,6 +49,20 @@ class Norm(NamedTuple):
     squares: Tensor | None = None  # [R, M]: each row's partial sums of squares, from `add_linear`
 
 
+class Experts(NamedTuple):
+    """SwiGLU experts of one size. The router has a logit for each, and may be padded past them."""
+
+    gate_up: Tensor  # [experts, 2 * inner, H]
+    down: Tensor  # [experts, H, inner]
+    top_k: int  # of the routed experts, whose gates are a softmax
+    shared: int  # so many at the end take every token, and their gates are sigmoids
+    renormalize: bool  # the top-k gates, to a sum of 1
+
+    @property
+    def routed(self) -> int:
+        return len(self.down) - self.shared
+
+
 class Affine(NamedTuple):
     """`x * scale + shift`, per channel."""
 

@@ -74,6 +74,7 @@ class BaseModel(ABC):
     image_count = 0  # ids from vocab_size on stand for images; see chat/images.py
     # Whether a CUDA graph can capture a pass over a tree, and a prefill or training pass
     can_capture_step = can_capture_prefill = True
+    why_not_captured: str | None = None  # if it cannot capture either
     why_not_invariant: str | None = None
     in_transformers = True  # whether transformers can run it, as a baseline
     module: Any = None  # the transformers model, if the adapter runs it
@@ -85,6 +86,10 @@ class BaseModel(ABC):
     @property
     def dtype(self) -> torch.dtype:
         return self.output.weight.dtype
+
+    def run_eagerly(self, reason: str) -> None:
+        self.can_capture_step = self.can_capture_prefill = False
+        self.why_not_captured = reason
 
     @abstractmethod
     def embed(self, tokens: Tensor) -> Tensor: ...

@@ -1,6 +1,7 @@
 """The Triton implementation of each op, with the name and the signature of its twin."""
 
 from drafthead.kernels.fused.attention.tree_attention import tree_attention
+from drafthead.kernels.fused.experts.grouped import add_experts
 from drafthead.kernels.fused.gather_scatter import gather_nodes, norm_concat, window_span, write_kv
 from drafthead.kernels.fused.gemm.linear import add_linear, linear
 from drafthead.kernels.fused.lookup import find_chains, offer_chains
@@ -15,6 +16,7 @@ from drafthead.kernels.fused.verify import accept_path, append_tokens, commit_kv
 
 __all__ = [
     "accept_path",
+    "add_experts",
     "add_linear",
     "append_tokens",
     "apply_rope",

@@ -93,9 +93,8 @@ def _from_checkpoint(
     if family and not device_map:
         _, tokenizer = _config_and_tokenizer(files, family, tokenizer)
         config, tensors, fingerprint = read_family(files, family, dtype)
-        args = name, family, config, tensors, dtype, device, quant
+        args = name, family, config, tensors, dtype, device, quant, fingerprint
         model = CogVLM(*args, images=images) if model_type == "cogvlm" else NativeModel(*args)
-        model.spec = replace(model.spec, fingerprint=fingerprint)
     elif quant:
         raise InputError(f"quant works on one device, for the model types {', '.join(FAMILIES)}.")
     else:

@@ -11,6 +11,7 @@ from drafthead.models.loading.config import FULL, SLIDING, checked_layer_types, 
 from drafthead.models.loading.weights import OUTPUT, check_shapes, without_redundant
 from drafthead.models.native import jais
 from drafthead.models.native.attention import AttentionSpec
+from drafthead.models.native.experts import ExpertsSpec, as_stored
 from drafthead.models.native.feed_forward import SwiGLUSpec
 from drafthead.models.native.layer import BlockSpec, Shapes
 
@@ -44,6 +45,8 @@ class Family:
             layer_type = layer_types[index]
         else:
             layer_type = SLIDING if getattr(config, "sliding_window", None) else FULL
+        if isinstance(self.feed_forward, ExpertsSpec):
+            return self.mixers[layer_type], self.feed_forward.of_layer(config, index)
         return self.mixers[layer_type], self.feed_forward
 
     def read_config(self, name: str, raw: Mapping[str, Any]) -> Any:
@@ -69,6 +72,8 @@ class Family:
         require_number(f"The rope_theta of {name}", config.rope_parameters.get("rope_theta"))
         if SLIDING in checked_layer_types(name, config, self.mixers):
             require_count(f"The sliding_window of {name}", getattr(config, "sliding_window", None))
+        if isinstance(self.feed_forward, ExpertsSpec):
+            self.feed_forward.check_config(name, config)
         return config
 
     def shapes(self, config: Any, tied: bool) -> Shapes:
@@ -88,6 +93,7 @@ class Family:
         """Exactly the tensors that the config calls for, with no OUTPUT if it is tied."""
         found = without_redundant(tensors, self.embedding, config.tie_word_embeddings)
         expected = self.shapes(config, tied=config.tie_word_embeddings and OUTPUT not in found)
+        expected = as_stored(expected, found)
         if self.buffer_shapes:
             expected |= self.buffer_shapes(config, found)
         absent = {key for key in expected.keys() - found.keys() if key.endswith(self.optional)}
@@ -125,6 +131,7 @@ def _cogvlm_settings(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 
 _COGVLM_ATTENTION, _COGVLM_MLP = _cogvlm_expert("language")
+_QWEN3_ATTENTION = AttentionSpec(qk_norms=("self_attn.q_norm", "self_attn.k_norm"))
 
 FAMILIES = {  # by `model_type`
     "llama": Family(_full(AttentionSpec()), SwiGLUSpec(bias="mlp_bias")),
@@ -132,10 +139,8 @@ FAMILIES = {  # by `model_type`
         _full_or_sliding(AttentionSpec(qkv_bias=False, out_bias=False)), SwiGLUSpec()
     ),
     "qwen2": Family(_full_or_sliding(AttentionSpec(qkv_bias=True, out_bias=False)), SwiGLUSpec()),
-    "qwen3": Family(
-        _full_or_sliding(AttentionSpec(qk_norms=("self_attn.q_norm", "self_attn.k_norm"))),
-        SwiGLUSpec(),
-    ),
+    "qwen3": Family(_full_or_sliding(_QWEN3_ATTENTION), SwiGLUSpec()),
+    "qwen3_moe": Family(_full_or_sliding(_QWEN3_ATTENTION), ExpertsSpec()),
     "smollm3": Family(  # despite its name, `no_rope_layers` has 1 for a layer with RoPE
         _full_or_sliding(AttentionSpec(uses_rope="no_rope_layers")), SwiGLUSpec(bias="mlp_bias")
     ),

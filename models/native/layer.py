@@ -76,6 +76,8 @@ class Mixer(ABC):
 class FeedForward(ABC):
     """The block that transforms each token by itself."""
 
+    why_not_captured: str | None = None
+
     @abstractmethod
     def forward(self, stream: Residual, inputs: ForwardPass) -> Residual: ...
 

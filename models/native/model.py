@@ -28,7 +28,9 @@ class NativeModel(BaseModel):
         dtype: torch.dtype,
         device: torch.device,
         quant: str | None = None,
+        identity: str | None = None,
     ) -> None:
+        """`identity` is its fingerprint, if the caller has one."""
         tensors = family.checked(name, config, tensors)
         self.quant, self.in_transformers = quant, family.in_transformers
         length = config.max_position_embeddings
@@ -37,7 +39,7 @@ class NativeModel(BaseModel):
         self.prefill_chunk = 8192 if device.type == "cuda" and ops.uses_triton(device) else 512
         self.spec = ModelSpec(
             name,
-            fingerprint(tensors),
+            identity or fingerprint(tensors),
             config.hidden_size,
             config.vocab_size,
             config.num_hidden_layers,
@@ -58,6 +60,9 @@ class NativeModel(BaseModel):
         self.layers = [self._load_layer(loader, index) for index in range(config.num_hidden_layers)]
         reasons = (layer.mixer.why_not_invariant for layer in self.layers)
         self.why_not_invariant = next(filter(None, reasons), None)
+        for layer in self.layers:
+            if reason := layer.feed_forward.why_not_captured:
+                self.run_eagerly(reason)
 
         # Mixers of one class share a state. A layer's key is which state, and its index in that.
         groups: dict[type, list[Mixer]] = {}

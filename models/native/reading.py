@@ -10,6 +10,7 @@ from drafthead.errors import InputError
 from drafthead.models.loading.config import family_of
 from drafthead.models.loading.files import ModelFiles
 from drafthead.models.loading.weights import OUTPUT, fingerprint, read_weights
+from drafthead.models.native.experts import STACKED
 from drafthead.models.native.families import TEXT_FAMILIES, VISION_MODELS, Family
 
 
@@ -47,7 +48,7 @@ def read_family(files: ModelFiles, family: Family, dtype: torch.dtype | None) ->
     state = module.get_decoder().state_dict(prefix="model.")
     state |= module.get_output_embeddings().state_dict(prefix="lm_head.")
     # transformers 5.17 keeps the scales of compressed-tensors after it has applied them.
-    tensors = {key: t for key, t in state.items() if key.endswith((".weight", ".bias"))}
+    tensors = {key: t for key, t in state.items() if key.endswith((".weight", ".bias", *STACKED))}
     config.vocab_size = len(tensors[OUTPUT])  # a LoRA may add tokens, or untie the output
     config.tie_word_embeddings = tensors[OUTPUT].is_set_to(tensors[family.embedding])
     return Weights(config, family.checked(name, config, tensors), identity)

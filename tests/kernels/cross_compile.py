@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from drafthead.kernels import ops
 from drafthead.kernels.modes import FROZEN_WEIGHTS
 from drafthead.kernels.quantization import quantize
-from drafthead.kernels.structs import KVSpan, Norm
+from drafthead.kernels.structs import Experts, KVSpan, Norm
 
 # The bytes that a thread block may opt in to: A100, RTX 4090, H100 and RTX 5090
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
@@ -67,6 +67,12 @@ def linear(m, n, k, quant=None):
     ops.linear(x, weight, norm=Norm(None, 1e-5))
 
 
+def experts(tokens):
+    x, logits = (torch.empty(tokens, width, dtype=torch.bfloat16) for width in (512, 8))
+    weights = Experts(x.new_empty(8, 512, 512), x.new_empty(8, 512, 256), 2, 0, True)
+    ops.add_experts(x, logits, weights, Norm(None, 1e-5, torch.empty(tokens, 4)))
+
+
 def rnn_cell(rows):
     x, weight = (torch.empty(size, 1024, dtype=torch.bfloat16) for size in (rows, 1024))
     ops.rnn_cell(x, x, weight, weight, torch.empty(1024))
@@ -84,6 +90,7 @@ CASES = {
     "tiled GEMM, long pipeline": partial(linear, 16, 640, 4096),
     "tiled GEMM, wide": partial(linear, 64, 16384, 1024),
     "tiled GEMM, int4": partial(linear, 64, 640, 4096, "int4"),
+    "grouped GEMM": partial(experts, 512),
     "RNN cell": partial(rnn_cell, 512),
 }
 

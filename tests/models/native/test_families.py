@@ -40,7 +40,7 @@ def test_smollm3_has_the_identity_that_the_adapter_gives_it(folder, tied):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("variant", ["qwen2", "qwen3", "jais", "mistral"])
+@pytest.mark.parametrize("variant", ["qwen2", "qwen3", "qwen3_moe", "jais", "mistral"])
 @torch.no_grad()
 def test_an_invariant_prefill_equals_decode_steps_bit_for_bit(folder, variant, dtype):
     model = make(folder, variant, dtype)[0].model

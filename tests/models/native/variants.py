@@ -8,6 +8,7 @@ from tests.helpers import DEVICE
 from tests.models import families
 
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 IN_TRANSFORMERS = {
     "mistral": {"sliding_window": 8},
     "mistral, short window": {"sliding_window": 3},
@@ -25,6 +26,9 @@ IN_TRANSFORMERS = {
         "attention_bias": True,
         "rope_parameters": {**YARN, "original_max_position_embeddings": 96},
     },
+    "qwen3_moe": EXPERTS | {"head_dim": 16, "norm_topk_prob": True},
+    "qwen3_moe, a dense layer and a window": EXPERTS
+    | {"mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 8},
     "smollm3": {"no_rope_layer_interval": 2},
     "smollm3, the layer without rope slides": {
         "no_rope_layers": [0, 1],
@@ -55,7 +59,7 @@ JAIS = {
     },
     "jais, own slopes": {"scales": (1, 8**-0.5, 1), "slopes": torch.linspace(0.01, 0.8, 6)},
 }
-FAMILIES = ["mistral", "qwen2", "qwen3", "smollm3", "jais", "cogvlm"]
+FAMILIES = ["mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3", "jais", "cogvlm"]
 IMAGES = {
     name: torch.randn(rows, 32, generator=torch.Generator().manual_seed(rows))
     for name, rows in (("cat", 7), ("dog.png", 12))
