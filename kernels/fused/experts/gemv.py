@@ -67,7 +67,7 @@ def _down_kernel(
     expert = tl.load(ids + choice, choice < SIZES.choices, 0).to(tl.int64)
     residual = tl.load(x + col, col < SIZES.hidden)
     rows = expert * SIZES.hidden + tl.minimum(col, SIZES.hidden - 1)[:, None, None]
-    acc = tl.zeros([BLOCK_N, SIZES.padded_choices], tl.float32)
+    acc = tl.full([BLOCK_N, SIZES.padded_choices], 0, tl.float32)
     for start in tl.static_range(0, tl.constexpr(SIZES.inner), BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)[None, None, :]
         mask = (choice < SIZES.choices) & (k < SIZES.inner)
