@@ -160,7 +160,7 @@ def causal_span(positions: Tensor, cache: KVCache | None, window: int = WINDOW) 
     """Two parts of a state: each position attends to the last `window` of its text, with itself."""
     if cache is not None:
         return ops.window_span(positions, window)
-    end, first, _ = KVSpan.causal(positions)
+    end, first, *_ = KVSpan.causal(positions)
     return end, (end - window).maximum(first)  # type: ignore[arg-type]
 
 

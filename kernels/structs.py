@@ -33,6 +33,7 @@ class KVSpan(NamedTuple):
     end: Tensor  # [B, N]
     first: Tensor | None = None  # [B, N]; 0 if absent
     recent: Tensor | None = None  # [B, N, M] int32, M is 8, 16 or 32; a negative entry is ignored
+    tree_mask: Tensor | None = None  # [B, N, N]: if given, the rest is `tree_kv_span` of it
 
     @classmethod
     def causal(cls, positions: Tensor) -> "KVSpan":

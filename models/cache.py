@@ -139,7 +139,8 @@ def tree_span(tree_mask: Tensor, lengths: Tensor, max_depth: int) -> KVSpan:
         return ops.tree_kv_span(tree_mask, lengths, MAX_DEPTH)
     if tree_mask.shape[1] == 1:
         return KVSpan(lengths[:, None] + 1)
-    return ops.tree_kv_span(tree_mask, lengths, max(1 << (max_depth - 1).bit_length(), 8))
+    span = ops.tree_kv_span(tree_mask, lengths, max(1 << (max_depth - 1).bit_length(), 8))
+    return span._replace(tree_mask=tree_mask)
 
 
 def chunk_span(slots: Tensor) -> KVSpan:
@@ -153,7 +154,7 @@ def chunk_span(slots: Tensor) -> KVSpan:
 
 def sliding_span(span: KVSpan, window: int, positions: Tensor) -> KVSpan:
     """`span`, cut to each token's last `window` positions, its own among them."""
-    end, first, recent = span
+    end, first, recent, _ = span
     own_end = end if recent is None else positions + 1 if first is None else first + positions + 1
     start = own_end - window
     start = start.clamp(min=0) if first is None else start.maximum(first)

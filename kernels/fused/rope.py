@@ -1,7 +1,8 @@
 """Rotary position embeddings (RoPE), alone and as the epilogue of the QKV projection."""
 
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,6 +18,7 @@ from drafthead.kernels.fused.common import (
     next_pow2,
     unit_stride,
 )
+from drafthead.kernels.fused.gemm.linear import Epilogue, launch_linear
 from drafthead.kernels.fused.gemm.mainloop import gemm_tile_pairs, prologue, tile_indices
 from drafthead.kernels.fused.gemm.operands import prepare_gemm
 from drafthead.kernels.fused.norm import rms_norm
@@ -116,10 +118,30 @@ def rope_cos_sin(
     return cos, sin
 
 
+class HeadNorms(NamedTuple):
+    q_gain: Tensor
+    k_gain: Tensor
+    eps: float
+
+
+@triton.jit
+def _norm_heads(
+    x1: tl.tensor, x2: tl.tensor, head: tl.tensor, dim: tl.tensor, norms: Struct,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """RMSNorm of each Q and K head, in a tile of whole heads whose halves are x1 and x2."""
+    gain, is_q_or_k = tl.where(head < HEADS, norms.q_gain, norms.k_gain), head < HEADS + KV_HEADS
+    gain1, gain2 = tl.load(gain + dim, is_q_or_k, 1.0), tl.load(gain + HALF + dim, is_q_or_k, 1.0)
+    squares = (x1 * x1 + x2 * x2).reshape(x1.shape[0], x1.shape[1] // HALF, HALF)
+    rstd = tl.rsqrt(tl.sum(squares, 2, keep_dims=True) / (2 * HALF) + norms.eps)
+    rstd = tl.where(is_q_or_k, rstd.broadcast_to(squares.shape).reshape(x1.shape), 1.0)
+    return x1 * rstd * gain1, x2 * rstd * gain2
+
+
 @triton.jit(do_not_specialize=["m", "nodes"])
 def _qkv_rope_cache_kernel(
-    args: Struct, cos: tl.tensor, sin: tl.tensor, cache: tl.tensor, lengths: tl.tensor,
-    out: tl.tensor, m: Int, nodes: Int, stride_kv: Int, stride_b: Int, stride_h: Int, stride_s: Int,
+    args: Struct, norms: Struct, cos: tl.tensor, sin: tl.tensor, cache: tl.tensor,
+    lengths: tl.tensor, out: tl.tensor, m: Int, nodes: Int, strides: Struct, length_stride: Int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, CFG: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     HALF: tl.constexpr = CFG.pair_stride
@@ -131,19 +153,24 @@ def _qkv_rope_cache_kernel(
     is_q_or_k = (token < m) & (head < HEADS + KV_HEADS)  # V gets the identity rotation
     c = tl.load(cos + token * HALF + dim, is_q_or_k, 1.0).to(tl.float32)
     s = tl.load(sin + token * HALF + dim, is_q_or_k, 0.0).to(tl.float32)
-    slot = tl.load(lengths + seq, token < m, 0) + node
+    if KV_HEADS:
+        slot = tl.load(lengths + seq * length_stride, token < m, 0) + node
     x1, x2 = gemm_tile_pairs(args, preloaded, tile, m, CFG)
+    if norms is not None:
+        x1, x2 = _norm_heads(x1, x2, head, dim, norms, HEADS, KV_HEADS, HALF)
     x1, x2 = x1 * c - x2 * s, x2 * c + x1 * s
 
-    offs, is_q = (token * HEADS + head) * (2 * HALF) + dim, (token < m) & (head < HEADS)
-    tl.store(out + offs, x1, is_q)
-    tl.store(out + offs + HALF, x2, is_q)
-    kv = tl.maximum(head - HEADS, 0).to(tl.int64)
-    offs = kv // KV_HEADS * stride_kv + kv % KV_HEADS * stride_h + dim
-    offs += seq * stride_b + slot * stride_s
-    is_k_or_v = (token < m) & (head >= HEADS) & (head < HEADS + 2 * KV_HEADS)
-    tl.store(cache + offs, x1, is_k_or_v)
-    tl.store(cache + offs + HALF, x2, is_k_or_v)
+    if HEADS:
+        offs, is_q = (token * HEADS + head) * (2 * HALF) + dim, (token < m) & (head < HEADS)
+        tl.store(out + offs, x1, is_q)
+        tl.store(out + offs + HALF, x2, is_q)
+    if KV_HEADS:
+        kv = tl.maximum(head - HEADS, 0).to(tl.int64)
+        offs = kv // KV_HEADS * strides[0] + kv % KV_HEADS * strides[2] + dim
+        offs += seq * strides[1] + slot * strides[3]
+        is_k_or_v = (token < m) & (head >= HEADS) & (head < HEADS + 2 * KV_HEADS)
+        tl.store(cache + offs, x1, is_k_or_v)
+        tl.store(cache + offs + HALF, x2, is_k_or_v)
 
 
 def qkv_rope_cache(
@@ -152,18 +179,30 @@ def qkv_rope_cache(
     bias: Tensor | None,
     norm: Norm | None,
     cos_sin: tuple[Tensor, Tensor],
-    cache: Tensor,
-    lengths: Tensor,
+    cache: Tensor | None = None,
+    lengths: Tensor | None = None,
+    qk_norms: tuple[Norm, Norm] | None = None,
 ) -> Tensor:
-    (batch, nodes, _), (_, _, kv_heads, _, head_dim) = x.shape, cache.shape
-    args, m, config = prepare_gemm(x, weight, bias, norm, pair_stride=head_dim // 2)
-    heads = config.n // head_dim - 2 * kv_heads
-    out, target = x.new_empty(batch, nodes, heads, head_dim), unit_stride(cache)
+    (batch, nodes, _), half = x.shape, cos_sin[0].shape[-1]
+    args, m, config = prepare_gemm(x, weight, bias, norm, half, head_size=2 * half * bool(qk_norms))
+    norms = None
+    if qk_norms:
+        q_gain, k_gain = (n.weight.contiguous() for n in qk_norms if n.weight is not None)
+        norms = HeadNorms(q_gain, k_gain, float(qk_norms[0].eps))
+        if config.block_n < 2 * half:  # wider tiles would leave most SMs idle
+            qkv = x.new_empty(m, config.n)
+            launch_linear(args, Epilogue(qkv, None, 0), m, replace(config, pair_stride=0))
+            args, m, config = prepare_gemm(qkv, None, pair_stride=half)
+    kv_heads, target = (0, None) if cache is None else (cache.shape[2], unit_stride(cache))
+    heads = config.n // (2 * half) - 2 * kv_heads
+    out = x.new_empty(batch, nodes, heads, 2 * half)
     launch(
-        _qkv_rope_cache_kernel, (config.num_tiles(m),), args, *(t.contiguous() for t in cos_sin),
-        target, lengths.contiguous(), out, m, nodes, *target.stride()[:4], heads, kv_heads, config,
+        _qkv_rope_cache_kernel, (config.num_tiles(m),), args, norms,
+        *(t.contiguous() for t in cos_sin), target, lengths, out if heads else None, m, nodes,
+        None if target is None else target.stride()[:4],
+        0 if lengths is None else lengths.stride(0), heads, kv_heads, config,
         **config.launch_options,
     )  # fmt: skip
-    if target is not cache:
+    if cache is not None and target is not None and target is not cache:
         cache.copy_(target)
     return out

@@ -21,7 +21,7 @@ def tree_attention(
     """
     if INVARIANT:
         return _invariant_attention(q, keys, values, span)
-    end, first, recent = span
+    end, first, recent, _ = span
     used = keys.shape[2]
     if q.is_cpu:  # on a GPU, reading the length would synchronize and break graph capture
         used = int(end.max()) if recent is None else max(int(end.max()), int(recent.max()) + 1)
@@ -47,7 +47,7 @@ def tree_attention(
 
 def _invariant_attention(q: Tensor, keys: Tensor, values: Tensor, span: KVSpan) -> Tensor:
     """One SDPA call for each query, over its keys in order, exactly as plain decoding makes it."""
-    (end, first, recent), out = span, q.new_empty(q.shape)
+    (end, first, recent, _), out = span, q.new_empty(q.shape)
     for b, n in itertools.product(*map(range, end.shape)):
         slots = torch.arange(0 if first is None else int(first[b, n]), int(end[b, n]))
         if recent is not None:

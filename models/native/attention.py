@@ -24,10 +24,7 @@ class AttentionMetadata(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention(Mixer):
-    """Three launches for a small tree: the QKV GEMM, attention and the output GEMM.
-
-    QK norms come between the GEMM and RoPE, which then is not fused: three launches more.
-    """
+    """Three launches for a small tree: the QKV GEMM, attention and the output GEMM."""
 
     qkv: InputLinear
     out: OutputLinear
@@ -36,8 +33,7 @@ class Attention(Mixer):
     head_size: int
     rope: Rope
     window: int | None = None
-    q_norm: Norm | None = None
-    k_norm: Norm | None = None
+    qk_norms: tuple[Norm, Norm] | None = None
     why_not_invariant: str | None = None
 
     def new_state(self, layers: int, batch: int, slots: int, like: Tensor) -> KVState:
@@ -45,7 +41,7 @@ class Attention(Mixer):
 
     def metadata(self, inputs: ForwardPass) -> AttentionMetadata:
         span = inputs.once(_window_span, self.window) if self.window else inputs.span
-        if self.q_norm is None:
+        if self.qk_norms is None or self.head_size.bit_count() == 1:
             return AttentionMetadata(inputs, span, cos_sin=inputs.once(_cos_sin, self.rope))
         return AttentionMetadata(inputs, span, slots=inputs.slots)
 
@@ -55,7 +51,8 @@ class Attention(Mixer):
         else:
             x, norm = self.qkv.norm.gemm_input(stream)
             weight, bias, lengths = self.qkv.weight, self.qkv.bias, metadata.inputs.cache.lengths
-            q = ops.qkv_rope_cache(x, weight, bias, norm, metadata.cos_sin, state, lengths)
+            rest = metadata.cos_sin, state, lengths, self.qk_norms
+            q = ops.qkv_rope_cache(x, weight, bias, norm, *rest)
         attended = ops.tree_attention(q, state[0], state[1], metadata.span)
         return self.out(attended.flatten(2), residual=stream.x)
 
@@ -64,8 +61,9 @@ class Attention(Mixer):
         assert metadata.slots is not None
         positions, heads = metadata.inputs.positions, qkv.unflatten(2, (-1, self.head_size))
         q, k, v = heads.split([self.heads, self.kv_heads, self.kv_heads], dim=2)
-        ops.write_kv(self.rope.apply(k, positions, self.k_norm), v, metadata.slots, state)
-        return self.rope.apply(q, positions, self.q_norm)
+        q_norm, k_norm = self.qk_norms or (None, None)
+        ops.write_kv(self.rope.apply(k, positions, k_norm), v, metadata.slots, state)
+        return self.rope.apply(q, positions, q_norm)
 
 
 def _window_span(inputs: ForwardPass, window: int) -> KVSpan:
@@ -104,7 +102,6 @@ class AttentionSpec:
             Norm(loader.tensor(loader.path(index, f"{name}.weight")), config.rms_norm_eps)
             for name in self.qk_norms
         ]
-        q_norm, k_norm = qk_norms or (None, None)
         return Attention(
             qkv=loader.input_linear(index, self.norm, *loader.joined(index, self.qkv)),
             out=loader.output_linear(*loader.joined(index, [self.out])),
@@ -113,8 +110,7 @@ class AttentionSpec:
             head_size=config.head_dim,
             rope=self._rope(loader, index),
             window=config.sliding_window if slides else None,
-            q_norm=q_norm,
-            k_norm=k_norm,
+            qk_norms=(qk_norms[0], qk_norms[1]) if qk_norms else None,
             why_not_invariant=(
                 "the reduction order over its sliding window depends on the tree's shape"
                 if slides and ops.uses_triton(loader.device)

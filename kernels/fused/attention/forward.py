@@ -1,8 +1,9 @@
 """FlashAttention over a KV cache, with the query heads of one KV head packed into one tile.
 
-A tree's nodes share the KV tiles of the verified prefix. Their most recent positions, where their
-sequences differ, are gathered in sequence order into one more tile. So the order in which a node's
-keys are summed depends on their positions alone, and a masked key adds an exact zero.
+A tree's nodes share the KV tiles of the verified prefix, and get one more tile. With `tree_mask`,
+that holds all the nodes. With `recent`, it gathers each node's most recent positions in sequence
+order. That serves fewer nodes, but the order in which a node's keys are summed then depends on
+their positions alone, and a masked key adds an exact zero.
 
 Scores are in base 2, and so is the log-sum-exp (`lse`).
 """
@@ -17,7 +18,7 @@ from drafthead.kernels.fused.runtime.pdl import pdl_sync, pdl_wait, prefetch_l2
 @triton.jit(do_not_specialize=["nodes", "num_extra", "end_stride_b", "end_stride_n", "capacity"])
 def attention_kernel(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, ends: tl.tensor, firsts: tl.tensor,
-    recent: tl.tensor, extra_kv: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    recent: tl.tensor, tree_mask: tl.tensor, extra_kv: tl.tensor, out: tl.tensor, lse: tl.tensor,
     q_stride_b: Int, q_stride_n: Int, q_stride_h: Int,
     k_stride_b: Int, k_stride_h: Int, k_stride_s: Int,
     v_stride_b: Int, v_stride_h: Int, v_stride_s: Int,
@@ -73,22 +74,28 @@ def attention_kernel(
             recent + owner * NUM_RECENT + in_slice[None, :] % per_slice, owner < end_node, -1
         )
         recent_mask = (recent_cols >= 0) & (owner == node[:, None])
+    if tree_mask is not None:  # the nodes follow the prefix, which ends at the same slot for all
+        root = tl.load(ends + seq * end_stride_b).to(tl.int32)
+        recent_slots = tl.where(kv_rows < nodes, root + kv_rows, -1)
+        tree_mask += (seq * nodes + node[:, None]) * nodes
+        recent_mask = tl.load(tree_mask + score_cols, score_cols < nodes, False)
+    is_tree: tl.constexpr = recent is not None or tree_mask is not None
     queries = tl.load(q + dims + warp * 0, dims < D, 0.0)
     lo, hi = 0 if firsts is None else tl.min(first), tl.max(end)
     size = FIXED_SPLIT_SIZE if FIXED_SPLIT_SIZE else tl.cdiv(hi - lo, splits * BLOCK_S) * BLOCK_S
     lo += split * size
     hi = tl.minimum(hi, lo + size)
-    gathered_tiles = 0 if recent is None else (split == 0).to(tl.int32)  # runs first, at start < lo
+    tree_tiles = (split == 0).to(tl.int32) if is_tree else 0  # it runs first, at start < lo
 
     acc = tl.zeros(queries.shape, tl.float32)
     row_sum = tl.zeros([WARP_SLICES, BLOCK_Q, 1] if WARP_SLICES else [BLOCK_Q, 1], tl.float32)
     row_max = row_sum - 1e30  # finite, for a split whose keys are all masked
-    for start in range(lo - gathered_tiles * BLOCK_S, hi, BLOCK_S):
+    for start in range(lo - tree_tiles * BLOCK_S, hi, BLOCK_S):
         slots = tl.where(start + kv_rows < hi, start + kv_rows, -1)
         mask = start + score_cols < end
         if firsts is not None:
             mask &= start + score_cols >= first
-        if recent is not None:
+        if is_tree:
             slots = tl.where(start < lo, recent_slots, slots)
             mask = tl.where(start < lo, recent_mask, mask)
         k = tl.load(keys + slots * k_stride_s + dims, (slots >= 0) & (dims < D), 0.0)

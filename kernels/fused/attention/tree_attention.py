@@ -79,7 +79,7 @@ def _forward(
     """The output and, in training, each query's log-sum-exp."""
     (batch, nodes, heads, head_dim), (_, kv_heads, slots, _) = q.shape, keys.shape
     q, keys, values = unit_stride(q), unit_stride(keys), unit_stride(values)
-    end, first, recent = span
+    end, first, recent, tree_mask = span
     gqa, block_d = heads // kv_heads, next_pow2(head_dim, 16)
     num_recent = 0 if recent is None else recent.shape[2]
     stage_bytes = 65536 if shared_memory(q.device) > 160 << 10 else 32768  # of keys and values
@@ -87,7 +87,11 @@ def _forward(
     if num_recent == 8 and batch * kv_heads >= 32 and slots <= MAX_UNSPLIT_SLOTS and block_d <= 64:
         max_block_s = 64  # leaves shared memory for PDL to start the next kernels
     tiles = _choose_tiles(nodes * gqa, batch * kv_heads, num_recent > 0, max_block_s)
-    min_block_q = next_pow2(gqa if num_recent else 1, 16)  # a tree's tile holds whole nodes
+    if recent is not None and tree_mask is not None and nodes <= tiles.block_s:
+        end, recent, num_recent = recent[:, :1, -1].expand(-1, nodes), None, 0  # the root's slot
+    else:
+        tree_mask = None
+    min_block_q = next_pow2(gqa if num_recent else 1, 16)  # a gathered tile holds whole nodes
     tiles = tiles._replace(block_q=max(tiles.block_q, min_block_q))
     tiles = _fit_shared_memory(tiles, min_block_q, block_d, q)
     block_q = tile_queries = tiles.block_q
@@ -104,7 +108,8 @@ def _forward(
         lse = q.new_empty(batch * nodes * heads, splits, dtype=torch.float32)
     launch(
         attention_kernel, (*grid, splits), q, keys, values, end,
-        *(None if x is None else x.contiguous() for x in (first, recent, extra_kv)), partials, lse,
+        *(None if x is None else x.contiguous() for x in (first, recent, tree_mask, extra_kv)),
+        partials, lse,
         *q.stride()[:3], *keys.stride()[:3], *values.stride()[:3], *end.stride(),
         nodes, 0 if extra_kv is None else extra_kv.shape[2], slots,
         math.log2(math.e) / math.sqrt(head_dim),

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from drafthead.kernels.fused.common import Int, OptionalScalar, Struct, as_rows, needs_grad
 from drafthead.kernels.fused.gemm.mainloop import gemm_tile, gemm_tile_pairs, prologue, tile_indices
-from drafthead.kernels.fused.gemm.operands import prepare_gemm
+from drafthead.kernels.fused.gemm.operands import GemmConfig, Operands, prepare_gemm
 from drafthead.kernels.fused.norm import rms_norm
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.swiglu import silu_mul
@@ -122,9 +122,14 @@ def add_linear(
     args, m, config = prepare_gemm(x, weight, bias)
     squares = x.new_empty(m, config.num_tiles(1), dtype=torch.float32)
     epilogue = Epilogue(residual.new_empty(residual.shape), rows, rows.stride(0), squares)
+    launch_linear(args, epilogue, m, config)
+    return epilogue.out, squares
+
+
+def launch_linear(args: Operands, epilogue: Epilogue, m: int, config: GemmConfig) -> None:
+    """A prepared GEMM, with no activation."""
     grid = (config.num_tiles(m),)
     launch(_linear_kernel, grid, args, epilogue, m, None, None, config, **config.launch_options)
-    return epilogue.out, squares
 
 
 def _unfused_linear(

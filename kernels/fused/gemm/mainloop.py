@@ -71,7 +71,9 @@ def _square(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def prologue(args: Struct, tile: Int, m: Int, CFG: tl.constexpr, PDL: tl.constexpr) -> Struct:
+def prologue(
+    args: Struct, tile: Int, m: Int, CFG: tl.constexpr, PDL: tl.constexpr, k_start: Int = 0
+) -> Struct:
     """Load the first weights while the previous kernel still runs, then wait for it.
 
     Returns what was preloaded: the first weight block, the skinny path's tail block, and the
@@ -85,9 +87,9 @@ def prologue(args: Struct, tile: Int, m: Int, CFG: tl.constexpr, PDL: tl.constex
     if CFG.prefetch_k:
         line: tl.constexpr = CACHE_LINE_BYTES * 8 // args.weight.dtype.element_ty.primitive_bitwidth
         lines: tl.constexpr = triton.next_power_of_2((CFG.prefetch_k + line - 1) // line)
-        k = tl.arange(0, lines)[None, :] * line
+        k = k_start + tl.minimum(tl.arange(0, lines)[None, :] * line, CFG.prefetch_k - 1)
         row_start = args.weight + col[:, None] * args.weight_stride
-        prefetch_l2(row_start + tl.minimum(k, CFG.prefetch_k - 1), PDL)
+        prefetch_l2(row_start + tl.minimum(k, CFG.packed_k - 1), PDL)
     if CFG.path == "gemv" or CFG.path == "skinny":
         first = _load_weight(args, col, 0, CFG.block_k, CFG)
     if CFG.path == "packed_gemv":
@@ -206,18 +208,26 @@ def _tiled_gemm_int4(
 
 @triton.jit
 def _sum_partials(
-    args: Struct, row: tl.tensor, m: Int, col: tl.tensor, CFG: tl.constexpr
+    args: Struct, preloaded: Struct, row: tl.tensor, m: Int, col: tl.tensor, CFG: tl.constexpr
 ) -> tl.tensor:
     """The "epilogue" path: x holds cuBLAS's result, or the partial results of split-K."""
     mask = (row < m) & (col < CFG.n)[None, :]
     acc = tl.load(args.x + row * args.x_stride + col[None, :], mask, 0.0).to(tl.float32)
     for split in tl.static_range(1, tl.constexpr(CFG.split_k)):
         acc += tl.load(args.x + (split * m + row) * args.x_stride + col[None, :], mask, 0.0)
-    return _scale_and_bias(args, acc, col, CFG)
+    return _finish(args, preloaded, acc, 0, col, CFG)
 
 
 @triton.jit
-def _scale_and_bias(args: Struct, acc: tl.tensor, col: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+def _finish(
+    args: Struct, preloaded: Struct, acc: tl.tensor, squares: tl.tensor, col: tl.tensor,
+    CFG: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Apply the norm's factor, the weight's row scales and the bias."""
+    if args.squares is not None:
+        acc *= tl.rsqrt(tl.sum(preloaded[2], 1) / CFG.k + args.eps)[:, None]
+    elif args.eps is not None:
+        acc *= tl.rsqrt(squares / CFG.k + args.eps)[:, None]
     if args.scales is not None and not CFG.int4:
         acc *= tl.load(args.scales + col, col < CFG.n, 0.0)[None, :]
     if args.bias is not None:
@@ -231,7 +241,7 @@ def gemm_tile(args: Struct, preloaded: Struct, tile: Int, m: Int, CFG: tl.conste
     row, out_col = tile_indices(tile, CFG)
     col = _weight_rows(tile, CFG)
     if CFG.path == "epilogue":
-        acc = _sum_partials(args, row, m, out_col, CFG)
+        acc = _sum_partials(args, preloaded, row, m, out_col, CFG)
     else:
         if CFG.path == "gemv":
             acc, squares = _gemv(args, preloaded, row, m, col, CFG)
@@ -240,14 +250,10 @@ def gemm_tile(args: Struct, preloaded: Struct, tile: Int, m: Int, CFG: tl.conste
         elif CFG.path == "skinny":
             acc, squares = _skinny_gemm(args, preloaded, row, m, CFG)
         elif CFG.int4:
-            acc = _tiled_gemm_int4(args, row, m, col, 0, CFG.k, CFG)
+            acc, squares = _tiled_gemm_int4(args, row, m, col, 0, CFG.k, CFG), 0
         else:
             acc, squares = _tiled_gemm(args, row, m, col, 0, CFG.k, CFG)
-        if args.squares is not None:
-            squares = tl.sum(preloaded[2], 1)
-        if args.eps is not None:
-            acc *= tl.rsqrt(squares / CFG.k + args.eps)[:, None]
-        acc = _scale_and_bias(args, acc, col, CFG)
+        acc = _finish(args, preloaded, acc, squares, col, CFG)
     return acc
 
 
@@ -259,8 +265,8 @@ def gemm_tile_pairs(
     if CFG.path == "epilogue":
         row, pair = tile_indices(tile, CFG)
         col = pair // CFG.pair_stride * (2 * CFG.pair_stride) + pair % CFG.pair_stride
-        first = _sum_partials(args, row, m, col, CFG)
-        second = _sum_partials(args, row, m, col + CFG.pair_stride, CFG)
+        first = _sum_partials(args, preloaded, row, m, col, CFG)
+        second = _sum_partials(args, preloaded, row, m, col + CFG.pair_stride, CFG)
     else:
         acc = gemm_tile(args, preloaded, tile, m, CFG)
         first, second = acc.reshape(CFG.block_m, CFG.block_n // 2, 2).split()
@@ -275,7 +281,7 @@ def split_k_kernel(
     """Writes `partials` [split_k, M, N], which the kernel with the epilogue then sums."""
     tile, split = tl.program_id(0), tl.program_id(1)
     row, out_col = tile_indices(tile, CFG)
-    prologue(args, tile, m, CFG, PDL)
+    prologue(args, tile, m, CFG, PDL, split * (K_PER_SPLIT // 2 if CFG.int4 else K_PER_SPLIT))
     col = _weight_rows(tile, CFG)
     if CFG.int4:
         acc = _tiled_gemm_int4(args, row, m, col, split * K_PER_SPLIT, K_PER_SPLIT, CFG)

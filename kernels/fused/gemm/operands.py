@@ -65,6 +65,7 @@ def prepare_gemm(
     topk: bool = False,
     persistent: bool = False,
     gumbel: bool = False,
+    head_size: int = 0,
 ) -> tuple[Operands, int, GemmConfig]:
     """The operands, M and the config for a kernel that calls `gemm_tile`.
 
@@ -74,7 +75,7 @@ def prepare_gemm(
     x, bias = as_rows(x), None if bias is None else bias.contiguous()
     m, k = x.shape
     if weight is None:
-        return _epilogue_only(x[None], None, bias, pair_stride)
+        return _epilogue_only(Operands(x[None], None, None, bias, 0, 0), pair_stride)
     if isinstance(weight, Quantized) and weight.kind == "fp8" and not has_fp8(x.device):
         weight = weight.dequantize(x.dtype)
     if isinstance(weight, Quantized):
@@ -82,7 +83,7 @@ def prepare_gemm(
     else:
         kind, values, scales = None, unit_stride(weight), None
     fp32 = torch.float32 in (x.dtype, values.dtype)
-    problem = Problem(m, len(values), k, fp32, kind, topk, persistent, gumbel)
+    problem = Problem(m, len(values), k, fp32, kind, topk, persistent, gumbel, head_size)
     plan = choose_plan(problem)
     problem = problem._replace(m=0)  # so that every M shares a cached config
 
@@ -90,7 +91,7 @@ def prepare_gemm(
         x, norm = rms_norm(x, norm.weight, norm.eps), None
     if plan.path == "cublas":
         dense = weight.dequantize(x.dtype) if isinstance(weight, Quantized) else weight
-        return _epilogue_only((x.to(dense.dtype) @ dense.T)[None], None, bias, pair_stride)
+        return prepare_gemm(x.to(dense.dtype) @ dense.T, None, bias, pair_stride=pair_stride)
 
     eps, squares = (None, None) if norm is None else (float(norm.eps), norm.squares)
     args = Operands(x, values, scales, bias, x.stride(0), values.stride(0), eps, squares)
@@ -101,16 +102,18 @@ def prepare_gemm(
     config = _make_config(plan, problem, 0, 0, x.device)
     partials = x.new_empty(plan.split_k, m, problem.n, dtype=torch.float32)
     k_per_split = triton.cdiv(k, plan.split_k * config.block_k) * config.block_k
-    grid, args = (config.num_tiles(m), plan.split_k), args._replace(bias=None)
-    launch(split_k_kernel, grid, args, partials, m, k_per_split, config, **config.launch_options)
-    return _epilogue_only(partials, None if config.int4 else scales, bias, pair_stride)
+    grid = (config.num_tiles(m), plan.split_k)
+    bare = args._replace(bias=None, eps=None, squares=None)
+    launch(split_k_kernel, grid, bare, partials, m, k_per_split, config, **config.launch_options)
+    rest = Operands(partials, None, None if config.int4 else scales, bias, 0, 0, eps, squares)
+    return _epilogue_only(rest, pair_stride, k if norm else 0)
 
 
 def _fuses_norm(plan: Plan, norm: Norm, quantization: str | None) -> bool:
-    if norm.weight is not None or quantization == "int4":
+    """Not after cuBLAS, whose fp16 result could overflow without the norm."""
+    if norm.weight is not None or quantization == "int4" or plan.path == "cublas":
         return False
-    single_kernel = plan.path != "cublas" and plan.split_k == 1
-    return plan.fuse_norm or (norm.squares is not None and single_kernel)
+    return norm.squares is not None or (plan.fuse_norm and plan.split_k == 1)
 
 
 @cache
@@ -130,7 +133,7 @@ def _make_config(
         plan,
         block_k=block_k,
         num_stages=max(min(plan.num_stages, (shared_memory(device) - 8192) // stage_bytes), 1),
-        prefetch_k=0 if plan.split_k > 1 else min(plan.prefetch_k, packed_k),
+        prefetch_k=min(plan.prefetch_k, packed_k),
     )
     return GemmConfig(
         **vars(plan),
@@ -147,8 +150,15 @@ def _make_config(
 
 
 def _epilogue_only(
-    partials: Tensor, scales: Tensor | None, bias: Tensor | None, pair_stride: int
+    args: Operands, pair_stride: int, k: int = 0
 ) -> tuple[Operands, int, GemmConfig]:
-    split_k, m, n = partials.shape
-    config = GemmConfig(**vars(plan_epilogue(m, n, split_k)), n=n, pair_stride=pair_stride)
-    return Operands(partials, None, scales, bias, partials.stride(1), 0), m, config
+    """For results `args.x` [split_k, M, N]. Only a norm needs `k`."""
+    split_k, m, n = args.x.shape
+    config = GemmConfig(
+        **vars(plan_epilogue(m, n, split_k)),
+        n=n,
+        k=k,
+        pair_stride=pair_stride,
+        norm_partials=0 if args.squares is None else args.squares.shape[1],
+    )
+    return args._replace(x_stride=args.x.stride(1)), m, config

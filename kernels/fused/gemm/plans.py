@@ -45,6 +45,7 @@ class Problem(NamedTuple):
     topk: bool  # the epilogue is that of `top_tokens`, which needs whole groups of columns
     persistent: bool
     gumbel: bool = False  # that epilogue draws Gumbel noise, which costs more than the GEMM
+    head_size: int = 0  # if not 0, the epilogue norms each head, so a tile should hold whole ones
 
     @property
     def is_small(self) -> bool:
@@ -55,8 +56,13 @@ CUBLAS = Plan("cublas")
 
 
 def choose_plan(problem: Problem) -> Plan:
-    if INVARIANT:
-        problem = problem._replace(m=INVARIANT_M)
+    plan = _plan(problem._replace(m=INVARIANT_M) if INVARIANT else problem)
+    if plan.path == "skinny" and 0 < problem.head_size * problem.k <= 1 << 16:
+        return replace(plan, block_n=max(plan.block_n, problem.head_size), num_warps=8)
+    return plan
+
+
+def _plan(problem: Problem) -> Plan:
     m, n, k = problem[:3]
     if m == 1 and not problem.topk:
         return _plan_quantized_gemv(problem) if problem.quantization else _plan_gemv(problem)

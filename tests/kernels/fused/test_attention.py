@@ -54,6 +54,8 @@ def test_tree_attention_agrees_with_its_twin(
     want = scaled_dot_product_attention(*wide, attends[:, None], enable_gqa=True).transpose(1, 2)
     for run in (fused, twin):
         assert_near(run(ops.tree_attention, q, keys, values, span), want, dtype)
+    masked = span._replace(tree_mask=mask)
+    assert_near(fused(ops.tree_attention, q, keys, values, masked), want, dtype)
 
 
 @every_dtype
