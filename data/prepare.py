@@ -138,7 +138,7 @@ def _self_written_corpus(writer: AnswerWriter, settings: DataSettings) -> Corpus
     questions = question_writer.first_turns(settings.conversations, settings.mix)
     questions = [questions[index] for index in rng.permutation(len(questions))]
     chats = [writer.chat(number) for number in range(len(questions))]
-    prompts = [*map(writer.encode, chats, questions)]
+    prompts = writer.encode([c.render(q) for c, q in zip(chats, questions, strict=True)])
 
     # On greedy text alone, a head would never meet a root other than the likeliest token.
     cut = int(len(prompts) * settings.sampled)
@@ -151,13 +151,12 @@ def _self_written_corpus(writer: AnswerWriter, settings: DataSettings) -> Corpus
         if example and rng.random() < settings.follow_ups
     ]
     follow_ups = question_writer.follow_ups([history for _, history in continued])
-    greedy += writer.answer(
-        [
-            writer.encode(chat, [*history, message("user", text)])
-            for (chat, history), text in zip(continued, follow_ups, strict=True)
-            if text
-        ]
-    )
+    second_turns = [
+        chat.render([*history, message("user", text)])
+        for (chat, history), text in zip(continued, follow_ups, strict=True)
+        if text
+    ]
+    greedy += writer.answer(writer.encode(second_turns))
     examples = list(filter(None, greedy))
     return replace(Corpus.of(examples + sampled), sampled=len(sampled) if examples else 0)
 

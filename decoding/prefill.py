@@ -3,7 +3,8 @@
 On a GPU, a prompt that has few tokens left to prefill is padded to a bucket, which has a graph.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from os.path import commonprefix
 
 import torch
 
@@ -12,7 +13,7 @@ from drafthead.decoding.graph_pool import StaticBatch
 from drafthead.decoding.prefix_cache import Prefix
 from drafthead.decoding.runner import Runner
 from drafthead.decoding.sampling import SamplingMode
-from drafthead.models.cache import KVCache
+from drafthead.models.cache import KVCache, KVState
 
 BUCKETS = (64, 128, 192, 256, 384, 512, 768, 1024)
 STAGING_SEQ_LEN = 2048  # of the batch of one whose graphs prefill for a larger batch
@@ -76,6 +77,18 @@ class Prefiller:
                 targets = torch.tensor(batch_slots).to(batch.seeds.device, non_blocking=True)
                 batch.load(targets, staged)
 
+    def share_prefix(self, batch: Batch, indices: Iterable[int]) -> None:
+        """Start these requests after the prefix that all prompts have, which `batch` holds."""
+        cache, chunked = batch.cache, self.runner.model.prefill_chunk is not None
+        if not (chunked and len(batch.caches) == 1 and type(cache) is KVCache):
+            return
+        # A prompt's last token must give logits, so it is always prefilled.
+        length = len(commonprefix([list(r.prompt[:-1]) for r in self.requests]))  # noqa: RUF071
+        if length and all(type(state) is KVState for state in cache.states):
+            prefix = Prefix(length, [cache.prefix(0, length)])
+            for index in indices:
+                self._prefixes[index], self.offsets[index] = prefix, length
+
     def _groups(self, admitted: Mapping[int, int]) -> Iterator[list[int]]:
         """The batch slots of each pass. Prompts of like length go together, to pad little."""
         lengths = {slot: len(self.requests[index].prompt) for slot, index in admitted.items()}
@@ -125,7 +138,8 @@ class Prefiller:
         return self.runner.new_batch(len(indices), max(ends) + 1, max_stop_ids)
 
     def _load_prefixes(self, batch: Batch, indices: list[int]) -> None:
-        for slot, index in enumerate(indices):
-            if prefix := self._prefixes.pop(index, None):
-                for cache, copy in zip(batch.caches, prefix.caches, strict=True):
-                    cache.load(batch.seeds.new_full((1,), slot), copy)
+        prefixes = [self._prefixes.pop(index, None) for index in indices]
+        for prefix in {id(each): each for each in prefixes if each}.values():
+            batch_slots = torch.tensor([i for i, each in enumerate(prefixes) if each is prefix])
+            for cache, copy in zip(batch.caches, prefix.caches, strict=True):
+                cache.load(batch_slots.to(batch.seeds.device, non_blocking=True), copy)

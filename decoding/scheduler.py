@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
@@ -39,8 +40,14 @@ class Timing:
 
 
 class Scheduler:
-    def __init__(self, runner: Runner) -> None:
-        self.runner, self.device = runner, runner.model.device
+    """With `bulk`, a run is for throughput alone, and leaves nothing in the prefix cache.
+
+    Its prompts' common prefix is prefilled only by the first of them, and a finished sequence is
+    evicted, so that no step reads its KV cache.
+    """
+
+    def __init__(self, runner: Runner, bulk: bool = False) -> None:
+        self.runner, self.device, self.bulk = runner, runner.model.device, bulk
         self.pool, self.prefix_cache = GraphPool(self.device), PrefixCache()
         self.timing = Timing()
 
@@ -57,7 +64,7 @@ class Scheduler:
         on_tokens: OnTokens | None = None,
         trace: bool = False,
     ) -> Generator[dict[int, SequenceOutput], None, None]:
-        """Yield after each step: the answers that have finished since, by their request's index."""
+        """Yield after each step. Each answer comes once, by its request's index."""
         self.timing = timing = Timing()
         if not requests:
             return
@@ -71,33 +78,67 @@ class Scheduler:
             running: dict[int, int] = {}  # the request in each batch slot
             unread: dict[int, int] = {}  # each batch slot's first token that `on_tokens` lacks
             cached: dict[int, CachedText] = {}
+            answers: Iterator[tuple[int, SequenceOutput]] = iter(())
             while waiting or running:
                 started = clock(self.device)
                 free = [slot for slot in range(batch.size) if slot not in running][: len(waiting)]
                 admitted = {slot: waiting.popleft() for slot in free}
                 prefiller.admit(batch, admitted)
+                if self.bulk and waiting and admitted.get(0) == 0:
+                    prefiller.share_prefix(batch, waiting)
                 running |= admitted
                 unread |= {slot: len(requests[index].prompt) for slot, index in admitted.items()}
                 prefilled = clock(self.device)
                 # A prefill costs the same launches for one prompt as for many, so let some gather.
-                until = max(batch.size // 8, 1) if waiting else batch.size
+                gathered = batch.size - len(running) + max(batch.size // 8, 1)
+                until = min(gathered, batch.size) if waiting or self.bulk else batch.size
                 if on_tokens:
                     steps = _streamed_steps(static, step, until, running, unread, on_tokens)
                 else:
                     steps = _steps(batch, step, until)
-                yield from ({} for _ in steps)
+                for _ in steps:  # the caller gets a few earlier answers while a GPU is at work
+                    yield dict(islice(answers, max(batch.size // 64, 1)))
                 timing.prefill += prefilled - started
                 timing.decode += clock(self.device) - prefilled
-                finished = {}
-                for slot, answer in _finished(batch, list(running)):
-                    request = requests[index := running.pop(slot)]
-                    tokens = [*request.prompt, *answer.token_ids]
-                    cached[slot] = CachedText(tokens, len(request.prompt), prefiller.offsets[index])
-                    logprobs = answer.logprobs if request.logprobs else None
-                    trees = tracer.take(slot) if tracer else ()
-                    finished[index] = replace(answer, logprobs=logprobs, trees=trees)
-                yield finished
-            self.prefix_cache.record(static, cached)
+                if rest := dict(answers):
+                    yield rest
+                done = batch.text.done.tolist()
+                finished = {slot: running.pop(slot) for slot in list(running) if done[slot]}
+                answers = self._take_answers(batch, finished, prefiller, tracer, cached)
+            yield dict(answers)
+            if not self.bulk:
+                self.prefix_cache.record(static, cached)
+
+    def _take_answers(
+        self,
+        batch: Batch,
+        finished: Mapping[int, int],  # the request in each of those batch slots
+        prefiller: Prefiller,
+        tracer: Tracer | None,
+        cached: dict[int, CachedText],
+    ) -> Iterator[tuple[int, SequenceOutput]]:
+        """Copy them to the host now, which frees their batch slots, and build them lazily."""
+        text, at = batch.text, batch.seeds.new_tensor(list(finished))
+        lasts = text.lengths[at].tolist()
+        width = max(lasts, default=0) + 1
+        arrays = [
+            x[at, :width].cpu().numpy() for x in (text.tokens, batch.logprobs, text.ends_step)
+        ]
+        trees = {slot: tracer.take(slot) for slot in finished} if tracer else {}
+        if self.bulk:
+            text.lengths.index_fill_(0, at, 0)
+
+        def build() -> Iterator[tuple[int, SequenceOutput]]:
+            for (slot, index), last, *fields in zip(finished.items(), lasts, *arrays, strict=True):
+                request = prefiller.requests[index]
+                tokens, logprobs, ends_step = (x[len(request.prompt) : last + 1] for x in fields)
+                ids, runs = tokens.tolist(), np.diff(ends_step.nonzero()[0]).tolist()
+                offset = prefiller.offsets[index]
+                cached[slot] = CachedText([*request.prompt, *ids], len(request.prompt), offset)
+                wanted = logprobs.tolist() if request.logprobs else None
+                yield index, SequenceOutput(ids, runs, wanted, trees.get(slot, ()))
+
+        return build()
 
     @contextmanager
     def _prepared(
@@ -183,15 +224,3 @@ def _streamed_steps(
             if sum(done) >= until:
                 return
             step()
-
-
-def _finished(batch: Batch, batch_slots: list[int]) -> Iterator[tuple[int, SequenceOutput]]:
-    text, done = batch.text, batch.text.done.tolist()
-    batch_slots = [slot for slot in batch_slots if done[slot]]
-    at = torch.tensor(batch_slots, dtype=torch.int64, device=batch.seeds.device)
-    fields = (text.tokens, batch.logprobs, text.ends_step, batch.prompt_lengths, text.lengths)
-    sequences = zip(batch_slots, *(x[at].cpu().numpy() for x in fields), strict=True)
-    for slot, tokens, logprobs, ends_step, start, last in sequences:
-        new = slice(start, last + 1)
-        runs = np.diff(ends_step[new].nonzero()[0]).tolist()
-        yield slot, SequenceOutput(tokens[new].tolist(), runs, logprobs[new].tolist())

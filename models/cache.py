@@ -69,9 +69,10 @@ class KVState(MixerState):
 
     def load(self, batch_slots: Tensor, other: "KVState") -> None:
         slots = min(other.data.shape[4], self.data.shape[4])
-        self.data[..., :slots, :].index_copy_(2, batch_slots, other.data[..., :slots, :])
-        # The batch slot's previous sequence may have overflowed and left NaN.
-        self.data[..., slots:, :].index_fill_(2, batch_slots, 0)
+        source = other.data[..., :slots, :].expand(-1, -1, len(batch_slots), -1, -1, -1)
+        self.data[..., :slots, :].index_copy_(2, batch_slots, source)
+        if self.data.dtype == torch.float16:  # the slot's previous sequence may have overflowed
+            self.data[..., slots:, :].index_fill_(2, batch_slots, 0)
 
     def prefix(self, batch_slot: int, length: int) -> "KVState":
         return KVState(self.data[:, :, batch_slot, None, :, :length].clone())
@@ -117,10 +118,13 @@ class KVCache:
             state.commit(self.lengths, path)
 
     def load(self, batch_slots: Tensor, other: "KVCache") -> None:
-        """Copy the sequences of another cache into `batch_slots`, as far as they fit."""
+        """Copy the sequences of another cache into `batch_slots`, as far as they fit.
+
+        A lone sequence of keys and values is broadcast to them all.
+        """
         for state, source in zip(self.states, other.states, strict=True):
             state.load(batch_slots, source)
-        self.lengths.index_copy_(0, batch_slots, other.lengths)
+        self.lengths.index_copy_(0, batch_slots, other.lengths.expand(len(batch_slots)))
 
     def prefix(self, batch_slot: int, length: int) -> "KVCache":
         """A new cache that holds a copy of one sequence's first `length` tokens."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from drafthead.data import stats as causes
@@ -10,9 +11,12 @@ from drafthead.data.distill.generator import TextGenerator
 from drafthead.data.distill.repetition import loops
 from drafthead.data.examples import ExampleBuilder, chat_for, has_question, tokenized_examples
 from drafthead.data.readers.conversations import Conversation
+from drafthead.models.chat.images import ImageChat
 from drafthead.models.chat.messages import Messages
 from drafthead.models.chat.reasoning import parse_answer, reasoning_format
 from drafthead.models.chat.tokenizer import Chat
+
+OPENING_TOKENS = 32
 
 
 @dataclass
@@ -43,13 +47,17 @@ class AnswerWriter:
     reasoning_tokens: int = 0
     thinking_modes: Sequence[Mapping[str, Any]] | None = None
 
+    @cached_property
+    def _chats(self) -> list[Chat]:
+        return [self.builder.chat.with_options(None, m) for m in self.thinking_modes or [None]]
+
     def chat(self, conversation: int) -> Chat:
         """With the thinking mode of that conversation. The modes take equal shares."""
-        chat, modes = self.builder.chat, self.thinking_modes
-        return chat.with_options(None, modes[conversation % len(modes)]) if modes else chat
+        return self._chats[conversation % len(self._chats)]
 
-    def encode(self, chat: Chat, messages: Messages) -> list[int]:
-        return chat.encode_prompts([messages], self.builder.max_length)[0]
+    def encode(self, rendered: Sequence[str]) -> list[list[int]]:
+        """All at once, since a tokenizer then uses every core."""
+        return self.builder.chat.encode_rendered(rendered, self.builder.max_length)
 
     def answer(
         self, prompts: Sequence[Sequence[int]], temperature: float = 0.0
@@ -61,7 +69,8 @@ class AnswerWriter:
         cuts = [causes.AT_BUDGET if n == self.answer_tokens else causes.AT_LENGTH for n in budgets]
 
         # A second pass, so that only the answers that reason hold a long KV cache
-        longer = [i for i, answer in enumerate(answers) if self._needs_more(prompts[i], answer)]
+        reasons = [*map(self._reasons, prompts, answers)]
+        longer = [i for i, answer in enumerate(answers) if reasons[i] and self._needs_more(answer)]
         texts = [[*prompts[i], *answers[i]] for i in longer]
         limit = self.builder.max_length_with_reasoning
         extras = [min(self.reasoning_tokens, limit - len(text)) for text in texts]
@@ -73,8 +82,10 @@ class AnswerWriter:
             )
 
         examples: list[Example | None] = []
-        for prompt, budget, answer, cut in zip(prompts, budgets, answers, cuts, strict=True):
-            reasoning = self._reasoning(prompt, answer)
+        for prompt, budget, answer, cut, began in zip(
+            prompts, budgets, answers, cuts, reasons, strict=True
+        ):
+            reasoning = parse_answer(chat, prompt, answer).reasoning if began else None
             stats.began_reasoning += reasoning is not None
             stats.finished_reasoning += reasoning == "finished"
             too_short = causes.NO_ROOM if prompt and budget < 2 else causes.TOO_SHORT
@@ -86,16 +97,16 @@ class AnswerWriter:
                 stats.truncated[cut] += 1
         return examples
 
-    def _reasoning(self, prompt: Sequence[int], answer: Sequence[int]) -> str | None:
+    def _reasons(self, prompt: Sequence[int], answer: Sequence[int]) -> bool:
+        """The answer's first tokens show it, so only those are decoded."""
         chat = self.builder.chat
         if not answer or reasoning_format(chat) is None:
-            return None
-        return parse_answer(chat, prompt, answer).reasoning
-
-    def _needs_more(self, prompt: Sequence[int], answer: Sequence[int]) -> bool:
-        if not self.reasoning_tokens or self._reasoning(prompt, answer) is None:
             return False
-        return answer[-1] not in self.builder.chat.stop_ids and not loops(answer)
+        return parse_answer(chat, prompt, answer[:OPENING_TOKENS]).reasoning is not None
+
+    def _needs_more(self, answer: Sequence[int]) -> bool:
+        is_cut = answer[-1] not in self.builder.chat.stop_ids
+        return bool(self.reasoning_tokens) and is_cut and not loops(answer)
 
     def regenerate(self, conversations: Iterable[Conversation]) -> Iterator[Example]:
         """Turn by turn, so that a later answer follows the base model's own earlier ones."""
@@ -112,13 +123,16 @@ class AnswerWriter:
         yield from filter(None, self.answer(tokenized))
 
         while pending:
-            asked, prompts = [], []
+            asked, texts = [], []
             for each in pending:
                 with builder.naming_record(each.place):
-                    prompts.append(self.encode(each.chat, [*each.history, *each.turns[0].messages]))
+                    text = each.chat.render([*each.history, *each.turns[0].messages])
+                    if isinstance(each.chat, ImageChat):
+                        self.encode([text])  # an unknown image is this record's fault
+                    texts.append(text)
                     asked.append(each)
             pending = []
-            for each, example in zip(asked, self.answer(prompts), strict=True):
+            for each, example in zip(asked, self.answer(self.encode(texts)), strict=True):
                 if example is None:
                     continue
                 yield example

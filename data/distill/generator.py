@@ -1,8 +1,8 @@
 """The base model writing many texts at once."""
 
+import bisect
 import itertools
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -12,12 +12,12 @@ from drafthead.data.distill.journal import Journal
 from drafthead.decoding.batch import Request
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.scheduler import Scheduler
 from drafthead.models.distributed import ALONE, Processes
 from drafthead.models.loading.pretrained import Pretrained
 
 MAX_BATCH_SIZE = {"cpu": 256, "cuda": 4096}
 CPU_CACHE_BYTES = 3 << 30
-SHORT = 512  # texts up to this length share a batch; longer ones go by powers of two
 
 
 class TextGenerator:
@@ -68,19 +68,15 @@ class TextGenerator:
     def _write(
         self, requests: Mapping[int, Request], temperature: float, task: str
     ) -> dict[int, list[int]]:
-        groups: dict[int, list[int]] = defaultdict(list)
-        for index, request in requests.items():
-            total = len(request.prompt) + request.max_new_tokens
-            groups[(max(total, SHORT) - 1).bit_length()].append(index)
         texts, steps, journal = {}, itertools.count(1), self.journal
         form, quiet = "{l_bar}{bar}| {n}/{total}, {elapsed}{postfix}", not self.processes.is_main
         with tqdm(
             desc=task, total=len(requests), miniters=0, bar_format=form, disable=quiet
         ) as bar:
-            for indices in groups.values():
+            for indices, batch_size in self._groups(requests):
                 listed = [requests[index] for index in indices]
-                scheduler = TreeDecoder(self.base).scheduler  # its cache is freed with it
-                for finished in scheduler.run(listed, self._batch_size(listed)):
+                scheduler = Scheduler(TreeDecoder(self.base).scheduler.runner, bulk=True)
+                for finished in scheduler.run(listed, batch_size):
                     for place, answer in finished.items():
                         texts[indices[place]] = answer.token_ids
                         if journal:
@@ -90,20 +86,40 @@ class TextGenerator:
                     # Texts finish in bursts, and the bar must move in between.
                     bar.set_postfix_str(f"step {next(steps)}", refresh=False)
                     bar.update(len(finished))
-                del scheduler
+                del scheduler  # which frees its cache
         if journal:
             journal.save()
         return texts
 
-    def _batch_size(self, requests: Sequence[Request]) -> int:
-        """As many as half of the free memory holds."""
+    def _groups(self, requests: Mapping[int, Request]) -> Iterator[tuple[list[int], int]]:
+        """The requests of each run of the scheduler, and its batch size.
+
+        The longest come first, so prompts that are prefilled together need little padding. A run
+        drains its batch, so it ends only where the shorter texts allow twice the batch size.
+        """
+        slots = {index: len(r.prompt) + r.max_new_tokens for index, r in requests.items()}
+        left = sorted(requests, key=lambda i: (slots[i], len(requests[i].prompt)), reverse=True)
+        while left:
+            room = self._cache_room()
+            size = self._batch_size(slots[left[0]], room)
+            end = bisect.bisect_left(
+                left, 2 * size, lo=size, key=lambda i, room=room: self._batch_size(slots[i], room)
+            )
+            yield left[:end], self.batch_size or size
+            left = left[end:]
+
+    def _cache_room(self) -> int:
+        """In bytes: half of a GPU's free memory, which leaves the rest to the prefills."""
+        device = self.base.model.device
+        if device.type != "cuda":
+            return CPU_CACHE_BYTES
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0] // 2
+
+    def _batch_size(self, slots: int, room: int) -> int:
+        """How many sequences of so many cache slots fit, with their logits."""
         model = self.base.model
-        if self.batch_size is not None:
-            return self.batch_size
-        room = CPU_CACHE_BYTES
-        if model.device.type == "cuda":
-            torch.cuda.empty_cache()
-            room = torch.cuda.mem_get_info(model.device)[0] // 2
-        slots = max(len(request.prompt) + request.max_new_tokens for request in requests)
-        sequence_bytes = slots * model.new_cache(1, 1).nbytes + 8 * model.spec.vocab_size
-        return min(max(room // sequence_bytes, 1), MAX_BATCH_SIZE[model.device.type])
+        sequence_bytes = model.new_cache(1, slots).nbytes + 8 * model.spec.vocab_size
+        return min(
+            max(room // sequence_bytes, 1), self.batch_size or MAX_BATCH_SIZE[model.device.type]
+        )

@@ -57,22 +57,21 @@ class QuestionWriter:
 
         openings = [""] * counts["free"] + with_documents("reading")
         openings += [text for kind in STEERED for text in self._sample(OPENERS[kind], counts[kind])]
-        texts = self._complete_questions([[]] * len(openings), openings) + with_documents("summary")
+        before = [self._before_question([])] * len(openings) if openings else []
+        texts = self._complete_questions(before, openings) + with_documents("summary")
         texts += self._translations(counts["translation"], documents)
         return [[message("user", text)] for text in dict.fromkeys(texts) if text]
 
     def follow_ups(self, conversations: Sequence[Messages]) -> list[str]:
         """The user's next message in each, which may be empty."""
-        return self._complete_questions(conversations, [""] * len(conversations))
+        before = [*map(self._before_question, conversations)]
+        return self._complete_questions(before, [""] * len(before))
 
-    def _complete_questions(
-        self, histories: Sequence[Messages], openings: Sequence[str]
-    ) -> list[str]:
+    def _before_question(self, history: Messages) -> str:
+        return self.chat.render([*history, message("user", PLACEHOLDER)]).split(PLACEHOLDER)[0]
+
+    def _complete_questions(self, before: Sequence[str], openings: Sequence[str]) -> list[str]:
         """The user's message that starts with each opening."""
-        before = [
-            self.chat.render([*h, message("user", PLACEHOLDER)]).split(PLACEHOLDER)[0]
-            for h in histories
-        ]
         return self._complete(before, openings, self.prompt_tokens, 1.0, "Writing prompts")
 
     def _complete(
@@ -83,20 +82,19 @@ class QuestionWriter:
         temperature: float,
         task: str,
     ) -> list[str]:
-        prompts = self.chat.encode_rendered([b + o for b, o in zip(before, openings, strict=True)])
+        texts = [b + o for b, o in zip(before, openings, strict=True)]
+        distinct = list(dict.fromkeys(texts))  # few, since most are a bare opening
+        encoded = dict(zip(distinct, self.chat.encode_rendered(distinct), strict=True))
         vocab = min(len(self.chat.tokenizer), self.generator.base.model.spec.vocab_size)
-        prompts = [ids or [int(self.random.integers(vocab))] for ids in prompts]
+        prompts = [encoded[text] or [int(self.random.integers(vocab))] for text in texts]
         rests = self.generator.complete(prompts, [tokens] * len(prompts), temperature, task)
         end = end_of_question(self.chat)
         rests = [rest[: rest.index(end)] if end in rest else rest for rest in rests]
         # Decoded with the prompt's last token, or a tokenizer may drop the space between the two.
-        last_pieces = [self.chat.decode(ids[-1:]) for ids in prompts]
-        joined = [
-            self.chat.decode(ids[-1:] + rest) for ids, rest in zip(prompts, rests, strict=True)
-        ]
+        pieces = {last: self.chat.decode([last]) for last in {ids[-1] for ids in prompts}}
         return [
-            (opening + text.removeprefix(piece)).strip()
-            for opening, piece, text in zip(openings, last_pieces, joined, strict=True)
+            (opening + self.chat.decode(ids[-1:] + rest).removeprefix(pieces[ids[-1]])).strip()
+            for opening, ids, rest in zip(openings, prompts, rests, strict=True)
         ]
 
     def _free_text(self, openings: Sequence[str], tokens: int, task: str) -> list[str]:

@@ -12,6 +12,7 @@ from drafthead.models.chat.template import ChatTemplate
 
 TAIL = 64  # the characters or tokens at a text's end that may merge with what follows
 CHARS_PER_TOKEN = 8  # a first guess of how much text gives a number of tokens
+BATCH_TEXTS = 4096  # a tokenizer holds each token's text and offsets until its call ends
 PLAIN = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
 
 
@@ -83,7 +84,8 @@ class Chat:
     def _tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         # JSON can hold half of a surrogate pair, which the tokenizer cannot take.
         valid = [text.encode(errors="replace").decode() for text in texts]
-        return self.tokenizer(valid, **PLAIN).input_ids
+        parts = (valid[at : at + BATCH_TEXTS] for at in range(0, len(valid), BATCH_TEXTS))
+        return [ids for part in parts for ids in self.tokenizer(part, **PLAIN).input_ids]
 
     def encode_after(self, before: str, text: str, limit: int | None = None) -> list[int]:
         """`text` as it continues `before`. Alone, SentencePiece would give it a leading space."""
