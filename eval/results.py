@@ -97,7 +97,7 @@ def provenance(decoder: TreeDecoder) -> dict[str, Any]:
 
 
 def collect(trials: Sequence[Trial], decoder: TreeDecoder, batch_size: int = 1) -> dict[str, Any]:
-    head, depth = decoder.head, decoder.scheduler.runner.depth
+    model, head, depth = decoder.base.model, decoder.head, decoder.scheduler.runner.depth
     groups: dict[str, list[Trial]] = {}
     for trial in trials:
         groups.setdefault(trial.group, []).append(trial)
@@ -116,6 +116,7 @@ def collect(trials: Sequence[Trial], decoder: TreeDecoder, batch_size: int = 1) 
         "batch_size": batch_size,
         "lookup": decoder.tree.lookup is not None,
         "invariant": decoder.invariant,
+        "why_not_captured": model.why_not_captured if model.device.type == "cuda" else None,
         "definitions": DEFINITIONS,
         "answers": answers,
     }

@@ -37,6 +37,8 @@ DEFINITIONS = {
     "conversations. They say nothing of how timings vary between runs.",
     "drafting_share": "The share of a step's time that goes to drafting its tree, timed apart "
     "from the answers, at the end of the last one.",
+    "why_not_captured": "If the steps ran on a GPU without CUDA graphs, the model's reason. The "
+    "host then bounds every speed, and the speedup says little about a serving engine.",
     "startup_seconds": "Allocating, compiling and capturing, which no other figure counts.",
 }
 

@@ -137,6 +137,17 @@ class KVCache:
         self.lengths.zero_()
 
 
+def pass_span(
+    positions: Tensor, cache: KVCache | None, tree_mask: Tensor | None, max_depth: int
+) -> KVSpan:
+    """For packed sequences, a prefill chunk or a tree, as `BaseModel.forward` tells them apart."""
+    if cache is None:
+        return KVSpan.causal(positions)
+    if tree_mask is None:
+        return chunk_span(positions)
+    return tree_span(tree_mask, cache.lengths, max_depth)
+
+
 def tree_span(tree_mask: Tensor, lengths: Tensor, max_depth: int) -> KVSpan:
     """Each node of a tree [B, N, N] attends to `lengths` cached tokens and to its own path."""
     if INVARIANT:  # the same reduction order for every tree, plain decoding's single node included

@@ -1,6 +1,5 @@
 """`check_drafter`: what every drafter must do."""
 
-import inspect
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from drafthead.classes import path_of
 from drafthead.data.corpus import Corpus
@@ -25,6 +23,7 @@ from drafthead.drafters.storage.loading import import_drafter
 from drafthead.errors import InputError
 from drafthead.eval.replay.replayer import replay
 from drafthead.kernels import ops
+from drafthead.kernels.host_syncs import HostSyncs
 from drafthead.kernels.structs import Candidates, Tree
 from drafthead.loading import load_head
 from drafthead.models.hardware import pick_device
@@ -32,8 +31,6 @@ from drafthead.testing.harness import Harness, random_prompts, tiny_base
 from drafthead.training.objective import to_draft_ids
 
 ROUNDING = 2e-4  # of a log-probability in fp32, between two orders of summing
-HOST_READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
-HOST_READS |= {"nonzero", "argwhere", "masked_select", "unique", "bincount", "equal", "allclose"}
 
 
 def check_drafter(
@@ -96,34 +93,15 @@ def _state_faults(method: str, out: Any) -> Iterator[str]:
         yield f"returns a state from {method} with a part that is not a tensor [B, N, ...]"
 
 
-class _HostReads(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.found: list[str] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name == "__getitem__":
-            indices = args[1] if isinstance(args[1], tuple) else args[1:]
-            masked = any(isinstance(i, Tensor) and i.dtype == torch.bool for i in indices)
-            name = "masked_select" if masked else name
-        if name in HOST_READS:
-            callers = [(f, f.frame.f_globals.get("__name__", "")) for f in inspect.stack(0)[1:]]
-            caller, module = next(c for c in callers if not c[1].startswith("torch."))
-            if not module.startswith("drafthead.kernels"):  # whose twins do so only on a CPU
-                self.found.append(f"{name} in {caller.function}, line {caller.lineno}")
-        return func(*args, **(kwargs or {}))
-
-
 @torch.no_grad()
 def capturable(harness: Harness) -> Iterator[str]:
-    """It reads no tensor's value on the host, which a CUDA graph forbids."""
+    """It reads and makes no tensor's value on the host, which a CUDA graph forbids."""
     runner = TreeDecoder(harness.base, harness.head, harness.tree).scheduler.runner
     batch = _started(runner, *harness.text.example(0))
-    with ops.using("twins"), _HostReads() as reads:
+    with ops.using("twins"), HostSyncs(harness.model.device) as syncs:
         runner.step(batch, SamplingMode())
-    for read in reads.found:
-        yield f"reads a tensor's value on the host ({read}), which a CUDA graph cannot capture"
+    for call in syncs.found:
+        yield f"reads or makes a value on the host ({call}), which a CUDA graph cannot capture"
 
 
 def learns(harness: Harness) -> Iterator[str]:

@@ -44,6 +44,7 @@ def heading(results: Mapping[str, Any]) -> str:
     if tree and tree["depth"]:
         shape += ", width {width}, depth {depth}".format(**tree)
     shape += ", with lookup" * results["lookup"] + "; invariant" * results["invariant"]
+    shape += "; no CUDA graphs" * bool(results.get("why_not_captured"))
     shape += f"; batches of {results['batch_size']}" * (results["batch_size"] > 1)
     dtype = results["dtype"]
     if quant := results.get("quant"):

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -12,8 +12,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache
 
 from drafthead.errors import InputError
+from drafthead.kernels.structs import KVSpan
 from drafthead.models.base import BaseModel, ModelSpec, Projection
-from drafthead.models.cache import MAX_DEPTH, KVCache
+from drafthead.models.cache import MAX_DEPTH, KVCache, pass_span, sliding_span
+from drafthead.models.hf.attention import span_as_mask, using_kernel
 from drafthead.models.hf.llama4 import temperature_at, tuned_layers
 from drafthead.models.loading.config import (
     CHUNKED,
@@ -31,12 +33,13 @@ BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 class _CacheView(DynamicCache):
     """Our cache in transformers' interface: a pass writes `slots` [B, N], and reads `used`."""
 
-    def __init__(self, data: Tensor, slots: Tensor, used: int) -> None:
+    def __init__(self, data: Tensor, slots: Tensor, used: int | None) -> None:
         super().__init__()
         self._data, self._slots, self._used = data, slots, used
 
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self._used - self._slots.shape[1]
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        """Over the whole cache it stays on the device, as a `StaticCache`'s does."""
+        return self._slots[:, 0].max() if self._used is None else self._used - self._slots.shape[1]
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -51,9 +54,10 @@ class _CacheView(DynamicCache):
 
 
 class Adapter(BaseModel):
-    """It syncs with the host, as transformers' code may too, so no CUDA graph can capture it."""
+    """`check_and_configure`, in capture.py, chooses its attention and what graphs may capture."""
 
-    can_capture_step = can_capture_prefill = False
+    uses_kernel = False  # `ops.tree_attention`, in place of the model's own with dense masks
+    reads_whole_cache = False  # in a tree's pass, so that no shape depends on the lengths
     prefill_chunk = CHUNK
     why_not_invariant = (
         "it runs on transformers' kernels, whose reduction order depends on the tree"
@@ -63,7 +67,7 @@ class Adapter(BaseModel):
     def __init__(self, name: str, module: Any, fingerprint: str, device: torch.device) -> None:
         self.module, self.config = module.eval(), module.config.get_text_config(decoder=True)
         self.body = _body(module)
-        self._layer_types = checked_layer_types(name, self.config, (FULL, SLIDING, CHUNKED))
+        self.layer_types = checked_layer_types(name, self.config, (FULL, SLIDING, CHUNKED))
         self._tuned_layers = tuned_layers(self.body)
         parameters = inspect.signature(self.body.forward).parameters
         if reason := _why_unsupported(module, self.config, "position_ids" in parameters):
@@ -118,12 +122,13 @@ class Adapter(BaseModel):
         layers: Sequence[int] = (),
         max_depth: int = MAX_DEPTH,
     ) -> tuple[Tensor, Tensor]:
-        if cache is None and len(tokens) == 1:
+        # Only the Triton kernel takes a packed row whole. Splitting one reads it on the host.
+        if cache is None and len(tokens) == 1 and (tokens.is_cpu or not self.can_capture_prefill):
             sizes = _chunk_sizes(positions[0], min(CHUNK, self.context_length))
             chunks = zip(tokens.split(sizes, 1), positions.split(sizes, 1), strict=True)
             features = torch.cat([self._pass(*chunk, None, None, layers) for chunk in chunks], 1)
         else:
-            features = self._pass(tokens, positions, cache, tree_mask, layers)
+            features = self._pass(tokens, positions, cache, tree_mask, layers, max_depth)
         return features[..., -self.spec.hidden_size :].contiguous(), features
 
     def _pass(
@@ -133,16 +138,24 @@ class Adapter(BaseModel):
         cache: KVCache | None,
         tree_mask: Tensor | None,
         layers: Sequence[int],
+        max_depth: int = MAX_DEPTH,
     ) -> Tensor:
-        nodes, view, masks = tokens.shape[1], None, None
-        used = nodes if cache is None else int(cache.lengths.max()) + nodes
-        slots = None if cache is None else cache.next_slots(nodes)
-        if cache is not None and slots is not None:
-            view = _CacheView(cache.data, slots, used)
-        if tree_mask is not None or (positions[:, -1] != nodes - 1).any():  # or it is plain causal
+        nodes = used = tokens.shape[1]
+        slots, view, masks = None, None, None
+        if cache is not None:
+            is_whole = self.uses_kernel or (self.reads_whole_cache and tree_mask is not None)
+            used = cache.data.shape[4] if is_whole else int(cache.lengths.max()) + nodes
+            slots = cache.next_slots(nodes)
+            view = _CacheView(cache.data, slots, None if is_whole else used)
+        if self.uses_kernel:
+            masks = self._span_masks(
+                pass_span(positions, cache, tree_mask, max_depth), positions, used
+            )
+        elif tree_mask is not None or (positions[:, -1] != nodes - 1).any():  # else plain causal
             distances = _distances(positions, tree_mask, slots, used).to(self.input_device)
-            masks = self._masks(distances, positions)
-        with sdpa_kernel(BACKENDS), temperature_at(positions, self._tuned_layers):
+            masks = self._dense_masks(distances, positions)
+        backend = using_kernel(self.config) if self.uses_kernel else nullcontext()
+        with backend, sdpa_kernel(BACKENDS), temperature_at(positions, self._tuned_layers):
             out = self.body(
                 input_ids=tokens.to(self.input_device),
                 attention_mask=masks,
@@ -161,11 +174,19 @@ class Adapter(BaseModel):
             )
         return torch.cat([state.to(self.device, self.dtype) for state in states], dim=-1)
 
-    def _masks(self, distances: Tensor, positions: Tensor) -> Tensor | dict[str, Tensor]:
+    def _span_masks(self, span: KVSpan, positions: Tensor, used: int) -> Tensor | dict[str, Tensor]:
+        window = getattr(self.config, "sliding_window", None)
+        masks = {}
+        for kind in self.layer_types or [SLIDING if window else FULL]:
+            own = sliding_span(span, window, positions) if kind == SLIDING and window else span
+            masks[kind] = span_as_mask(own, used, self.output.weight)
+        return masks if len(masks) > 1 else masks.popitem()[1]
+
+    def _dense_masks(self, distances: Tensor, positions: Tensor) -> Tensor | dict[str, Tensor]:
         """Additive, since some attention code adds a boolean mask to the scores as it is."""
         window = getattr(self.config, "sliding_window", None)
         masks = {}
-        for kind in self._layer_types or [SLIDING if window else FULL]:
+        for kind in self.layer_types or [SLIDING if window else FULL]:
             masked = distances < 0
             if kind == SLIDING and window:
                 masked |= distances >= window

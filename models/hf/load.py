@@ -11,8 +11,8 @@ from torch import Tensor
 from drafthead.errors import InputError
 from drafthead.models.hf import lora
 from drafthead.models.hf.adapter import Adapter
+from drafthead.models.hf.capture import check_and_configure
 from drafthead.models.hf.quantized import check_all_applied, dequantizing
-from drafthead.models.hf.self_check import check_tree
 from drafthead.models.loading.config import bad_checkpoint, parsing_config
 from drafthead.models.loading.files import ModelFiles
 from drafthead.models.loading.weights import (
@@ -33,7 +33,7 @@ def load_adapter(
     name, (module, identity) = files.name, load_module(files, dtype, device_map or device)
     with bad_checkpoint(f"{name} cannot verify a tree, since its code fails on one", *MODEL_ERRORS):
         model = Adapter(name, module, identity, device)
-        check_tree(model)
+        check_and_configure(model)
     return model
 
 
@@ -46,7 +46,7 @@ def adapt(name: str, module: Any, folder: Path | None, device: torch.device) -> 
         has_lora = getattr(module, "peft_config", None)  # from transformers' `load_adapter`
         identity = _fingerprint(module, module.state_dict(), None if has_lora else folder)
     model = Adapter(name, module, identity, device)
-    check_tree(model)
+    check_and_configure(model)
     return model
 
 

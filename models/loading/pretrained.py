@@ -1,5 +1,6 @@
 """Loading a base model, its tokenizer and its generation settings from a folder or the Hub."""
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -28,6 +29,8 @@ from drafthead.models.native.cogvlm import CogVLM
 from drafthead.models.native.families import FAMILIES, Family
 from drafthead.models.native.model import NativeModel
 from drafthead.models.native.reading import read_family, text_settings
+
+log = logging.getLogger(__name__)
 
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -70,6 +73,8 @@ def load_pretrained(
         dtype = pick_dtype(dtype, device)
         with background_warmup(device):
             base = _from_checkpoint(name, dtype, device, quant, tokenizer, images, device_map)
+    if base.model.device.type == "cuda" and (reason := base.model.why_not_captured):
+        log.warning("%s runs without CUDA graphs, and slowly: %s.", base.model.spec.name, reason)
     return base.with_template_kwargs(chat_template_kwargs)
 
 
