@@ -9,7 +9,7 @@ from torch import Tensor
 from drafthead.kernels import ops
 from drafthead.kernels.structs import KVSpan
 from drafthead.models.base import BaseModel, ModelSpec, Projection
-from drafthead.models.cache import MAX_DEPTH, KVCache, chunk_span, tree_span
+from drafthead.models.cache import MAX_DEPTH, KVCache, pass_span
 from drafthead.models.loading.weights import OUTPUT, fingerprint
 from drafthead.models.native.families import Family
 from drafthead.models.native.layer import ForwardPass, Layer, Mixer, Residual
@@ -98,13 +98,9 @@ class NativeModel(BaseModel):
         layers: Sequence[int] = (),
         max_depth: int = MAX_DEPTH,
     ) -> tuple[Tensor, Tensor]:
+        span = pass_span(positions, cache, tree_mask, max_depth)
         if cache is None:
             cache = self.new_cache(len(tokens), tokens.shape[1], scratch=True)
-            span = KVSpan.causal(positions)
-        elif tree_mask is None:
-            span = chunk_span(positions)
-        else:
-            span = tree_span(tree_mask, cache.lengths, max_depth)
         return self.forward_span(tokens, positions, cache, span, tree_mask, layers)
 
     def forward_span(

@@ -60,21 +60,21 @@ def _down_kernel(
     inner: tl.tensor, ids: tl.tensor, weight: tl.tensor, x: tl.tensor, out: tl.tensor,
     SIZES: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A few columns of the output, over all choices: a tile is [columns, choices, K]."""
+    """A few columns of the output, over all choices: a tile is [choices, columns, K]."""
     col = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    choice = tl.arange(0, SIZES.padded_choices)[None, :, None]
+    choice = tl.arange(0, SIZES.padded_choices)[:, None, None]
     pdl_wait(PDL)
     expert = tl.load(ids + choice, choice < SIZES.choices, 0).to(tl.int64)
     residual = tl.load(x + col, col < SIZES.hidden)
-    rows = expert * SIZES.hidden + tl.minimum(col, SIZES.hidden - 1)[:, None, None]
-    acc = tl.full([BLOCK_N, SIZES.padded_choices], 0, tl.float32)
+    rows = expert * SIZES.hidden + tl.minimum(col, SIZES.hidden - 1)[None, :, None]
+    acc = tl.full([SIZES.padded_choices, BLOCK_N], 0, tl.float32)
     for start in tl.static_range(0, tl.constexpr(SIZES.inner), BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)[None, None, :]
         mask = (choice < SIZES.choices) & (k < SIZES.inner)
         w = tl.load(weight + rows * SIZES.inner + k, mask, 0.0)
         values = tl.load(inner + choice * SIZES.inner + k, mask, 0.0)
         acc += tl.sum(w.to(tl.float32) * values.to(tl.float32), 2)
-    tl.store(out + col, tl.sum(acc, 1) + residual.to(tl.float32), col < SIZES.hidden)
+    tl.store(out + col, tl.sum(acc, 0) + residual.to(tl.float32), col < SIZES.hidden)
 
 
 def one_token(x: Tensor, logits: Tensor, experts: Experts, eps: float) -> Tensor:

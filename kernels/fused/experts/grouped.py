@@ -78,8 +78,8 @@ def _grouped_gemm_kernel(
         return
     place = first + tl.arange(0, BLOCK_M)
     is_pair = place < tl.load(groups.counts + expert)
-    pair = tl.load(groups.pairs + expert * m + place, is_pair, 0).to(tl.int64)
-    row = pair // SIZES.choices if SWIGLU else pair
+    pair = tl.load(groups.pairs + expert * m + place, is_pair, 0)
+    row = (pair // SIZES.choices if SWIGLU else pair).to(tl.int64)
     k = tl.arange(0, PLAN.block_k)[None, :]
     x_tile = x + row[:, None] * K + k
     weight += expert.to(tl.int64) * (2 * N * K if SWIGLU else N * K)
@@ -102,7 +102,8 @@ def _grouped_gemm_kernel(
             inverse_rms = tl.rsqrt(tl.sum(partials, 1) / K + eps)
             acc, scale = acc * inverse_rms[None, :], scale * inverse_rms
         acc = acc * tl.sigmoid(acc) * up * scale[None, :]
-    tl.store(out + pair[None, :] * N + col[:, None], acc, is_pair[None, :] & (col < N)[:, None])
+    out += pair.to(tl.int64)[None, :] * N + col[:, None]
+    tl.store(out, acc, is_pair[None, :] & (col < N)[:, None])
 
 
 @triton.jit

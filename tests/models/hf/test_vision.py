@@ -57,6 +57,11 @@ def loaded(source):
 
 @pytest.mark.parametrize("kind", [*VISION_MODELS, "gemma3", "llama4", "mllama"])
 def test_text_gives_transformers_logits_and_a_head_exports(folder, tmp_path, kind):
+    if kind == "mllama":
+        from transformers.models.mllama import modeling_mllama
+
+        if not hasattr(modeling_mllama, "_has_cached_cross_attention_states"):
+            pytest.skip("this transformers takes a cached text for a cached image")
     module = saved(folder, kind)
     base, held = loaded(folder), loaded(module).model
     assert isinstance(base.model, NativeModel) == (kind in VISION_MODELS)
