@@ -12,12 +12,12 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-# On `shape` and `drafter`, with random weights: kernels, step, training.
+# On `shape` and `drafter`, with random weights: kernels, step, experts, training.
 # On `model.name` and `head`, with the prompts of `bench`: peers, batches, startup.
 parts: [kernels, step, peers]
 repeats: ${by_device:3,20}
 
-rows: ${by_device:[1,8],[1,16,64]} # tokens in the kernels' inputs
+rows: ${by_device:[1,8],[1,16,64]} # tokens in the kernels' inputs; for experts, nodes
 context: 512 # tokens in the KV cache, for the kernels and the step
 batch_size: 1 # of the step
 lookup: false

@@ -12,6 +12,7 @@ from drafthead.errors import InputError
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Noise
 from drafthead.models.cache import MAX_DEPTH, KVCache
+from drafthead.models.layer_weights import LayerWeights
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class BaseModel(ABC):
     spec: ModelSpec
     context_length: int
     output: Projection
+    layer_weights: LayerWeights
     # The most tokens of one sequence in a prefill pass. With None, a prompt is prefilled whole,
     # from offset 0, and no cached prefix is reused.
     prefill_chunk: int | None

@@ -25,10 +25,10 @@ if TYPE_CHECKING:
     from drafthead.drafters.base import Drafter
     from drafthead.eval.perf.timer import Row
     from drafthead.loading import Decoder
-    from drafthead.models.base import BaseModel
+    from drafthead.models.native.model import NativeModel
 
 FORMAT_VERSION = 1
-PARTS = ("kernels", "step", "training", "peers", "batches", "startup")
+PARTS = ("kernels", "step", "experts", "training", "peers", "batches", "startup")
 COUNTS = {"repeats": 1, "context": 1, "batch_size": 1, "train_tokens": 4, "train_length": 4}
 COUNTS |= {"max_new_tokens": 2, "peer_prompts": 1, "fills": 1, "seed": 0}
 LISTS = {"rows": 1, "batch_sizes": 1, "contexts": 0}  # each with its least value
@@ -115,7 +115,7 @@ class Bench:
         return [self.config[key] for key in keys]
 
     @cached_property
-    def model(self) -> "BaseModel":
+    def model(self) -> "NativeModel":
         from drafthead.eval.perf.shapes import random_model
 
         quant = self.config["model"].get("quant")
@@ -175,6 +175,11 @@ class Bench:
 
         settings = self._get("tree", "lookup", "batch_size", "context", "repeats")
         return time_steps(self.model, self.random_head, *settings)
+
+    def experts(self) -> Iterable["Row"]:
+        from drafthead.eval.perf.steps import time_experts
+
+        return time_experts(self.model, self.random_head, *self._get("rows", "context", "repeats"))
 
     def training(self) -> Iterable["Row"]:
         from drafthead.commands.train import record_what_runs

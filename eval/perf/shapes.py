@@ -1,6 +1,7 @@
 """Base models of any shape with random weights, for timing."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ SIZES = (
     "max_position_embeddings",
 )
 KEYS = (*SIZES, "model_type", "head_dim", "tie_word_embeddings")
-MODEL_TYPES = ("llama", "qwen3", "smollm3")
+KEYS += ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob")
+MODEL_TYPES = ("llama", "qwen3", "qwen3_moe", "smollm3")
 
 
 def random_model(
@@ -38,8 +40,13 @@ def random_model(
         raise InputError(f"shape.model_type takes {known}; not {raw['model_type']!r}.")
     family = FAMILIES[raw["model_type"]]
     config = family.read_config("the shape", raw)
+
+    def random(size: tuple[int, ...]) -> torch.Tensor:
+        return torch.empty(size, dtype=dtype, device=device).normal_(float(len(size) == 1), 0.02)
+
+    stack = cache(random)  # all layers copy the same experts, or they would be in memory twice
     tensors = {
-        name: torch.empty(size, dtype=dtype, device=device).normal_(float(len(size) == 1), 0.02)
+        name: stack(size) if len(size) == 3 else random(size)
         for name, size in family.shapes(config, config.tie_word_embeddings).items()
     }
     return NativeModel("random weights", family, config, tensors, dtype, device, quant)

@@ -1,6 +1,9 @@
 """What a step costs, by phase, beside a plain step and the time that reading the weights takes."""
 
-from collections.abc import Iterator, Mapping
+import copy
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,11 +14,15 @@ from drafthead.decoding.runner import Runner
 from drafthead.decoding.sampling import Sampling, SamplingMode
 from drafthead.decoding.trees import make_tree
 from drafthead.drafters.base import Drafter
-from drafthead.eval.perf.shapes import layer_sizes
+from drafthead.errors import InputError
 from drafthead.eval.perf.timer import Row, bytes_per_millisecond, milliseconds
 from drafthead.kernels.cuda_graphs import Work
 from drafthead.kernels.modes import FROZEN_WEIGHTS
-from drafthead.models.base import BaseModel, ModelSpec
+from drafthead.kernels.twins.experts import route
+from drafthead.models.base import BaseModel
+from drafthead.models.native.experts import SparseMoE
+from drafthead.models.native.layer import FeedForward, ForwardPass, Residual
+from drafthead.models.native.model import NativeModel
 
 
 def time_steps(
@@ -38,17 +45,6 @@ def time_steps(
     def draft() -> None:
         drafting.draft(state, greedy)
 
-    with torch.no_grad():
-        drafted = drafting.draft(state, greedy)
-    positions = state.text.lengths[:, None] + drafted.depths
-
-    @FROZEN_WEIGHTS.on()
-    def verify() -> None:
-        hidden, _ = model.forward(
-            drafted.tokens, positions, state.cache, drafted.mask, drafting.layers, drafting.depth
-        )
-        model.output.best(hidden, None)
-
     top_p = SamplingMode(samples=True, truncates=True)
     numbers = Sampling(0.8, top_p=0.9).as_numbers(model.spec.vocab_size)
     state.settings.copy_(torch.tensor(numbers)[:, None])  # which a greedy step does not read
@@ -57,14 +53,15 @@ def time_steps(
         "plain step": partial(plain.step, plain_state, greedy),
         f"step of {shape}": partial(drafting.step, state, greedy),
         "  drafting": draft,
-        "  the base model's pass": verify,
+        "  the base model's pass": _base_pass(model, drafting, state),
         "the same step, invariant": partial(invariant.step, state, greedy),
         "the same step, sampled with top-p": partial(drafting.step, state, top_p),
     }
     times = {name: milliseconds(work, device, repeats) for name, work in works.items()}
     unit = times["plain step"].median
     text_bytes = batch * context * model.new_cache(1, 1).nbytes
-    read = _weights(model.spec) * model.dtype.itemsize + text_bytes
+    weights = model.layer_weights.read(batch) + model.output.weight.numel()
+    read = weights * model.dtype.itemsize + text_bytes
     floor = read / bytes_per_millisecond(device)
     for name, spread in times.items():
         yield {"work": name, "ms": spread, "plain steps": spread.median / unit}
@@ -87,8 +84,75 @@ def _midway(runner: Runner, size: int, context: int) -> Batch:
     return batch
 
 
-def _weights(spec: ModelSpec) -> int:
-    """Those that a step multiplies by."""
-    heads, kv_heads, size, mlp_size = layer_sizes(spec)
-    layer = 2 * (heads + kv_heads) * size + 3 * mlp_size
-    return ((spec.num_layers or 0) * layer + spec.vocab_size) * spec.hidden_size
+def _base_pass(model: BaseModel, runner: Runner, batch: Batch) -> Work:
+    """A step's pass of `model`, with its LM head, over a tree that is drafted once."""
+    with torch.no_grad():
+        tree = runner.draft(batch, SamplingMode())
+    positions = batch.text.lengths[:, None] + tree.depths
+
+    @FROZEN_WEIGHTS.on()
+    def verify() -> None:
+        hidden, _ = model.forward(
+            tree.tokens, positions, batch.cache, tree.mask, runner.layers, runner.depth
+        )
+        model.output.best(hidden, None)
+
+    return verify
+
+
+@dataclass(frozen=True)
+class _Counting(FeedForward):
+    block: SparseMoE
+    touched: list[int]  # gets the number of routed experts in each pass
+
+    def forward(self, stream: Residual, inputs: ForwardPass) -> Residual:
+        experts = self.block.experts
+        ids, _ = route(self.block.router(stream).flatten(0, 1), experts)
+        self.touched.append(len(ids.unique()) - experts.shared)
+        return self.block.forward(stream, inputs)
+
+
+def time_experts(
+    model: NativeModel, head: Drafter, sizes: Sequence[int], context: int, repeats: int
+) -> Iterator[Row]:
+    """For plain decoding and a tree of each size: the experts touched, and the break-even τ."""
+    blocks = [x.feed_forward for x in model.layers if isinstance(x.feed_forward, SparseMoE)]
+    if not blocks:
+        raise InputError("The part experts needs a shape with experts, such as qwen3_30b_a3b.")
+    device, frozen = model.device, head.for_decoding(model)
+    experts, bandwidth, plain = blocks[0].experts, bytes_per_millisecond(device), None
+    expert_bytes = len(blocks) * (experts.gate_up[0].nbytes + experts.down[0].nbytes)
+    other_bytes = model.layer_weights.dense * model.dtype.itemsize + model.output.weight.nbytes
+    other_bytes += context * model.new_cache(1, 1).nbytes
+    for nodes in sorted({1, *sizes}):
+        tree = make_tree({"nodes": nodes}, device, head)
+        runner = Runner(model, frozen if nodes > 1 else None, tree, [])
+        batch = _midway(runner, 1, context)
+        step = milliseconds(partial(runner.step, batch, SamplingMode()), device, repeats)
+        plain = plain or step.median
+        touched = _experts_touched(model, runner, batch)
+        verifying = milliseconds(_base_pass(model, runner, batch), device, repeats)
+        floor = (other_bytes + touched * expert_bytes) / bandwidth
+        yield {
+            "nodes": nodes,
+            "experts a layer": touched,
+            "pass ms": verifying,
+            "floor ms": floor,
+            "floors": verifying.median / floor,
+            "step ms": step,
+            "break-even τ": step.median / plain,
+        }
+
+
+@torch.no_grad()
+def _experts_touched(model: NativeModel, runner: Runner, batch: Batch) -> float:
+    touched: list[int] = []
+    counting = copy.copy(model)
+    counting.layers = [
+        replace(layer, feed_forward=_Counting(layer.feed_forward, touched))
+        if isinstance(layer.feed_forward, SparseMoE)
+        else layer
+        for layer in model.layers
+    ]
+    _base_pass(counting, runner, batch)()
+    return statistics.fmean(touched)

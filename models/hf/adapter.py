@@ -17,6 +17,7 @@ from drafthead.models.base import BaseModel, ModelSpec, Projection
 from drafthead.models.cache import MAX_DEPTH, KVCache, pass_span, sliding_span
 from drafthead.models.hf.attention import span_as_mask, using_kernel
 from drafthead.models.hf.llama4 import temperature_at, tuned_layers
+from drafthead.models.layer_weights import LayerWeights
 from drafthead.models.loading.config import (
     CHUNKED,
     FULL,
@@ -75,6 +76,8 @@ class Adapter(BaseModel):
         self._cache_key = "cache" if "cache" in parameters else "past_key_values"  # older name
         self.context_length = context_length(self.config)
         self.output = _projection(module.get_output_embeddings(), self.config, device)
+        weights = module.get_decoder().named_parameters()  # without a vision tower
+        self.layer_weights = LayerWeights.of({key: w.shape for key, w in weights}, self.config)
         table = module.get_input_embeddings().weight
         self.input_device = device if table.is_meta else table.device
 

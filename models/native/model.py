@@ -10,6 +10,7 @@ from drafthead.kernels import ops
 from drafthead.kernels.structs import KVSpan
 from drafthead.models.base import BaseModel, ModelSpec, Projection
 from drafthead.models.cache import MAX_DEPTH, KVCache, pass_span
+from drafthead.models.layer_weights import LayerWeights
 from drafthead.models.loading.weights import OUTPUT, fingerprint
 from drafthead.models.native.families import Family
 from drafthead.models.native.layer import ForwardPass, Layer, Mixer, Residual
@@ -56,6 +57,7 @@ class NativeModel(BaseModel):
             embedding_scale, logit_scale = family.scales(config)
             self.embedding, output = self.embedding * embedding_scale, output * logit_scale
         self.output = Projection(output)
+        self.layer_weights = LayerWeights.of(family.shapes(config, tied=True), config)
         self.final_norm = loader.norm(family.final_norm)
         self.layers = [self._load_layer(loader, index) for index in range(config.num_hidden_layers)]
         reasons = (layer.mixer.why_not_invariant for layer in self.layers)

@@ -7,7 +7,6 @@ from omegaconf import OmegaConf
 
 from drafthead.drafters.storage.saving import save_head
 from drafthead.eval.perf.shapes import random_model
-from drafthead.eval.perf.steps import _weights
 from drafthead.eval.perf.throughput import lengthened
 from drafthead.loading import Decoder
 from tests.commands.running import assert_one_sentence, command, succeed
@@ -49,6 +48,15 @@ def test_a_shape_has_its_own_familys_layers(name):
     assert (last.rope is not first.rope) == (name == "smollm3_3b")
 
 
+def test_a_wider_tree_touches_more_experts(tmp_path):
+    experts = ["shape.num_experts=16", "shape.moe_intermediate_size=8", "shape.head_dim=8"]
+    settings = ["shape=qwen3_30b_a3b", *experts, "parts=experts", "rows=4", "context=20"]
+    plain, tree = bench(tmp_path, *settings)["experts"]
+    assert (plain["nodes"], plain["experts a layer"], plain["break-even τ"]) == (1, 8, 1)
+    assert 8 < tree["experts a layer"] <= 16
+    assert tree["floor ms"] > plain["floor ms"]
+
+
 def test_peers_and_batches_run_on_a_real_model_and_head(tiny, trained_head, tmp_path):
     save_head(trained_head, tmp_path / "head")
     write_jsonl(tmp_path / "q.jsonl", [{"prompt": f"question {i}"} for i in range(3)])
@@ -87,7 +95,9 @@ def test_the_floor_counts_every_matrix_that_a_step_reads(tiny_folder, tiny):
 
     tensors = load_file(tiny_folder / "model.safetensors")
     read = [t for name, t in tensors.items() if t.ndim == 2 and "embed_tokens" not in name]
-    assert _weights(tiny.model.spec) == sum(t.numel() for t in read)
+    assert tiny.model.layer_weights.read(9) + tiny.model.output.weight.numel() == sum(
+        t.numel() for t in read
+    )
 
 
 @pytest.mark.parametrize(
@@ -95,6 +105,7 @@ def test_the_floor_counts_every_matrix_that_a_step_reads(tiny_folder, tiny):
     [
         ("parts=[step,stpe]", "stpe"),
         ("peers=assisted", "assistant="),
+        ("parts=experts", "shape with experts"),
         ("rows=[1,0]", "rows"),
         ("shape.num_key_value_heads=3", "multiple"),
         ("model.quant=int3", "int3"),

@@ -3,6 +3,7 @@ import json
 import pytest
 from omegaconf import OmegaConf
 
+from drafthead.eval.report.terminal import heading
 from tests.commands.forking import finish, start_two
 from tests.commands.running import EVAL, assert_one_sentence, command, evaluate, succeed
 from tests.helpers import composed, save_apple_head, save_tiny_model, write_jsonl
@@ -11,6 +12,9 @@ from tests.helpers import composed, save_apple_head, save_tiny_model, write_json
 def test_no_head_scores_exactly_one_token_per_step(tiny_folder, tmp_path):
     results, _ = evaluate(tmp_path, "head=none", f"model.name={tiny_folder}")
     assert (results["tokens_per_step"], results["tree"]) == (1, None)
+    assert results["why_not_captured"] is None
+    assert "no CUDA graphs" not in heading(results)
+    assert "no CUDA graphs" in heading(results | {"why_not_captured": "it is sharded"})
 
 
 def test_eval_takes_a_tree_and_sampling_settings(tmp_path, head):

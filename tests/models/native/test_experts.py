@@ -28,6 +28,11 @@ def test_either_layout_has_the_identity_and_features_that_the_adapter_gives_it(f
     )
     assert isinstance(native.model, NativeModel)
     assert native.model.spec == adapted.model.spec
+    dense, expert = 2 * 32 * 96 + 3 * 32 * 48 + 6 * 32, 3 * 32 * 24
+    for weights in (native.model.layer_weights, adapted.model.layer_weights):
+        assert [weights.read(1), weights.read(2)] == pytest.approx(
+            [dense + 2 * expert, dense + (2 + 4 / 3) * expert]
+        )
     assert native.chat.fingerprint() == adapted.chat.fingerprint()
     tokens = torch.tensor(random_prompts(20), device=DEVICE)
     inputs = tokens, torch.arange(20, device=DEVICE)[None], None, None, (0, 1)
