@@ -4,6 +4,7 @@ defaults:
   - model: of_head
   - bench: default
   - tree: auto
+  - verifier: exact
   - logger: local
   - experiment: null
   - override hydra/job_logging: none

@@ -3,6 +3,7 @@ defaults:
   - _self_
   - model: of_head
   - tree: auto
+  - verifier: exact
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

@@ -3,6 +3,7 @@ defaults:
   - model: of_head
   - bench: default
   - tree: best_first # never auto, which may choose not to draft
+  - verifier: exact
   - _self_
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

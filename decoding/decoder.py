@@ -14,9 +14,11 @@ from drafthead.decoding.batch import Request
 from drafthead.decoding.builder_check import try_builder
 from drafthead.decoding.result import Result, make_result
 from drafthead.decoding.runner import Runner
+from drafthead.decoding.sampled_drafts import check_can_sample
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.scheduler import Scheduler, SequenceOutput
 from drafthead.decoding.trees import TreeBuilder, is_automatic, make_tree
+from drafthead.decoding.verifiers import VerifierSettings, make_verifier
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.kernels import ops
@@ -32,7 +34,7 @@ MAX_SEED = 2**63 - 1
 
 
 class TreeDecoder:
-    """Decodes with a head, or plainly with none. The output is the same either way."""
+    """Decodes with a head, or plainly with none. By default the output is the same either way."""
 
     @explain_oom("loading")
     def __init__(
@@ -43,8 +45,9 @@ class TreeDecoder:
         allow_other_base: bool = False,
         lookup: bool = False,
         invariant: bool = False,
+        verifier: VerifierSettings = None,
     ) -> None:
-        self.base, model = base, base.model
+        self.base, model, self.verifier = base, base.model, make_verifier(verifier)
         if not isinstance(head, Drafter | None):
             raise InputError(f"head must be a head, its path or None, not {type(head).__name__}.")
         require_flag("invariant", invariant)
@@ -59,6 +62,7 @@ class TreeDecoder:
             self.head_parameters = given.count_parameters()  # freezing fuses some
         self._head, self.lookup, self.invariant = head, lookup, invariant
         first = make_tree(tree, model.device, head, lookup, quant=model.quant, invariant=invariant)
+        check_can_sample(first, self.verifier)
         self.scheduler = Scheduler(self._runner(first))
         self._automatic = is_automatic(tree)
         self._lock = threading.Lock()  # one thread at a time uses the scheduler
@@ -78,7 +82,7 @@ class TreeDecoder:
 
     def _runner(self, tree: TreeBuilder) -> Runner:
         head, base = self._head if tree.nodes > 1 else None, self.base
-        return Runner(base.model, head, tree, base.chat.stop_ids, self.invariant)
+        return Runner(base.model, head, tree, base.chat.stop_ids, self.invariant, self.verifier)
 
     def reset_prefix_cache(self) -> None:
         """Make the next call prefill its whole prompts, as a timed one must."""

@@ -20,13 +20,17 @@ def expand(
     """
     k = min(width, head.vocab_size)
     search = BeamSearch(roots, partial(top_tokens, head), width, k, depth, spare)
+    propose(head, embed, roots, search)
+    return search.pool, search.frontier
+
+
+def propose(head: Drafter, embed: Embed, roots: Roots, search: BeamSearch) -> None:
     head.propose_candidates(embed, roots, search)
-    if search.extended != depth:
+    if search.extended != search.depth:
         raise InputError(
             f"{type(head).__name__}.propose_candidates must call search.extend once for each of "
-            f"search.depth={depth} depths, not {search.extended} times."
+            f"search.depth={search.depth} depths, not {search.extended} times."
         )
-    return search.pool, search.frontier
 
 
 def top_tokens(

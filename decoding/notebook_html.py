@@ -1,8 +1,10 @@
 """HTML for notebooks: an answer coloured by step, and a tree. All text is escaped."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
+
+from drafthead.decoding.causes import CAUSES
 
 GREEN, BLUE, GREY = "34,160,90", "50,120,220", "128,128,128"  # they suit light and dark themes
 ROW, CHARACTER, GAP = 22, 7.3, 24  # pixels; the font is monospace, 12 high
@@ -12,7 +14,9 @@ SHOWN = {" ": "\N{MIDDLE DOT}", "\n": "\\n", "\t": "\\t"}
 OPEN = '<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto">'
 
 
-def answer(heading: str, first: str, steps: Sequence[tuple[str, int, str]]) -> str:
+def answer(
+    heading: str, first: str, steps: Sequence[tuple[str, int, str]], causes: Mapping[str, int]
+) -> str:
     """`first` is plain. Each of `steps` has its text, its number of tokens and its drawn tree."""
     spans, trees = [escape(first)], []
     for index, (text, run, drawn) in enumerate(steps):
@@ -26,11 +30,22 @@ def answer(heading: str, first: str, steps: Sequence[tuple[str, int, str]]) -> s
     page += f'<p style="white-space:pre-wrap;text-align:left">{"".join(spans)}</p>'
     if trees:
         page += "<p><small>A bar starts each step. The darker, the more tokens.</small></p>"
+        page += _causes(causes) if causes else ""
         page += f"<details><summary>The trees</summary>{''.join(trees)}</details>"
     return page + "</div>"
 
 
-def tree(labels: Sequence[str], parents: Sequence[int], accepted: Sequence[int]) -> str:
+def _causes(counts: Mapping[str, int]) -> str:
+    rows = [("why a step ended", "steps", "setting to raise")]
+    rows += [(CAUSES[k].title, str(count), CAUSES[k].setting or "") for k, count in counts.items()]
+    lines = (
+        "".join(f'<{tag} style="text-align:left">{cell}</{tag}>' for cell in row)
+        for tag, row in zip(["th", *["td"] * len(counts)], rows, strict=True)
+    )
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+
+
+def tree(labels: Sequence[str], parents: Sequence[int], accepted: Sequence[int], note: str) -> str:
     """Left to right, with the root in blue and the accepted path in green."""
     texts = [_shortened(_visible(label)) for label in labels]
     widths = [_cells(text) * CHARACTER + 10 for text in texts]
@@ -56,7 +71,8 @@ def tree(labels: Sequence[str], parents: Sequence[int], accepted: Sequence[int])
         )
     size = f'width="{lefts[-1]:.0f}" height="{(max(rows) + 1) * ROW}"'
     style = 'style="font:12px monospace;max-width:none"'
-    return f"{OPEN}<svg {size} {style}>{''.join(shapes)}</svg></div>"
+    note = note and f"<p><small>{escape(note)}</small></p>"
+    return f"{OPEN}<svg {size} {style}>{''.join(shapes)}</svg>{note}</div>"
 
 
 def _layout(parents: Sequence[int]) -> tuple[list[int], list[int]]:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from drafthead.decoding import notebook_html
 from drafthead.decoding.batch import Request
+from drafthead.decoding.causes import CAUSES, count_causes
 from drafthead.decoding.scheduler import SequenceOutput
 from drafthead.decoding.trace import Verified
 from drafthead.models.chat.detokenizer import INCOMPLETE, Detokenizer
@@ -25,9 +26,16 @@ class Step:
     labels: list[str] = field(repr=False)  # those tokens as text
     parents: list[int] = field(repr=False)
     draft_probs: list[float] | None = field(default=None, repr=False)  # given the parent
+    base_probs: list[float] | None = field(default=None, repr=False)  # likewise
+    base_token: int | None = None  # what the base model chose after the accepted path
+    rank: int | None = None  # of that token among the head's choices there, from 1
+    cause: str | None = None  # why the step ended: one of `CAUSES`, or None without a head
 
     def _repr_html_(self) -> str:
-        return notebook_html.tree(self.labels, self.parents, self.accepted)
+        note = f"Ended: {CAUSES[self.cause].title}." if self.cause else ""
+        if self.rank:
+            note += f" The base model's token had the rank {self.rank} in the draft."
+        return notebook_html.tree(self.labels, self.parents, self.accepted, note)
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,8 @@ class Result:
         trace = self.trace or []
         first = self.text[: len(self.text) - sum(len(step.text) for step in trace)]
         steps = [(s.text, run, s._repr_html_()) for s, run in zip(trace, self.runs, strict=False)]
-        return notebook_html.answer(summary(self), first, steps)
+        causes = count_causes(step.cause for step in trace)
+        return notebook_html.answer(summary(self), first, steps, causes)
 
 
 def summary(result: Result) -> str:
@@ -99,9 +108,14 @@ def _steps(
     detokenizer.push(ids[:1])
     drafted = {token for tree in trees for token in tree.tokens}
     labels = {token: chat.tokenizer.decode([token]) for token in drafted}
-    for run, (tokens, parents, path, probs) in zip(runs, trees, strict=False):
+    for run, tree in zip(runs, trees, strict=False):
         start = len(detokenizer.text)
         detokenizer.push(ids[count : (count := count + run)])
         added = text[start : len(detokenizer.text) if count < len(ids) else None]
-        # A stop or the limit may end the answer before the path ends.
-        yield Step(added, path[1 : run + 1], tokens, [labels[t] for t in tokens], parents, probs)
+        fields = tree._asdict()
+        path, shown = fields.pop("path"), [labels[token] for token in tree.tokens]
+        if run < len(path):  # a stop or the limit ended the answer before the path ended
+            fields |= {"base_token": None, "rank": None}
+        if count == len(ids) and tree.cause:
+            fields["cause"] = "end"
+        yield Step(added, path[1 : run + 1], labels=shown, **fields)

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from drafthead.decoding.batch import GREEDY, Batch, DraftInputs, Request
-from drafthead.decoding.sampling import SamplingMode, sample
+from drafthead.decoding.sampled_drafts import sample_tree
+from drafthead.decoding.sampling import SamplingMode
+from drafthead.decoding.scored_tree import ScoredTree
 from drafthead.decoding.trees import TreeBuilder, root_only
+from drafthead.decoding.verifiers import EXACT, Verifier, checked_choice
 from drafthead.drafters.base import Drafter, call_begin
 from drafthead.drafters.search import Roots, State, reorder
 from drafthead.kernels import ops
@@ -17,7 +20,7 @@ from drafthead.kernels.modes import FROZEN_WEIGHTS, INVARIANT
 from drafthead.kernels.structs import History, Noise, Sequences, Tree
 from drafthead.models.base import BaseModel
 
-OnVerified = Callable[[Tree, Tensor, Tensor], None]  # gets a tree, its accepted path and depth
+OnVerified = Callable[[Roots, ScoredTree, Tensor, Tensor, Tensor], None]  # see `accept_path`
 MIN_STOP_IDS = 8  # room in every batch, so that most calls share a graph
 
 
@@ -31,10 +34,12 @@ class Runner:
         tree: TreeBuilder,
         eos_ids: Sequence[int],
         invariant: bool = False,
+        verifier: Verifier = EXACT,
     ) -> None:
         self.model, self.head, self.tree = model, head, tree
         self.eos_ids, self.invariant = eos_ids, invariant
         self.depth = tree.reach(head)
+        self.verifier = verifier if self.depth else EXACT
         self.layers = head.layers if head else ()
         self._path_offsets = torch.arange(self.depth + 1, device=model.device)
         # A sequence's last step still writes a whole tree, and a whole path after its root.
@@ -123,7 +128,8 @@ class Runner:
         last = text.lengths[:, None]  # as if the prompt's last token were a root
         hidden, features = reorder(tuple(outputs), last - positions[:, :1])
         with INVARIANT.on(self.invariant):
-            first = self._sample(batch, mode, root_only(text.tokens.gather(1, last)), hidden, last)
+            root = root_only(text.tokens.gather(1, last))
+            first = self._score(batch, mode, root, hidden, last).sample()
         if mode.logprobs:
             self._write_logprobs(batch, hidden, first)
         if inputs := batch.draft_inputs:
@@ -137,37 +143,46 @@ class Runner:
     @FROZEN_WEIGHTS.on()
     def step(self, batch: Batch, mode: SamplingMode, on_verified: OnVerified | None = None) -> None:
         """Draft a tree, verify it in one pass of the base model, and commit the accepted path."""
-        text = batch.text
-        tree = self.draft(batch, mode)
+        text, roots = batch.text, self._roots(batch, mode)
+        tree = self._build_tree(batch, mode, roots)
         positions = text.lengths[:, None] + tree.depths
         with INVARIANT.on(self.invariant):  # only verification needs batch invariance
             hidden, features = self.model.forward(
                 tree.tokens, positions, batch.cache, tree.mask, self.layers, self.depth
             )
-            sampled = self._sample(batch, mode, tree, hidden, positions)
-        path, tokens, depth = ops.accept_path(tree, sampled, self.depth)
+            scored = self._score(batch, mode, tree, hidden, positions)
+            chosen = checked_choice(self.verifier, scored)
+        path, tokens, depth = ops.accept_path(tree, chosen, self.depth)
         if on_verified:
-            on_verified(tree, path, depth)
+            on_verified(roots, scored, path, tokens, depth)
         batch.cache.commit(path)
         if mode.logprobs:
             self._write_logprobs(batch, reorder((hidden,), path)[0], tokens)
         if inputs := batch.draft_inputs:
-            ops.gather_nodes((features, sampled), path, out=(inputs.features, inputs.next_tokens))
+            ops.gather_nodes((features, chosen), path, out=(inputs.features, inputs.next_tokens))
             torch.add(text.lengths[:, None], self._path_offsets, out=inputs.positions)
             inputs.last.copy_(depth)
         ops.append_tokens(text, tokens, depth, batch.stop_ids)
 
     def draft(self, batch: Batch, mode: SamplingMode) -> Tree:
+        return self._build_tree(batch, mode, self._roots(batch, mode))
+
+    def _roots(self, batch: Batch, mode: SamplingMode) -> Roots:
         at = batch.text.lengths[:, None]
         (tokens,) = reorder((batch.text.tokens,), at)
-        if not self.depth:
-            return root_only(tokens)
         history = History(batch.text.tokens, torch.zeros_like(at), at) if self.tree.lookup else None
-        roots = Roots(tokens, history=history)
-        if batch.draft_inputs:
-            state, context = self.begin_head(batch)
-            state = reorder(state, batch.draft_inputs.last[:, None])
-            roots = Roots(tokens, state, context, _noise(batch, mode, at), history)
+        if not (self.depth and batch.draft_inputs):
+            return Roots(tokens, history=history)
+        state, context = self.begin_head(batch)
+        state = reorder(state, batch.draft_inputs.last[:, None])
+        noise = _noise(batch, mode, at) if self.verifier.drafts == "coupled" else None
+        return Roots(tokens, state, context, noise, history)
+
+    def _build_tree(self, batch: Batch, mode: SamplingMode, roots: Roots) -> Tree:
+        if not self.depth:
+            return root_only(roots.tokens)
+        if self.head and mode.samples and self.verifier.drafts == "sampled":
+            return sample_tree(self.tree, self.head, self.model, roots, batch, mode)
         return self.tree.build(self.head, self.model.embed, roots)
 
     def begin_head(self, batch: Batch) -> tuple[State, Any]:
@@ -179,12 +194,12 @@ class Runner:
         ids = tokens, inputs.next_tokens, inputs.positions
         return call_begin(head, self.model.embed, inputs.features, *ids, inputs.cache)
 
-    def _sample(
+    def _score(
         self, batch: Batch, mode: SamplingMode, tree: Tree, hidden: Tensor, positions: Tensor
-    ) -> Tensor:
+    ) -> ScoredTree:
         seen = _tokens_before(batch.text, tree) if mode.penalizes else None
         noise = _noise(batch, mode, positions)
-        return sample(hidden, self.model.output, mode, batch.settings, noise, seen)
+        return ScoredTree(tree, hidden, self.model.output, mode, batch.settings, noise, seen)
 
     def _write_logprobs(self, batch: Batch, hidden: Tensor, tokens: Tensor) -> None:
         """Of the `tokens` [B, P] that are about to be appended, under the raw logits."""

@@ -1,4 +1,4 @@
-"""Sampling settings, and the base model's choice of a token at each node of a tree."""
+"""Sampling settings, and what they do to logits."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,8 +10,7 @@ from torch import Tensor
 
 from drafthead.errors import InputError, require_count, require_flag, require_number
 from drafthead.kernels import ops
-from drafthead.kernels.structs import Noise, Truncation
-from drafthead.models.base import Projection
+from drafthead.kernels.structs import Truncation
 
 MIN_TEMPERATURE = 1e-6  # below this, dividing by it risks overflow, and decoding is greedy
 MAX_TEMPERATURE = 1e30  # far past where sampling is uniform, and short of fp32's overflow
@@ -114,20 +113,6 @@ def truncate(logits: Tensor, settings: Sampling | Truncation) -> Tensor:
     return torch.where(logits < ops.truncation_threshold(logits, settings), -math.inf, logits)
 
 
-def sample(
-    hidden: Tensor,
-    output: Projection,
-    mode: SamplingMode,
-    settings: Tensor,  # [5, B]: each sequence's `as_numbers`
-    noise: Noise | None,  # if the mode samples
-    seen: Tensor | None,  # if it penalizes
-) -> Tensor:
-    """The token [B, N] at each node."""
-    if seen is None and not mode.truncates:
-        return output.best(hidden, noise)
-    logits = output(hidden)
-    if seen is not None:
-        logits = penalize(logits, seen, settings[4, :, None, None])
-    if mode.truncates:
-        logits = truncate(logits, Truncation(*settings[:4]))
-    return ops.top_tokens(logits, 1, noise)[1][..., 0]
+def scaled(logits: Tensor, temperature: Tensor) -> Tensor:
+    """In fp32, over each sequence's `temperature` [B]. A greedy sequence's stay as they are."""
+    return logits / temperature.where(temperature > 0, 1)[:, None, None]

@@ -7,7 +7,9 @@ from typing import Any, Self
 import torch
 
 from drafthead.decoding.decoder import TreeDecoder
+from drafthead.decoding.sampled_drafts import check_can_sample
 from drafthead.decoding.trees import BestFirst, make_tree
+from drafthead.decoding.verifiers import VerifierSettings, make_verifier
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.language_model import LanguageModelDrafter, is_language_model
 from drafthead.drafters.storage import loading
@@ -64,7 +66,7 @@ def load_head(source: str | os.PathLike[str], *, allow_code: bool = False) -> Dr
 
 
 class Decoder(TreeDecoder):
-    """Speculative decoding whose output is that of plain decoding. See `generate`."""
+    """Speculative decoding whose output, by default, is that of plain decoding. See `generate`."""
 
     @classmethod
     def from_pretrained(
@@ -78,6 +80,7 @@ class Decoder(TreeDecoder):
         lookup: bool = False,
         allow_other_base: bool = False,
         invariant: bool = False,
+        verifier: VerifierSettings = None,
         quant: str | None = None,
         tokenizer: Any = None,
         images: ImageSource | None = None,
@@ -90,11 +93,13 @@ class Decoder(TreeDecoder):
         `lookup` also drafts what followed earlier occurrences of the latest tokens.
         `allow_other_base` lets a head run on other weights of the same sizes, such as a fine-tune.
         With `invariant`, the output is the same for any head, tree and batch in half precision too.
+        `verifier` is the acceptance rule: "exact", "rejection", "typical" or a `Verifier`.
         """
-        make_tree(tree, torch.device("cpu"), lookup=lookup)  # a bad one fails before any loading
+        verifier = make_verifier(verifier)  # a bad one, or a bad tree, fails before any loading
+        check_can_sample(make_tree(tree, torch.device("cpu"), lookup=lookup), verifier)
         if isinstance(head, str | os.PathLike):
             head = load_head(head)
         options: Any = {"quant": quant, "tokenizer": tokenizer, "device_map": device_map}
         options["chat_template_kwargs"] = chat_template_kwargs
         base = load_pretrained(name, dtype, device, images=images, **options)
-        return cls(base, head, tree, allow_other_base, lookup, invariant)
+        return cls(base, head, tree, allow_other_base, lookup, invariant, verifier)

@@ -9,7 +9,9 @@ from drafthead.data.readers.conversations import Conversation
 from drafthead.data.token_cache import cached_date, hash_key
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.verifiers import Verifier
 from drafthead.drafters.base import Drafter
+from drafthead.errors import InputError
 from drafthead.eval.live import diagnostics
 from drafthead.eval.live.benchmark import (
     Baseline,
@@ -17,10 +19,12 @@ from drafthead.eval.live.benchmark import (
     gather_trials,
     run_benchmark,
 )
+from drafthead.eval.live.cost import cost
 from drafthead.eval.prompts import BenchSettings, QuestionSet, count_turns, with_date
 from drafthead.eval.replay.replayer import CACHE_BYTES, Replayer
 from drafthead.eval.replay.transcript import Transcript
 from drafthead.eval.results import collect
+from drafthead.eval.results_format import COSTS
 from drafthead.memory import explain_oom
 from drafthead.models.chat.template import DATE_KEY
 from drafthead.models.distributed import ALONE, Processes
@@ -38,6 +42,14 @@ class Workload:
     sampling: Sampling
     max_new_tokens: int
     seed: int
+
+
+def check_replayable(verifier: Verifier) -> None:
+    if not verifier.replayable:
+        raise InputError(
+            f"Replay cannot score the verifier {verifier.name}, whose text depends on the drafts; "
+            "use mode=live."
+        )
 
 
 @dataclass
@@ -105,6 +117,7 @@ class Evaluator:
         self, decoder: TreeDecoder, workload: Workload, cache: Path
     ) -> dict[str, Any] | None:
         """Count the steps that the decoder would take on plain decoding's cached answers."""
+        check_replayable(decoder.verifier)
         chat = decoder.base.chat
         if chat.template.date:  # that of the cached answers, if there are any
             name = hash_key(chat.fingerprint(), [each.messages for each in workload.prompts])
@@ -136,6 +149,8 @@ class Evaluator:
         if self.processes.count > 1:
             replayer = None  # it has only this rank's answers
         return collect(trials, decoder, workload.bench.batch_size) | {
+            **(dict.fromkeys(COSTS) if decoder.verifier.lossless else cost(trials, decoder.base)),
+            "step_ends": diagnostics.step_ends(trials, decoder, workload.sampling, replayer),
             "rejection_sampling_acceptance": self._rejection_rate(trials, decoder, workload),
             "samples": diagnostics.samples(trials, decoder.base.chat),
             "drawn_tree": diagnostics.drawn_tree(trials, decoder, workload.sampling, replayer),

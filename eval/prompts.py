@@ -120,7 +120,11 @@ def _asking_side(conversation: Conversation, turns: int) -> Conversation:
         is_result = each["role"] == "tool" and messages[-1]["role"] != "user"
         if each["role"] == "user" or is_call or is_result:
             messages.append(each)
-    return replace(conversation, messages=messages[: _turn_ends(messages)[:turns][-1]])
+    reference = conversation.reference
+    if reference is None and roles[first + 1 : first + 2] == ["assistant"]:
+        reference = conversation.messages[first + 1]["content"]
+    messages = messages[: _turn_ends(messages)[:turns][-1]]
+    return replace(conversation, messages=messages, reference=reference)
 
 
 def with_date(prompts: Sequence[Conversation], date: str | None) -> Sequence[Conversation]:

@@ -117,6 +117,8 @@ def collect(trials: Sequence[Trial], decoder: TreeDecoder, batch_size: int = 1) 
         "lookup": decoder.tree.lookup is not None,
         "invariant": decoder.invariant,
         "why_not_captured": model.why_not_captured if model.device.type == "cuda" else None,
+        "verifier": decoder.verifier.describe(),
+        "lossy": not decoder.verifier.lossless,
         "definitions": DEFINITIONS,
         "answers": answers,
     }

@@ -33,6 +33,12 @@ DEFINITIONS = {
     "equal_to_plain": "How many of them have plain decoding's tokens.",
     "new_tokens": "The answers' tokens, with their first ones and their stop tokens.",
     "steps": "Base-model passes after the prefill, summed over the answers.",
+    "step_ends": "How many of the steps ended for each cause.",
+    "lossy": "Whether the acceptance rule changes the base model's distribution.",
+    "log_likelihood": "Of a lossy run: the base model's log-probability of the answers' tokens, "
+    "from its raw logits, as a mean in nats. plain_log_likelihood is that of plain decoding's.",
+    "accuracy": "Of a lossy run: the share of the graded_answers that end in their reference's "
+    "final answer. plain_accuracy is that of plain decoding's.",
     "intervals": "95% percentile intervals, from a bootstrap over the "
     "conversations. They say nothing of how timings vary between runs.",
     "drafting_share": "The share of a step's time that goes to drafting its tree, timed apart "
@@ -42,6 +48,10 @@ DEFINITIONS = {
     "startup_seconds": "Allocating, compiling and capturing, which no other figure counts.",
 }
 
+# Null unless a run is lossy, and then in every table
+COSTS = ("log_likelihood", "plain_log_likelihood", "accuracy", "plain_accuracy")
+# What earlier releases did not record
+EARLIER = {"invariant": False, "verifier": {"kind": "exact"}, "lossy": False}
 # Every file of this version has these. Keys that were added later are optional.
 REQUIRED = ("tokens_per_step", "speedup", "groups", "answers", "tree", "model", "batch_size")
 
@@ -52,4 +62,4 @@ def read_results(source: Path) -> dict[str, Any]:
     results = read_versioned(path, FORMAT_VERSION)
     if missing := [key for key in REQUIRED if key not in results]:
         raise InputError(f"{path} is not the result of an evaluation: it lacks {missing[0]}.")
-    return {"invariant": False} | results  # which the first release did not record
+    return EARLIER | results

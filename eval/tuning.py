@@ -4,6 +4,7 @@ import itertools
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -127,7 +128,7 @@ class Tuner:
 
     def _measure(self, sizes: Sizes, batch_size: int) -> Candidate:
         tree = dict(zip(("nodes", "width", "depth"), sizes, strict=True))
-        flags = {"allow_other_base": True, "lookup": self.lookup, "invariant": self.invariant}
+        flags: Any = {"allow_other_base": True, "lookup": self.lookup, "invariant": self.invariant}
         decoder = TreeDecoder(self.base, self.head, tree, **flags)
         if sizes not in self._acceptance:
             runs = self.replayer.runs(decoder.head, decoder.tree).values()

@@ -18,7 +18,7 @@ def execute(tiny_folder, tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / name))
 
     def run(name, **parameters):
-        """What the cells printed, and the HTML that they drew."""
+        """What the cells printed, and the HTML and Markdown that they drew."""
         notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
         nbformat.validate(notebook)
         (cell,) = (c for c in notebook.cells if "parameters" in c.metadata.get("tags", ()))
@@ -27,7 +27,8 @@ def execute(tiny_folder, tmp_path, monkeypatch):
             cell.source += f"\n{key} = {value!r}"
         nbclient.execute(notebook, cwd=tmp_path, timeout=600)
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-        drawn = [o.data["text/html"] for o in outputs if "text/html" in o.get("data", ())]
+        shown = [item for output in outputs for item in output.get("data", {}).items()]
+        drawn = [text for kind, text in shown if kind in ("text/html", "text/markdown")]
         return "".join(output.get("text", "") for output in outputs), drawn
 
     return run
@@ -37,6 +38,7 @@ def test_these_are_all_the_notebooks():
     assert {path.name for path in ROOT.glob("notebooks/*.ipynb")} == {
         "trees.ipynb",
         "new_drafter.ipynb",
+        "loss_and_rule.ipynb",
     }
 
 
@@ -52,3 +54,16 @@ def test_writing_a_drafter(execute):
     printed, drawn = execute("new_drafter.ipynb", DRAFT_VOCABULARY=40, **budget)
     assert printed.count("2 of 2 answers equal to plain decoding's") == 2
     assert "Tokens per step" in drawn[-1]
+
+
+def test_writing_a_loss_and_an_acceptance_rule(execute):
+    budget = {"TRAIN": [*TRAIN, "device=cpu"], "EVAL": EVAL}
+    *drawn, table = execute("loss_and_rule.ipynb", **budget)[1]
+    assert any("why a step ended" in html for html in drawn)
+    default, regression, relaxed = (row.split(" | ") for row in table.splitlines()[2:])
+    assert (default[1], regression[0], relaxed[1]) == (
+        "exact",
+        "| regression",
+        "NearlyBest (lossy)",
+    )
+    assert float(relaxed[2]) > float(default[2])

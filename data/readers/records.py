@@ -63,6 +63,7 @@ class Conversation:
     chat_template_kwargs: dict[str, Any] | None = None
     input_ids: list[int] | None = None  # only in a pre-tokenized record, which may lack messages
     loss_mask: list[int] | None = None  # for each of input_ids, 1 if it is learned and 0 if not
+    reference: str | None = None  # a benchmark's right answer to the first turn
 
 
 def conversation_of(record: Any, place: str, columns: Sequence[str]) -> Conversation:
@@ -83,7 +84,10 @@ def conversation_of(record: Any, place: str, columns: Sequence[str]) -> Conversa
     category = first_filled(fields, ["category"])
     category = str(category).strip() if isinstance(category, str | int) else None
     _check_unicode([messages, category, tools, kwargs])
-    return Conversation(messages, category, place, tools, kwargs, input_ids, loss_mask)
+    reference = first_filled(fields, ["reference"])  # MT-Bench lists one for each turn
+    reference = reference[0] if isinstance(reference, list) else reference
+    reference = reference if isinstance(reference, str) else None
+    return Conversation(messages, category, place, tools, kwargs, input_ids, loss_mask, reference)
 
 
 def unwrap(value: Any, columns: Sequence[str]) -> list[Any]:

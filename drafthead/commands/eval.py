@@ -42,6 +42,7 @@ DECODING_KEYS = (
     "head",
     "lookup",
     "invariant",
+    "verifier",
     "bench",
     "allow_code",
     "allow_other_base",
@@ -67,10 +68,15 @@ def main() -> None:
 
 def check(config: Config) -> tuple["BenchSettings", list["Conversation"], "Sampling"]:
     """All that can be found wrong without a model or a head."""
+    from drafthead.decoding.verifiers import make_verifier
+    from drafthead.eval.evaluator import check_replayable
+
     check_keys(config, KEYS)
     require_flag("report", config["report"])
     if config["mode"] not in ("live", "replay"):
         raise InputError(f"mode must be live or replay, not {config['mode']!r}.")
+    if config["mode"] == "replay":
+        check_replayable(make_verifier(config.get("verifier")))
     if config["cache_dir"] is None:
         raise InputError("cache_dir must name a folder.")
     check_installed(settings_of(LoggerSettings, config, "logger"))
@@ -78,7 +84,9 @@ def check(config: Config) -> tuple["BenchSettings", list["Conversation"], "Sampl
 
 
 def check_decoding(config: Config) -> tuple["BenchSettings", list["Conversation"], "Sampling"]:
+    from drafthead.decoding.sampled_drafts import check_can_sample
     from drafthead.decoding.trees import make_tree
+    from drafthead.decoding.verifiers import make_verifier
     from drafthead.eval.prompts import BenchSettings, load_prompts
     from drafthead.models.hardware import pick_device
 
@@ -86,7 +94,8 @@ def check_decoding(config: Config) -> tuple["BenchSettings", list["Conversation"
         require_flag(flag, config[flag])
     require_count("max_new_tokens", config["max_new_tokens"], least=2)
     require_count("seed", config["seed"], least=0)
-    make_tree(config["tree"], pick_device(config["device"]), lookup=config["lookup"])
+    tree = make_tree(config["tree"], pick_device(config["device"]), lookup=config["lookup"])
+    check_can_sample(tree, make_verifier(config.get("verifier")))
     sampling = sampling_of(config)
     bench = settings_of(BenchSettings, config, "bench")
     return bench, load_prompts(bench), sampling
@@ -143,6 +152,6 @@ def _log(results: Config, config: Config, folder: Path) -> None:
 
     with make_logger(settings_of(LoggerSettings, config, "logger"), folder) as logger:
         logger.start(uuid.uuid4().hex[:12], "eval", config)
-        logger.log_summary(numbers(results))
-        groups = results["groups"].items()
-        logger.log_table("tasks", [{"task": name, **numbers(row)} for name, row in groups])
+        mark, groups = {"lossy": 1} if results["lossy"] else {}, results["groups"].items()
+        logger.log_summary(numbers(results) | mark)
+        logger.log_table("tasks", [{"task": name, **numbers(row), **mark} for name, row in groups])

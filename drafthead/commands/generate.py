@@ -22,7 +22,7 @@ from drafthead.eval.report.terminal import printable
 from drafthead.files import read_json
 
 SETTINGS = (*SAMPLING_KEYS, "max_new_tokens", "seed", "logprobs")
-OPTIONS = ("device", "tree", "lookup", "invariant", "allow_other_base")
+OPTIONS = ("device", "tree", "lookup", "invariant", "verifier", "allow_other_base")
 KEYS = (*COMMON_KEYS, *SETTINGS, *OPTIONS, "head", "allow_code", "tools")
 NAMES = (*KEYS, "hydra", "--config-dir")
 FOR_HYDRA = re.compile(r"(?!prompt=)([+~]*[A-Za-z_][\w.]*=|--?[a-z][a-z-]*(=|$))")
@@ -63,7 +63,7 @@ def job(config: Config, prompt: str | None) -> Metrics:
         head=head,
         **model_options(config),
         dtype=config["model"]["dtype"],
-        **{key: config[key] for key in OPTIONS},
+        **{key: config[key] for key in OPTIONS if key in config},
     )
     settings = {key: config[key] for key in SETTINGS if key in config}
     stream = decoder.stream(prompt, tools=tools, **settings)
@@ -76,7 +76,8 @@ def job(config: Config, prompt: str | None) -> Metrics:
     for token, logprob in zip(result.token_ids, result.logprobs or (), strict=False):
         _show(f"{logprob:.6f}\t{token}\t{decoder.base.chat.tokenizer.decode([token])!r}\n")
     seed = f" Seed: {result.seed}." if config["temperature"] else ""
-    print(f"{summary(result)} Stopped by: {result.stop_reason}.{seed}", file=sys.stderr)
+    lossy = "" if decoder.verifier.lossless else f" Lossy verifier: {decoder.verifier.name}."
+    print(f"{summary(result)} Stopped by: {result.stop_reason}.{seed}{lossy}", file=sys.stderr)
     return {"tokens_per_step": result.tokens_per_step}
 
 

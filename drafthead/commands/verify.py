@@ -42,8 +42,10 @@ def job(config: Config) -> Metrics:
         raise InputError("Nothing is drafted, so there is nothing to verify: set head= and tree=.")
     checker = ExactnessChecker(decoder, questions, bench.batch_size)
     with output_folder(config, "verify") as folder:
-        tests = {}
-        for name, how in (("greedy", replace(sampling, temperature=0.0)), ("seeded", sampling)):
+        tests, equalities = {}, {"greedy": replace(sampling, temperature=0.0)}
+        if decoder.verifier.replayable:  # any other gives a seed other tokens, and only has to fit
+            equalities["seeded"] = sampling
+        for name, how in equalities.items():
             tests[name] = checker.equality(how, config["max_new_tokens"])
             _print_equality(name, tests[name])
         tests["fit"] = fit = checker.fit(sampling, settings, config["seed"])
@@ -53,12 +55,13 @@ def job(config: Config) -> Metrics:
         )
         failed = [name for name, test in tests.items() if not test["passed"]]
         record = {"format_version": FORMAT_VERSION, "passed": not failed, **tests}
+        record["verifier"] = decoder.verifier.describe()
         path = folder / "verify.json"
         write_json(path, record | about | {"config": config}, keep_earlier=True)
     if failed:
         raise InputError(f"The output is not the base model's ({', '.join(failed)}); see {path}.")
-    print(f"All three tests passed. The details are in {path}")
-    return {f"{name}_equal": tests[name]["equal"] for name in ("greedy", "seeded")} | {
+    print(f"Every test passed. The details are in {path}")
+    return {f"{name}_equal": tests[name]["equal"] for name in equalities} | {
         "p_value": fit["p_value"]
     }
 

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from drafthead.data.readers.conversations import Conversation
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling, penalize
+from drafthead.decoding.trees import TreeBuilder
 from drafthead.eval.live.timing import Timed, Transformers, time_decoder
 from drafthead.eval.prompts import BenchSettings, Question, QuestionSet
 from drafthead.kernels.twins.topk import gumbel
@@ -37,6 +38,7 @@ class Trial:
     plain: Timed | None = None  # None in replay, where nothing is timed
     transformers: Timed | None = None
     difference: Difference | None = None
+    tree: TreeBuilder | None = None  # an automatic one may differ between calls
 
     @property
     def group(self) -> str:
@@ -157,7 +159,8 @@ class _Comparison:
             difference = first_difference(
                 base.model, q.ids, ours.token_ids, right.token_ids, self.sampling, q.seed
             )
-            trials.append(Trial(q, base.chat.decode(ours.token_ids), ours, *others, difference))
+            text = base.chat.decode(ours.token_ids)
+            trials.append(Trial(q, text, ours, *others, difference, self.decoder.tree))
         return trials
 
     def _time_transformers(self, question: Question) -> Timed | None:

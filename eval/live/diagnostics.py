@@ -1,4 +1,4 @@
-"""What results hold besides the timed answers. It is found after them, from a sample."""
+"""What results hold besides the timed answers. It is found after them, most of it from a sample."""
 
 import itertools
 import math
@@ -10,13 +10,15 @@ import torch
 
 from drafthead.data.corpus import Corpus
 from drafthead.decoding.batch import Request, sampling_mode
+from drafthead.decoding.causes import cause_of, count_causes
 from drafthead.decoding.decoder import TreeDecoder
+from drafthead.decoding.draft_ranks import draft_vocabulary
 from drafthead.decoding.sampling import Sampling, penalize, truncate
 from drafthead.drafters.base import Drafter, call_begin
 from drafthead.drafters.search import Roots, reorder
 from drafthead.eval.live.benchmark import Trial
 from drafthead.eval.perf.timer import milliseconds
-from drafthead.eval.replay.replayer import LIMITS, Replayer
+from drafthead.eval.replay.replayer import LIMITS, Replayer, StepEnd
 from drafthead.kernels.cuda_graphs import Work
 from drafthead.kernels.modes import FROZEN_WEIGHTS, ONE_OFF_TREE
 from drafthead.models.base import BaseModel
@@ -57,7 +59,7 @@ def drawn_tree(
     A `replayer` holds the trials' answers, in their order.
     """
     index = next((i for i, trial in enumerate(trials) if trial.speculative.runs), None)
-    if index is None or not decoder.tree.reach(decoder.head):
+    if index is None or not (decoder.tree.reach(decoder.head) and decoder.verifier.replayable):
         return None
     question, answer, chat = trials[index].question, trials[index].speculative, decoder.base.chat
     step = answer.runs.index(sorted(answer.runs)[len(answer.runs) * 3 // 4])
@@ -77,6 +79,33 @@ def drawn_tree(
         "parents": [used.index(parents[node]) for node in used],
         "accepted": [used.index(node) for node in accepted],
     }
+
+
+def step_ends(
+    trials: Sequence[Trial], decoder: TreeDecoder, sampling: Sampling, replayer: Replayer | None
+) -> dict[str, int] | None:
+    """How many steps ended for each cause. The head ranks the answers' tokens again to tell."""
+    if (head := decoder.head) is None:
+        return None
+    vocabulary, drafts = draft_vocabulary(head), decoder.verifier.drafts
+    sampled = drafts == "sampled" and not sampling.greedy
+    ends: dict[StepEnd, tuple[int, int, int, bool]] = {}  # the first arguments of `cause_of`
+    for index, trial in enumerate(trials):
+        assert trial.tree is not None
+        tokens, runs = trial.speculative.token_ids, trial.speculative.runs
+        for root, run in zip(itertools.accumulate(runs, initial=0), runs[:-1], strict=False):
+            facts = trial.tree.width, trial.tree.depth, run - 1, tokens[root + run] in vocabulary
+            ends[StepEnd(index, root, run - 1)] = facts
+    ranks = {}
+    if unclear := [end for end, facts in ends.items() if cause_of(*facts, None, sampled) == "rank"]:
+        if replayer is None:
+            corpus = Corpus.of((t.question.ids, t.speculative.token_ids) for t in trials)
+            noisy = sampling if drafts == "coupled" else None
+            seeds = [trial.question.seed for trial in trials]
+            replayer = Replayer(decoder.base.model, corpus, noisy, seeds, cache_bytes=0)
+        ranks = replayer.ranks(head, unclear, max(ends[end][0] for end in unclear))
+    causes = [cause_of(*facts, ranks.get(end), sampled) for end, facts in ends.items()]
+    return count_causes(causes + ["end" for trial in trials if trial.speculative.runs])
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import Packed, pack
+from drafthead.decoding.draft_ranks import draft_ranks
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.trees import TreeBuilder
 from drafthead.drafters.base import Drafter, call_begin
@@ -34,6 +35,12 @@ CACHE_BYTES = 2 << 30  # of features; those of a longer text are computed again 
 
 # From a batch's starts [R]: their trees, and the nodes [R, P] and depth [R] of each accepted path
 Draft = Callable[[Tensor], tuple[Tree, Tensor, Tensor]]
+
+
+class StepEnd(NamedTuple):
+    example: int
+    root: int  # the step's, as an index in the answer
+    accepted: int  # nodes
 
 
 class PackedBatch(NamedTuple):
@@ -113,7 +120,28 @@ class Replayer:
         chunk = self._chunks([span[root]] * copies, head, tree.nodes, tree.width)[0]
         drafted, path, depth = self._drafter(number, head, tree)(chunk)
         accepted = path[0, : min(int(depth[0]), len(span) - root) + 1].tolist()
-        return Tree(*(field[:1] for field in drafted[:5])), accepted
+        first: list[Any] = [field[:1] for field in drafted[:5]]
+        return Tree(*first), accepted
+
+    @torch.no_grad()
+    @FROZEN_WEIGHTS.on()
+    def ranks(self, head: Drafter, ends: Sequence[StepEnd], most: int) -> dict[StepEnd, int]:
+        """For each step, the `draft_ranks` of the token after its accepted path."""
+        found: dict[StepEnd, int] = {}
+        ends = sorted(ends, key=lambda end: end.accepted)  # so few chunks go deep
+        for number, batch in enumerate(self._batches):
+            if not (left := [end for end in ends if end.example in batch.spans]):
+                continue
+            starts = [batch.spans[end.example][end.root] for end in left]
+            roots_at = self._roots(number, head, left[-1].accepted)
+            for chunk in self._chunks(starts, head, 1, 1):
+                own, left = left[: len(chunk)], left[len(chunk) :]
+                if own:  # or else the chunk is padding
+                    roots, text = roots_at(chunk)
+                    text = text[None, :, 1 : own[-1].accepted + 2]
+                    ranks = draft_ranks(head, self.model.embed, roots, text, most)[0].tolist()
+                    found |= {end: row[end.accepted] for end, row in zip(own, ranks, strict=False)}
+        return found
 
     def _chunks(
         self, starts: list[int], head: Drafter | None, nodes: int, width: int
@@ -149,23 +177,34 @@ class Replayer:
             self._begun = (number, head), call_begin(head, self.model.embed, features, *text)
         return self._begun[1]
 
-    def _drafter(
-        self, number: int, head: Drafter | None, tree: TreeBuilder, prune: bool = False
-    ) -> Draft:
-        batch, model, reach = self._batches[number].text, self.model, tree.reach(head)
-        frozen = bool(FROZEN_WEIGHTS) or model.device.type == "cpu"  # a CPU then packs the weights
-        with FROZEN_WEIGHTS.on(frozen):
-            (state, context), noise = self._begin(number, head), self._noises[number]
-        # [A, P + 1]: each start's root, and the true tokens after it
-        after = batch.starts.T + torch.arange(1, reach + 3, device=model.device)
+    def _roots(
+        self, number: int, head: Drafter | None, reach: int
+    ) -> Callable[[Tensor], tuple[Roots, Tensor]]:
+        """From some of a batch's starts [R]: their roots, and the text [R, reach + 2] from each."""
+        batch = self._batches[number].text
+        (state, context), noise = self._begin(number, head), self._noises[number]
+        after = batch.starts.T + torch.arange(1, reach + 3, device=self.model.device)
         truth = batch.tokens[0, after.clamp(max=batch.tokens.shape[1] - 1)]
 
-        @FROZEN_WEIGHTS.on(frozen)
-        def draft(chosen: Tensor) -> tuple[Tree, Tensor, Tensor]:
+        def roots_at(chosen: Tensor) -> tuple[Roots, Tensor]:
             slots, text = batch.starts[:, chosen], truth[chosen]
             history = History(batch.tokens, slots - batch.positions.gather(1, slots), slots + 1)
             own_noise = noise and noise._replace(positions=noise.positions[:, chosen])
-            roots = Roots(text[None, :, 0], reorder(state, slots), context, own_noise, history)
+            return Roots(text[None, :, 0], reorder(state, slots), context, own_noise, history), text
+
+        return roots_at
+
+    def _drafter(
+        self, number: int, head: Drafter | None, tree: TreeBuilder, prune: bool = False
+    ) -> Draft:
+        model, reach = self.model, tree.reach(head)
+        frozen = bool(FROZEN_WEIGHTS) or model.device.type == "cpu"  # a CPU then packs the weights
+        with FROZEN_WEIGHTS.on(frozen):
+            roots_at = self._roots(number, head, reach)
+
+        @FROZEN_WEIGHTS.on(frozen)
+        def draft(chosen: Tensor) -> tuple[Tree, Tensor, Tensor]:
+            roots, text = roots_at(chosen)
             if prune and head is not None:
                 drafted = pruning.build(tree, head, model.embed, roots, text)
             else:

@@ -100,12 +100,13 @@ class Transcript:
             share += range(done, done + len(asked))
             done += len(asked)
         runs: dict[int, list[int]] = {}
+        trees = {index: tree for _, tree, share in shares.values() for index in share}
         for head, tree, share in shares.values():
             self._compile(self.replayer, head, tree)
             runs |= self.replayer.runs(head, tree, share)
         return [
-            Trial(question, self.texts[index], Timed(list(ids), runs[index], 0.0, 0.0))
-            for index, (question, ids) in enumerate(self.answered)
+            Trial(question, self.texts[i], Timed(list(ids), runs[i], 0.0, 0.0), tree=trees[i])
+            for i, (question, ids) in enumerate(self.answered)
         ]
 
     def _compile(self, replayer: Replayer, head: Drafter | None, tree: TreeBuilder) -> None:

@@ -12,6 +12,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from drafthead.decoding.causes import CAUSES
 from drafthead.eval.report.intervals import Estimate
 from drafthead.eval.report.runs import TREE_KEYS, Run, best_runs, group_runs, ranking_metric
 
@@ -157,6 +158,24 @@ def acceptance_by_task(runs: Sequence[Run]) -> Figure | None:
     axes.invert_yaxis()
     axes.grid(axis="x")
     add_legend(figure, handles, [run.name for run in runs])
+    return figure
+
+
+def step_ends(runs: Sequence[Run]) -> Figure | None:
+    if not (runs := best_runs([run for run in runs if run.step_ends()], MOST_LINES)):
+        return None
+    figure, handles, labels = Figure((WIDTH, 0.8 + 0.36 * len(runs))), [], []
+    axes, left = figure.subplots(), np.zeros(len(runs))
+    for number, (name, (title, setting)) in enumerate(CAUSES.items()):
+        if (shares := np.array([100 * run.step_ends().get(name, 0) for run in runs])).any():
+            colour = f"C{number}" if setting else REJECTED
+            handles.append(axes.barh(range(len(runs)), shares, 0.7, left, color=colour))
+            labels.append(title)
+            left = left + shares
+    axes.set_yticks(range(len(runs)), [wrapped(run.name, 45) for run in runs])
+    axes.set(xlabel="share of the steps, in percent", xlim=(0, 100))
+    axes.invert_yaxis()
+    add_legend(figure, handles, labels)
     return figure
 
 

@@ -10,6 +10,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from drafthead.decoding.causes import CAUSES
 from drafthead.eval.report.runs import (
     Run,
     Settings,
@@ -29,6 +30,7 @@ RECORDED = (
     "versions",
     "seed",
     "processes",
+    "verifier",
     "head_parameters",
     "template_date",
     "instruction",
@@ -67,6 +69,9 @@ def write_report(
             seeded=has_seeds(points),
             live=any(run.results["speedup"] for run in runs),
             sampled=any(run.results.get("rejection_sampling_acceptance") for run in runs),
+            lossy=any(run.results["lossy"] for run in runs),
+            graded=any(run.results.get("graded_answers") for run in runs),
+            causes={k: c for k, c in CAUSES.items() if any(k in r.step_ends() for r in merged)},
             failed=[point for point in points if point.error],
             trained=[arm for arm in arms if "held_out_tokens_per_step" in arm.figures],
             swept_figures=swept_figures,
@@ -137,6 +142,7 @@ def _draw(
             "width_by_depth": figures.width_by_depth(runs),
             "acceptance_by_depth": figures.acceptance_by_depth(runs),
             "acceptance_by_task": figures.acceptance_by_task(runs),
+            "step_ends": figures.step_ends(runs),
             "time_by_phase": figures.time_by_phase(runs),
             "tree": figures.drawn_tree(tree) if tree else None,
         }

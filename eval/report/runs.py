@@ -1,5 +1,6 @@
 """The runs of a report, and how they are grouped, ranked and paired."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -79,11 +80,20 @@ class Run:
         return over_seeds(found) if found else None
 
     def label(self, without: Collection[str] = ()) -> str:
-        return label_of(self.settings, without)
+        """Legends and tables take it, so it marks a lossy run."""
+        mark = " (lossy)" if self.results.get("lossy") else ""
+        return (label_of(self.settings, without) + mark).strip()
 
     @property
     def name(self) -> str:
-        return self.label() or "this run"
+        return self.label() if self.settings else f"this run {self.label()}".strip()
+
+    def step_ends(self) -> dict[str, float]:
+        """Each cause's share of the steps of all its seeds."""
+        counts = sum(
+            (Counter(seed.results.get("step_ends")) for seed in self.seeds), Counter[str]()
+        )
+        return {cause: count / counts.total() for cause, count in counts.items()}
 
     def size(self, name: str) -> int | None:
         """Its tree's `nodes`, `width` or `depth`. Plain decoding has a tree of one node."""

@@ -19,6 +19,7 @@ from drafthead.errors import InputError, first_line
 from drafthead.eval.report.intervals import Estimate, Interval, intervals, over_seeds
 from drafthead.eval.report.runs import SEED_KEYS, Settings, label_of, without_seeds
 from drafthead.eval.report.terminal import printable
+from drafthead.eval.results_format import COSTS
 from drafthead.files import read_versioned, write_json, write_text
 
 FORMAT_VERSION, POINTS = 1, "sweep.json"
@@ -69,6 +70,8 @@ def figures_of(results: Mapping[str, Any]) -> dict[str, float | None]:
     figures: dict[str, float | None] = {}
     for name in (*HEADLINE, "head_parameters"):
         figures |= _with_ends(name, results.get(name), spans.get(name))
+    if results["lossy"]:
+        figures |= {"lossy": 1} | {name: results[name] for name in COSTS}
     return figures
 
 
@@ -76,7 +79,9 @@ def under_name(evaluation: str | None, figures: Mapping[str, Any]) -> dict[str, 
     """What a training run's row shows of one of its `evals`. With no name, all the figures."""
     if evaluation is None:
         return dict(figures)
-    kept = (key for key in figures if key.startswith(("tokens_per_step", "speedup")))
+    kept = (
+        key for key in figures if key.startswith(("tokens_per_step", "speedup", "lossy", *COSTS))
+    )
     return {f"{evaluation}_{key}": figures[key] for key in kept}
 
 
@@ -170,6 +175,8 @@ def _number(value: float | None) -> str:
 def _cell(point: Point, figure: str) -> str:
     if (estimate := point.estimate(figure)) is None:
         return ""
+    if figure.endswith("lossy"):
+        return "yes"
     if figure == "head_parameters":
         return as_millions(estimate.value)
     if estimate.interval is None:

@@ -50,6 +50,11 @@ def by_setting(arms: Sequence[Point], key: str, names: Mapping[str, str]) -> Fig
                 y = np.array(at) + 0.7 * ((number + 0.5) / len(lines) - 0.5)
                 drawn = axes.errorbar(means, y, xerr=errors, fmt=f"oC{number}", capsize=2, ms=4)
             handles.append(drawn)
+            flag = metric.removesuffix("tokens_per_step").removesuffix("speedup") + "lossy"
+            lossy = {places[arm.settings[key]] for arm in line if arm.figures.get(flag)}
+            for x, point in zip(at, np.asarray(drawn.lines[0].get_xydata()), strict=True):
+                if x in lossy:
+                    axes.annotate("lossy", point, (4, 4), textcoords="offset points", size=7)
         title = wrapped(metric.replace("held_out", "held-out").replace("_", " "), 36)
         if is_numeric:
             _number_axis(axes, numbers)

@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from drafthead.decoding.causes import CAUSES
+
 NOISE = 0.03  # a speedup this near 1 is within the spread between runs
 LIVE_TITLES = ["tokens/s", "plain\ntokens/s", "speedup\nover plain", "over\ntransformers"]
 LIVE_TITLES += ["equal\nto plain"]
@@ -45,6 +47,8 @@ def heading(results: Mapping[str, Any]) -> str:
         shape += ", width {width}, depth {depth}".format(**tree)
     shape += ", with lookup" * results["lookup"] + "; invariant" * results["invariant"]
     shape += "; no CUDA graphs" * bool(results.get("why_not_captured"))
+    if (kind := results["verifier"]["kind"]) != "exact":
+        shape += f"; verifier {kind}" + " (lossy)" * results["lossy"]
     shape += f"; batches of {results['batch_size']}" * (results["batch_size"] > 1)
     dtype = results["dtype"]
     if quant := results.get("quant"):
@@ -60,17 +64,39 @@ def print_results(results: Mapping[str, Any]) -> None:
     for group, row in results["groups"].items():
         table.add_row(Text(printable(group)), *_cells(row, live))  # Text has no markup
     table.add_section()
-    table.add_row("all", *_cells(results, live), style="bold")
+    table.add_row("all" + " (lossy)" * results["lossy"], *_cells(results, live), style="bold")
     console = Console(highlight=False, markup=False, emoji=False)
     console.print(printable(heading(results)), soft_wrap=True)
     console.print(table)
     for line in _remarks(results):
-        console.print(line, soft_wrap=True)
+        console.print(printable(line), soft_wrap=True)
+
+
+def _cost(results: Mapping[str, Any]) -> str:
+    line = "Lossy: the log-likelihood of a token is {log_likelihood:.3f}, against plain decoding's "
+    line += "{plain_log_likelihood:.3f}."
+    if results["graded_answers"]:
+        line += (
+            " Accuracy on {graded_answers} answers: {accuracy:.1%}, against {plain_accuracy:.1%}."
+        )
+    return line.format(**results)
 
 
 def _remarks(results: Mapping[str, Any]) -> Iterator[str]:
     if rates := results["acceptance_by_depth"][:10]:
         yield "Acceptance by depth: " + ", ".join(_shown(rate, "{:.2f}") for rate in rates) + "."
+    if ends := results["step_ends"]:
+        yield (
+            "Why steps ended: "
+            + "; ".join(
+                f"{CAUSES[name].title}, {count / results['steps']:.0%}"
+                + (f" ({setting})" if (setting := CAUSES[name].setting) else "")
+                for name, count in ends.items()
+            )
+            + "."
+        )
+    if results["lossy"]:
+        yield _cost(results)
     if instruction := results.get("instruction"):
         yield f"Each question was asked as {instruction!r}."
     if skipped := results.get("skipped_prompts"):
@@ -96,7 +122,10 @@ def _remarks(results: Mapping[str, Any]) -> Iterator[str]:
         f"{results['time_to_first_token'] * 1000:.1f} ms. Speedup with the prefill counted: "
         f"{_shown(results['end_to_end_speedup'], '{:.2f}x')}."
     )
-    if margins := [a["difference"]["logit_margin"] for a in results["answers"] if a["difference"]]:
+    margins = [a["difference"]["logit_margin"] for a in results["answers"] if a["difference"]]
+    if margins and results["verifier"]["kind"] != "exact":
+        yield "This verifier need not give plain decoding's tokens; drafthead verify tests its fit."
+    elif margins:
         yield (
             f"Outputs that differ from plain decoding: {len(margins)}, with logit margins up to "
             f"{max(margins):.3g} at the first difference. results.json has the positions."

@@ -1,4 +1,6 @@
+import csv
 import json
+import re
 
 import pytest
 from omegaconf import OmegaConf
@@ -117,3 +119,22 @@ def test_a_users_yaml_without_the_generation_controls_runs(folder):
     OmegaConf.save(config | {"hydra": {"run": {"dir": "."}}}, folder / "configs/mine.yaml")
     arguments = ["--config-dir", "configs", "--config-name", "mine", "head=head", *EVAL]
     assert "2 prompts" in succeed(folder, "eval", *arguments).out
+
+
+def test_a_lossy_run_is_marked_in_every_table_with_its_cost(folder):
+    write_jsonl(folder / "math.jsonl", [{"question": q, "answer": "#### 7"} for q in "ab"])
+    asked = [*EVAL, "report=true", "head=head", "bench.path=math.jsonl", "temperature=1"]
+    out = succeed(folder, "eval", "-m", *asked, "verifier=exact,typical", "output_dir=run").out
+    assert out.count("all (lossy)") == out.count("Accuracy on 2 answers") == 1
+    exact, typical = csv.DictReader((folder / "run/table.csv").open(encoding="utf-8-sig"))
+    assert (exact["lossy"], typical["lossy"]) == ("", "1")
+    assert float(typical["log_likelihood"]) > float(typical["plain_log_likelihood"])
+    for name in ("table.md", "table.tex"):
+        lines = (folder / "run" / name).read_text().splitlines()
+        assert ["typical" in line for line in lines if " yes " in line] == [True]
+    page = (folder / "run/report.html").read_text("utf-8")
+    tables = dict(re.findall(r'<table id="(\w+)">(.*?)</table>', page, re.S))
+    assert tables.keys() == {"runs", "pairs", "causes"}
+    assert all("lossy" in table for table in tables.values())
+    assert "plain: " in tables["runs"]
+    assert "tree.nodes" in tables["causes"]

@@ -2,11 +2,15 @@ import pickle
 from html.parser import HTMLParser
 
 import pytest
+import torch
 
-from drafthead import Decoder
+from drafthead import Decoder, Drafter
+from drafthead.decoding.causes import CAUSES
 from drafthead.decoding.notebook_html import _layout
 from drafthead.decoding.result import Result, Step
-from tests.helpers import random_prompts, with_stops
+from drafthead.decoding.sampling import Sampling
+from drafthead.eval.live.exactness import reference_probs
+from tests.helpers import DEVICE, random_prompts, with_stops, without_stops
 
 TREES = [{"nodes": 16}, {"kind": "beam", "width": 4, "depth": 3}, {"nodes": 1}]
 
@@ -54,6 +58,69 @@ def test_a_trace_holds_the_trees_that_gave_the_answer(tiny, trained_head, tree, 
             at += run
     assert any(s.accepted for r in traced for s in r.trace) == (decoder.tree.nodes > 1)
     assert pickle.loads(pickle.dumps(traced[0])).trace == traced[0].trace
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.7, top_p=0.9, repetition_penalty=1.2)])
+def test_a_trace_has_the_base_models_probability_of_each_node(tiny, trained_head, sampling):
+    decoder, prompt = Decoder(without_stops(tiny), trained_head, TREES[0]), [5, 6, 7]
+    (result,) = decoder.generate([prompt], max_new_tokens=9, seed=0, trace=True, **vars(sampling))
+    step, paths = result.trace[0], [result.token_ids[:1]]
+    assert step.base_probs[0] == step.draft_probs[0] == 1
+    for node, token in enumerate(step.tokens[1:], 1):
+        paths.append([*paths[step.parents[node]], token])
+        how = Sampling(1.0) if sampling.greedy else sampling
+        probs = reference_probs(tiny.model, prompt, paths[-1], how)[1]
+        assert step.base_probs[node] == pytest.approx(float(probs[-1, token]), abs=1e-4)
+    assert step.base_token == result.token_ids[result.runs[0]]
+
+
+class ByHand(Drafter):
+    """Whatever the text, it ranks `tokens[d]` at depth d, with falling probabilities."""
+
+    is_stored = False
+
+    def __init__(self, base, vocabulary, tokens):
+        super().__init__(base, draft_vocab_size=len(vocabulary))
+        self.token_ids.copy_(torch.tensor(vocabulary))
+        logits = torch.full((len(tokens), len(vocabulary), 1), -20.0)
+        for own, ranked in zip(logits, tokens, strict=True):
+            own[[vocabulary.index(t) for t in ranked], 0] = -torch.arange(float(len(ranked)))
+        self.register_buffer("logits", logits)
+
+    def begin(self, features, next_embeddings, positions, cache):
+        return (torch.ones_like(features[..., :1]),), None
+
+    def step(self, state, embeddings, depth, context):
+        return state, state[0]
+
+    def output(self, depth):
+        return self.logits[depth]
+
+
+@pytest.mark.parametrize(
+    ("second", "cause", "rank", "accepted"),
+    [
+        ("xy", "vocabulary", None, 1),
+        ("xyb", "rank", 3, 1),  # past the width of 2
+        ("xb", "budget", 2, 1),  # the four nodes are the root, a, x under a, and the other child
+        ("bx", "depth", None, 2),
+    ],
+)
+def test_each_cause_on_a_tree_built_by_hand(tiny, second, cause, rank, accepted):
+    """The base model writes the root, then a, b and c. It never writes x or y."""
+    base = without_stops(tiny)
+    text = Decoder(base).generate([[5, 6, 7]], max_new_tokens=6)[0].token_ids
+    ids = dict(zip("abcxy", [*text[1:4], *sorted(set(range(48)) - set(text))], strict=False))
+    assert ids["b"] != ids["a"]
+    ranked = [[ids[name] for name in names] for names in ("ax", second)]
+    known = [ids["c"]] * (accepted == 2)
+    head = ByHand(base.model.spec, sorted({*ranked[0], *ranked[1], *known}), ranked).to(DEVICE)
+    decoder = Decoder(base, head, {"nodes": 4, "width": 2, "depth": 2})
+    (result,) = decoder.generate([[5, 6, 7]], max_new_tokens=6, trace=True)
+    step = result.trace[0]
+    assert (step.cause, step.rank, len(step.accepted)) == (cause, rank, accepted)
+    assert (step.base_token, result.trace[-1].cause) == (text[accepted + 1], "end")
+    assert CAUSES[cause].setting in Page(result).texts
 
 
 def test_an_answer_with_no_step_has_an_empty_trace(tiny):

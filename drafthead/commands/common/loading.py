@@ -28,6 +28,7 @@ def load_decoder(config: Config, evaluator: "Evaluator", held: InMemory = NOTHIN
     disable_progress_bar()
     head, base = load_head_and_model(config, evaluator, held)
     flags = {key: config[key] for key in ("allow_other_base", "lookup", "invariant")}
+    flags["verifier"] = config.get("verifier")  # which a user's own YAML may lack
     if head is None:
         return Decoder(base, None, config["tree"], **flags)
     head.check_base(base, config["allow_other_base"])

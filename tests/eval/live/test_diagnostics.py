@@ -1,10 +1,16 @@
+from collections import Counter
+
 import pytest
 import torch
 
+from drafthead import Decoder, InputError
 from drafthead.decoding.expansion import expand
 from drafthead.decoding.sampling import Sampling
+from drafthead.eval.evaluator import Evaluator
 from drafthead.eval.live.diagnostics import overlaps
 from drafthead.eval.live.exactness import reference_probs
+from drafthead.eval.replay.replayer import LIMITS, Limits
+from tests.eval.evaluating import PROMPTS, task
 from tests.helpers import DEVICE, random_head, roots_of, scrambled
 
 PROMPT, ANSWER = [5, 6, 7], [8, 5, 9, 10]
@@ -47,3 +53,33 @@ def test_the_rejection_rate_is_that_of_the_rescored_candidates(tiny, kind):
     )
     wanted = pool.scores[0, 1:].exp().minimum(p[-1].to(DEVICE)[pool.tokens[0, 1:]]).sum()
     assert found[-1].item() == pytest.approx(wanted.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "temperature", "verifier"),
+    [
+        (None, 0.8, "typical"),
+        (None, 0.8, "rejection"),
+        ("redrafter_attn", 0.8, "exact"),
+        ("dflash2", 0, "exact"),
+    ],
+)
+def test_the_causes_are_those_of_a_trace_and_add_up_to_the_steps(
+    tiny, trained_head, tmp_path, monkeypatch, kind, temperature, verifier
+):
+    head = random_head(tiny, kind, draft_vocab_size=24) if kind else trained_head
+    decoder = Decoder(tiny, head, {"nodes": 6, "width": 4, "depth": 2}, verifier=verifier)
+    workload = task(Sampling(temperature), PROMPTS[1:], batch_size=2)
+    monkeypatch.setattr("drafthead.eval.live.diagnostics.drafting_share", lambda *_: 0)  # slow
+    results = Evaluator().live(decoder, workload)
+    asked = {"max_new_tokens": 16, "temperature": temperature, "seed": 0, "trace": True}
+    traced = decoder.generate(["two", "three"], **asked)
+    assert results["step_ends"] == Counter(step.cause for each in traced for step in each.trace)
+    assert sum(results["step_ends"].values()) == results["steps"]
+    assert len(results["step_ends"]) > 1
+    if verifier == "exact":  # in a GPU's way, with padded chunks
+        monkeypatch.setitem(LIMITS, "cpu", Limits(24, 200, True))
+        assert Evaluator().replay(decoder, workload, tmp_path)["step_ends"] == results["step_ends"]
+    else:
+        with pytest.raises(InputError, match=f"Replay cannot score the verifier {verifier}"):
+            Evaluator().replay(decoder, workload, tmp_path)

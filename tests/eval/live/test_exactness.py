@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from drafthead import Decoder
+from drafthead import Decoder, Verifier
 from drafthead.decoding import runner
 from drafthead.decoding.sampling import Sampling
 from drafthead.eval.live.exactness import (
@@ -20,26 +20,31 @@ SETTINGS = VerifySettings(samples=48, sample_tokens=24, significance=0.001)
 WARM, CUT = Sampling(1.0), Sampling(0.8, top_k=10, top_p=0.9, repetition_penalty=1.3, min_p=0.2)
 
 
+class NearMisses(Verifier):
+    """A lenient rule, which says that it is exact: it accepts what is nearly the best token."""
+
+    lossless = replayable = True
+
+    def __init__(self, slack=1.0):
+        self.slack = slack
+
+    def choose(self, scored):
+        near = scored.logits > scored.logits.amax(-1, keepdim=True) - self.slack
+        return scored.longest_path(scored.of_nodes(near), scored.sample())
+
+
 @pytest.fixture
-def checker(tiny, trained_head):
-    decoder = Decoder(tiny, trained_head, {"nodes": 16})
-    return ExactnessChecker(decoder, QuestionSet(decoder, PROMPTS, 0).first_turn, batch_size=48)
+def checker_of(tiny, trained_head):
+    def make(verifier=None, tree=None):
+        decoder = Decoder(tiny, trained_head, tree or {"nodes": 16}, verifier=verifier)
+        return ExactnessChecker(decoder, QuestionSet(decoder, PROMPTS, 0).first_turn, batch_size=48)
+
+    return make
 
 
-def accept_near_misses(monkeypatch, slack=1.0):
-    """A lenient rule: a node takes its first child's token if that is nearly its best."""
-    sample = runner.Runner._sample
-
-    def lenient(self, batch, mode, tree, hidden, positions):
-        chosen = sample(self, batch, mode, tree, hidden, positions)
-        nodes = torch.arange(chosen.shape[1], device=chosen.device)
-        children = (tree.parents[:, None] == nodes[:, None]) & (nodes > 0)
-        drafted = tree.tokens.gather(1, children.byte().argmax(-1))
-        logits = self.model.output(hidden)
-        near = logits.gather(2, drafted[..., None])[..., 0] > logits.amax(-1) - slack
-        return torch.where(near & children.any(-1), drafted, chosen)
-
-    monkeypatch.setattr(runner.Runner, "_sample", lenient)
+@pytest.fixture
+def checker(checker_of):
+    return checker_of()
 
 
 @pytest.mark.parametrize("sampling", [WARM, CUT], ids=["plain", "truncated"])
@@ -50,8 +55,24 @@ def test_the_real_rule_passes(checker, sampling):
     assert fit["tokens_per_step"] > 1.2
 
 
-def test_a_rule_that_accepts_near_misses_fails_all_three_tests(checker, monkeypatch):
-    accept_near_misses(monkeypatch)
+@pytest.mark.parametrize(
+    ("tree", "sampling"),
+    [({"kind": "beam", "width": 1, "depth": 3}, WARM), ({"nodes": 16}, WARM), ({"nodes": 16}, CUT)],
+    ids=["chain", "tree", "truncated tree"],
+)
+def test_rejection_sampling_fits(checker_of, tree, sampling):
+    fit = checker_of("rejection", tree).fit(sampling, SETTINGS, 0)
+    assert fit["passed"]
+    assert fit["tokens"] > 500
+    assert fit["tokens_per_step"] > 1.15
+
+
+def test_typical_acceptance_does_not_fit(checker_of):
+    assert checker_of("typical").fit(WARM, SETTINGS, 0)["p_value"] < 1e-9
+
+
+def test_a_rule_that_accepts_near_misses_fails_all_three_tests(checker_of):
+    checker = checker_of(NearMisses())
     greedy = checker.equality(Sampling(), 24)
     assert not greedy["passed"]
     assert all(0.001 < found["logit_margin"] < 1 for found in greedy["differences"])
@@ -70,14 +91,14 @@ def test_only_the_fit_sees_a_bias_that_plain_decoding_shares(checker, monkeypatc
 
 
 def test_a_token_that_top_k_rules_out_fails_the_fit(checker, monkeypatch):
-    monkeypatch.setattr("drafthead.decoding.sampling.truncate", lambda logits, _: logits)
+    monkeypatch.setattr("drafthead.decoding.scored_tree.truncate", lambda logits, _: logits)
     fit = checker.fit(Sampling(1.0, top_k=20), replace(SETTINGS, significance=1e-300), 0)
     assert fit["impossible_tokens"] > 0
     assert not fit["passed"]
 
 
-def test_a_near_tie_is_reported_and_forgiven(checker, monkeypatch):
-    accept_near_misses(monkeypatch, slack=0.5)
+def test_a_near_tie_is_reported_and_forgiven(checker_of):
+    checker = checker_of(NearMisses(slack=0.5))
     checker.rounding = 0.5
     found = checker.equality(Sampling(), 24)
     assert found["passed"]

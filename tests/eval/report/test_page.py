@@ -55,7 +55,7 @@ def test_markup_stays_text_in_the_page_and_its_figures(tiny, trained_head, tmp_p
     *charts, tree = page.drawn_text()
     assert all(f"second {MARKUP}" in " ".join(text.split()) for text in charts)
     assert "<b>$^$\\n" in tree
-    names = {"acceptance_by_depth", "acceptance_by_task", "time_by_phase", "tree"}
+    names = {"acceptance_by_depth", "acceptance_by_task", "step_ends", "time_by_phase", "tree"}
     saved = {path.name for path in (tmp_path / "figures").iterdir()}
     assert saved == {f"{name}.{suffix}" for name in names for suffix in ("pdf", "svg")}
 

@@ -1,0 +1,1 @@
+kind: rejection # rejection sampling of drafts that the head samples; lossless
