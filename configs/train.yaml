@@ -18,7 +18,7 @@ allow_code: false # let that head import a drafter from outside this package
 allow_other_base: false # let it move to other weights of the same sizes, such as a fine-tune
 
 train:
-  max_steps: ${by_device:80,2000}
+  max_steps: ${by_device:80,null} # null follows the model's size; see docs/training.md
   max_seconds: null # with a limit, the schedule follows whichever of the two ends first
   batch_tokens: ${by_device:384,12288} # prompts and answers, packed into one micro-batch
   accumulate: 1 # micro-batches in a step, in each process

@@ -9,7 +9,7 @@ limit: null # read only this many
 regenerate: true # the base model writes the answers again; false keeps them
 
 # Self-written conversations
-conversations: ${by_device:160,60000}
+conversations: ${by_device:160,null} # null follows the model's size; see docs/training.md
 mix: # the share of each kind of first message
   free: 0.2
   writing: 0.17

@@ -184,11 +184,12 @@ class Bench:
     def training(self) -> Iterable["Row"]:
         from drafthead.commands.train import record_what_runs
         from drafthead.training.benchmark import time_training
+        from drafthead.training.budget import with_budget
         from drafthead.training.losses import LossSettings
         from drafthead.training.optimizers import OptimizerSettings
 
         loss = settings_of(LossSettings, self.config, "loss")
-        optimizer = settings_of(OptimizerSettings, self.config, "optimizer")
+        optimizer = settings_of(OptimizerSettings, with_budget(self.config), "optimizer")
         record_what_runs(self.config, self.random_head)
         sizes = self._get("train_tokens", "train_length", "repeats")
         return time_training(self.model, self.random_head, loss, optimizer, *sizes)

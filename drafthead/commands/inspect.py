@@ -32,10 +32,11 @@ def job(config: Config) -> Metrics:
     from drafthead.data.readers.conversations import FOUND
     from drafthead.data.settings import DataSettings
     from drafthead.data.stats import DataStats
+    from drafthead.training.budget import with_budget
 
     check_keys(config, KEYS)
     require_count("examples", config["examples"], least=0)
-    data, stats = settings_of(DataSettings, config, "data"), DataStats()
+    data, stats = settings_of(DataSettings, with_budget(config), "data"), DataStats()
     data.check_source()
     limit = SAMPLE if data.regenerate and data.limit is None else None
     corpus, chat = _corpus(config, data, stats, limit)

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from drafthead.models.base import ModelSpec
     from drafthead.models.distributed import Processes
     from drafthead.models.loading.pretrained import Pretrained
+    from drafthead.training.budget import Budget
     from drafthead.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -93,15 +94,22 @@ def _train(
     from drafthead.decoding.trees import make_tree
     from drafthead.loading import load_head
     from drafthead.models.hardware import pick_device
+    from drafthead.training.budget import with_budget
+    from drafthead.training.estimate import estimate
     from drafthead.training.losses import LossSettings
     from drafthead.training.optimizers import OptimizerSettings
     from drafthead.training.settings import TrainSettings
     from drafthead.training.trainer import Trainer
 
-    data = settings_of(DataSettings, config, "data")
-    settings = settings_of(TrainSettings, config, "train")
+    def read(config: Config) -> tuple[DataSettings, TrainSettings, OptimizerSettings]:
+        return (
+            settings_of(DataSettings, config, "data"),
+            settings_of(TrainSettings, config, "train"),
+            settings_of(OptimizerSettings, config, "optimizer"),
+        )
+
+    data, *_ = read(with_budget(config))  # so that a mistake shows before the model is loaded
     loss = settings_of(LossSettings, config, "loss")
-    optimizer = settings_of(OptimizerSettings, config, "optimizer")
     require_count("seed", seed := config["seed"], least=0, most=2**63 - 1)
     device = pick_device(config["device"])
     make_tree(config["tree"], device)
@@ -126,8 +134,12 @@ def _train(
         _take_weights(head, init_head, config)
         head.to(base.model.device).attach(base.model)  # drops a copy of the model's embedding
     tree = make_tree(config["tree"], device, head)
-    record_what_runs(config, head)
     folder = open_folder(processes)
+    config |= with_budget(config, processes.on_main(lambda: _budget(base, data, folder)))
+    data, settings, optimizer = read(config)
+    record_what_runs(config, head)
+    if processes.is_main and folder.resumed_corpus is None:
+        print(estimate(base, head, data, settings, loss, processes.count), flush=True)
 
     started = time.perf_counter()
     corpus = _prepare_data(config, base, data, folder, processes)
@@ -149,6 +161,15 @@ def _train(
             f"{best['tokens_per_step']:.2f} tokens per step on held-out text, is in {folder.head}"
         )
     return folder, parameters
+
+
+def _budget(base: "Pretrained", data: "DataSettings", folder: "RunFolder") -> "Budget":
+    """That of the model's size, unless a resumed run has recorded another."""
+    from drafthead.training import budget
+
+    recorded = {key: folder.recorded(group).get(key) for key, group in budget.GROUPS.items()}
+    known = {key: value for key, value in recorded.items() if value is not None}
+    return budget.budget_for(base.model.spec, base.chat, data)._replace(**known)
 
 
 def _prepare_data(

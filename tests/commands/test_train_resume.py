@@ -3,7 +3,9 @@ import time
 
 import pytest
 import torch
+import yaml
 
+from drafthead.training import budget
 from tests.commands.forking import finish, start, wait_for
 from tests.commands.running import (
     CHATS,
@@ -102,3 +104,13 @@ def test_a_quantized_run_says_so_and_resumes_only_as_such(tiny_folder, tmp_path)
     results, outcome = evaluate(tmp_path, "model.quant=int8", "report=false")
     assert results["quant"] == "int8"
     assert "with int8 weights" in outcome.out
+
+
+def test_a_resumed_run_keeps_the_budget_that_it_recorded(tiny_folder, tmp_path, monkeypatch):
+    nulls = ["data.conversations=null", "train.max_steps=null", "optimizer.lr=null"]
+    monkeypatch.setattr(budget, "budget_for", lambda *_: budget.Budget(12, 2, 1e-3))
+    assert "A rough estimate" in train(tmp_path, tiny_folder, *nulls).out
+    monkeypatch.setattr(budget, "budget_for", lambda *_: budget.Budget(20, 3, 2e-3))
+    assert "estimate" not in train(tmp_path, tiny_folder, *nulls, "resume=true").out
+    config = yaml.safe_load((tmp_path / "run/config.yaml").read_bytes())
+    assert [config[group][key] for key, group in budget.GROUPS.items()] == [12, 2, 1e-3]

@@ -13,6 +13,7 @@ from drafthead.eval.live.exactness import VerifySettings
 from drafthead.eval.prompts import BenchSettings
 from drafthead.eval.tuning import TuneSettings
 from drafthead.models import hardware
+from drafthead.training.budget import with_budget
 from drafthead.training.losses import LossSettings
 from drafthead.training.optimizers import OptimizerSettings
 from drafthead.training.settings import TrainSettings
@@ -49,7 +50,7 @@ def test_every_config_composes_into_valid_settings(monkeypatch, choice, device):
         return
     assert users, f"no command has the group {group}"
     for name in users:
-        config = composed(name, choice)
+        config = with_budget(composed(name, choice))
         for key in SETTINGS.keys() & config.keys():
             settings_of(SETTINGS[key], config, key)
         assert make_tree(config["tree"], device).nodes > 1
