@@ -30,8 +30,8 @@ def estimate(
     model, (prompt, answer) = base.model, _typical_lengths(base, data)
     speed = EFFICIENCY * _gemm_flops_per_second(model, settings.batch_tokens)
     starts = min(settings.batch_tokens * answer / (prompt + answer), loss.anchors or torch.inf)
-    step = settings.batch_tokens * 2 * matmul_parameters(model.spec)
-    step += starts * _draft_flops(head, head.max_depth or loss.depth)
+    drafts = starts * _draft_flops(head, head.max_depth or loss.depth)
+    step = settings.batch_tokens * 2 * matmul_parameters(model.spec) + drafts
     training = settings.max_steps * settings.accumulate * step / speed
     parts = [f"{_duration(min(training, settings.max_seconds or training))} to train"]
     if data.is_generated:
