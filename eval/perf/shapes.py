@@ -20,7 +20,7 @@ SIZES = (
     "num_key_value_heads",
     "max_position_embeddings",
 )
-KEYS = (*SIZES, "model_type", "head_dim", "tie_word_embeddings")
+KEYS: tuple[str, ...] = (*SIZES, "model_type", "head_dim", "tie_word_embeddings")
 KEYS += ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob")
 MODEL_TYPES = ("llama", "qwen3", "qwen3_moe", "smollm3")
 

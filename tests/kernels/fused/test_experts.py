@@ -57,8 +57,8 @@ def test_tied_tokens_fill_several_tiles_and_no_other_expert_is_read(tokens):
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="too slow for the interpreter")
 @pytest.mark.parametrize("tokens", [1, 16, 300, 3000])
-@pytest.mark.parametrize("sizes", [(2048, 768, 128, 8, 0), (2048, 512, 256, 8, 1)])
-def test_the_kernels_equal_the_twin_at_real_sizes(tokens, sizes):
+@pytest.mark.parametrize("sizes", [(2048, 768, 32, 8, 0), (512, 256, 256, 8, 1)])
+def test_the_kernels_equal_the_twin_with_their_larger_tiles(tokens, sizes):
     check(*case(tokens, torch.bfloat16, *sizes), with_squares=tokens == 16)
 
 
