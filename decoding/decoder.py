@@ -58,8 +58,8 @@ class TreeDecoder:
         self.head_parameters = 0
         if head is not None:
             head.check_base(base, allow_other_base)
-            given, head = head, head.for_decoding(model)
-            self.head_parameters = given.count_parameters()  # freezing fuses some
+            head = head.for_decoding(model)
+            self.head_parameters = head.count_parameters()
         self._head, self.lookup, self.invariant = head, lookup, invariant
         first = make_tree(tree, model.device, head, lookup, quant=model.quant, invariant=invariant)
         check_can_sample(first, self.verifier)

@@ -43,7 +43,8 @@ class Runner:
         self.layers = head.layers if head else ()
         self._path_offsets = torch.arange(self.depth + 1, device=model.device)
         # A sequence's last step still writes a whole tree, and a whole path after its root.
-        self.spare_slots = max(tree.nodes if self.depth else 1, self.depth + 2)
+        drafted = head.spare_slots(tree.width, tree.depth) if head else 0
+        self.spare_slots = max(tree.nodes if self.depth else 1, self.depth + 2, drafted)
 
     def slots_for(self, batch_size: int, tokens: int) -> int:
         """Cache slots for so many tokens. A small batch rounds up far, so calls share a graph."""

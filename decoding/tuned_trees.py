@@ -21,7 +21,7 @@ def tuned_sizes(
     """For a head with the model's dtype. A much longer text than was timed costs more a node."""
     if head is None or not head.tuned:
         return None
-    own = Setting.of(device, head.output(0).dtype, batch, lookup, quant, invariant)
+    own = Setting.of(device, head.like().dtype, batch, lookup, quant, invariant)
     for setting in (own, replace(own, quant=ANY, invariant=ANY)):
         for tuned in head.tuned:
             if tuned.setting == setting and length <= max(2 * tuned.text_length, SHORT_TEXT):

@@ -47,6 +47,7 @@ class Drafter(nn.Module, ABC):
     is_stored = True  # whether it has a head's files, and so can be trained and tuned
     frozen_bias: Tensor | None = None  # of the logits; only `freeze` may set one
     _int8_outputs: dict[Tensor, Quantized] | None = None  # see `for_drafting`
+    _parameter_count = 0  # of a frozen copy
     token_ids: Tensor | None  # the draft vocabulary: the token that each output row stands for
     _history: Mapping[str, Any] | None = None  # what its config.json says of its training
 
@@ -149,7 +150,20 @@ class Drafter(nn.Module, ABC):
     # The rest is not public.
 
     def count_parameters(self) -> int:
-        return sum(weight.numel() for weight in self.parameters())
+        """As it was before it was frozen, which merges some."""
+        return self._parameter_count or sum(weight.numel() for weight in self.parameters())
+
+    def spare_slots(self, width: int, depth: int) -> int:
+        """The slots of its cache, past the longest text, that a search of this size writes."""
+        return 0
+
+    def values_per_root(self, width: int) -> int:
+        """The size of a search's largest tensor, by which replay limits its roots."""
+        return width * self.vocab_size
+
+    def like(self) -> Tensor:
+        """A tensor with its device and dtype."""
+        return self.output(0)
 
     def check_base(self, base: Pretrained, allow_other_base: bool) -> None:
         check_fits(self.base, base.model.spec, allow_other_base)
@@ -160,11 +174,12 @@ class Drafter(nn.Module, ABC):
     @torch.no_grad()
     def for_decoding(self, model: BaseModel) -> "Drafter":
         """A frozen copy, with the model's device and dtype; or itself, if it is one already."""
-        own = (self.output(0).device, self.output(0).dtype) if self.is_frozen else None
+        own = (self.like().device, self.like().dtype) if self.is_frozen else None
         if own == (model.device, model.dtype):
             return self
         head = copy.deepcopy(self).to(model.device, model.dtype).eval()
         if not head.is_frozen:
+            head._parameter_count = self.count_parameters()
             head.attach(model)
             head.freeze()
             head.is_frozen = True

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from drafthead.drafters.layers import Context, Linear, RMSNorm, SwiGLU, attention, store_kv
+from drafthead.kernels import ops
 from drafthead.kernels.structs import Norm
 from drafthead.models.cache import KVCache
 
@@ -28,7 +29,7 @@ class Block(NamedTuple):
 
     positions: Tensor
     ends: Tensor  # the slot after each one's own, were the block appended to its text
-    first: Tensor  # its text's first slot
+    first: dict[int | None, Tensor]  # for each layer's window: the first slot that is attended to
     context: ContextKV
     rope: Rope
 
@@ -68,16 +69,16 @@ class BlockLayer(nn.Module):
     def forward(self, x: Tensor, block: Block) -> Tensor:
         """x is [B, R, S, H]."""
         attended = self.attend(self.qkv(x, norm=self.attention_norm.inline), block)
-        return self.mlp(self.attention_out(attended, residual=x), self.mlp_norm)
+        x, squares = ops.add_linear(attended, self.attention_out.weight, None, x)
+        norm = self.mlp_norm.inline._replace(squares=squares)
+        return self.mlp.down(self.mlp.gate_up(x, norm=norm, activation="swiglu"), residual=x)
 
     def attend(self, qkv: Tensor, block: Block) -> Tensor:
         spec, shape, positions = self.spec, block.positions.shape, block.positions.flatten(1)
         q, kv = qkv.flatten(1, 2).tensor_split([self.attention_out.in_features], dim=-1)
         q = block.rope(q.unflatten(-1, (spec.heads, -1)), positions, self.q_norm.inline)
         keys, values = self.keys_and_values(kv, positions, block.rope)
-        first = block.first
-        if spec.window is not None:
-            first = first.maximum(block.ends - spec.window)
+        first = block.first[spec.window]
         if (cache := block.context.cache) is not None:
             # One root for each sequence: its block goes into the cache, where the next accepted
             # path overwrites it, and one launch serves all the slots.

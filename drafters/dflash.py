@@ -134,6 +134,7 @@ class DFlash(Drafter):
             self.specs.append(LayerSpec(*sizes, eps, index, own_window, is_causal))
         self.blocks: Any = nn.ModuleList(map(BlockLayer, self.specs))
         self.norm = RMSNorm(hidden, eps)
+        self._tables: dict[tuple[Any, ...], Tensor] = {}  # see `calibration_table`
         self.register_buffer("context_kv_weight", None, persistent=False)
         table = torch.zeros(base.vocab_size, hidden) if own_embedding else None
         self.register_buffer("embedding", table)
@@ -172,9 +173,9 @@ class DFlash(Drafter):
         if self.embedding is not None:
             x = self.look_up(self.embedding, tokens.flatten(1)).to(x.dtype)
         positions, end, first = (part[..., None] for part in roots.state)
-        block = Block(
-            positions + offsets, end + offsets, first.expand_as(tokens), roots.context, self.rope
-        )
+        ends, windows = end + offsets, {spec.window for spec in self.specs}
+        firsts = {w: first.maximum(ends - w) if w else first.repeat(1, 1, size) for w in windows}
+        block = Block(positions + offsets, ends, firsts, roots.context, self.rope)
         return x.unflatten(1, tokens.shape[1:]), block
 
     def run_block(self, embed: Embed, roots: Roots, depth: int) -> Tensor:
@@ -184,14 +185,35 @@ class DFlash(Drafter):
             x = layer(x, block)
         return self.norm(x[:, :, self.first_slot : self.first_slot + depth])
 
-    def block_logits(self, states: Tensor, roots: Roots) -> Iterator[Tensor]:
-        """[B, R, V] for each depth. A step reads the output matrix once; replay saves memory."""
-        output, by_depth = self.for_drafting(self.lm_head), states.movedim(2, 0).contiguous()
-        for part in (by_depth,) if roots.context.cache is not None else by_depth.split(1):
-            yield from ops.linear(part, output)
+    def calibration_table(self, depth: int) -> Tensor:
+        """[3, depth]. It is kept, since a CUDA graph can copy nothing from the host."""
+        device, rows = self.lm_head.device, tuple(map(self.calibration_at, range(depth)))
+        if (device, rows) not in self._tables:
+            table = torch.tensor(rows, dtype=torch.float32, device=device)
+            self._tables[device, rows] = table.T.contiguous()
+        return self._tables[device, rows]
+
+    def best_tokens(self, states: Tensor, roots: Roots, k: int) -> tuple[Tensor, Tensor]:
+        """Log-probabilities and tokens [B, R, depth, k]: `top_tokens` for all depths at once."""
+        depth, noise = states.shape[2], roots.noise
+        if noise is not None:
+            positions = noise.positions[..., None] + torch.arange(depth, device=states.device)
+            noise = noise._replace(positions=positions.flatten(1))
+        settings = self.token_ids, self.calibration_table(depth), self.for_drafting(self.lm_head)
+        log_probs, tokens = ops.top_tokens(states.flatten(1, 2), k, noise, *settings)
+        return log_probs.view(*states.shape[:3], k), tokens.view(*states.shape[:3], k)
+
+    def block_logits(self, states: Tensor) -> tuple[Tensor, ...]:
+        """[B, R, V] for each depth, from one pass over the output matrix."""
+        return ops.linear(states, self.for_drafting(self.lm_head)).unbind(2)
 
     def propose_candidates(self, embed: Embed, roots: Roots, search: BeamSearch) -> None:
-        for logits in self.block_logits(self.run_block(embed, roots, search.depth), roots):
+        states = self.run_block(embed, roots, search.depth)
+        if search.takes_blocks:
+            log_probs, tokens = self.best_tokens(states, roots, search.k)
+            search.extend_block(log_probs[..., None, :], tokens[..., None, :])
+            return
+        for logits in self.block_logits(states):
             search.extend(*search.top_logits(logits, search.k))
 
     def unroll_for_training(self, embed: Embed, roots: Roots, tokens: Tensor) -> Iterator[Tensor]:
@@ -202,7 +224,16 @@ class DFlash(Drafter):
 
     def new_cache(self, batch: int, slots: int) -> KVCache:
         sizes = len(self.specs), self.specs[0].kv_heads, self.specs[0].head_size
-        return KVCache.empty(*sizes, batch, slots + self.block_size, self.fc.weight)
+        return KVCache.empty(*sizes, batch, slots, self.fc.weight)
+
+    def spare_slots(self, width: int, depth: int) -> int:
+        return self.block_size
+
+    def values_per_root(self, width: int) -> int:
+        return max(width, self.block_size) * self.vocab_size
+
+    def like(self) -> Tensor:
+        return self.lm_head
 
     def attach(self, model: BaseModel) -> None:
         feature_layers(model.spec, list(self.layers), from_top=0)

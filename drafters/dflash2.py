@@ -9,6 +9,7 @@ The base is per channel, and a group of channels shares the second term. After t
 of a depth's best tokens c scores logit(c) + ⟨A[a] ⊙ linear(h), C[c]⟩; see reranking.py.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from drafthead.drafters.layers import Linear
 from drafthead.drafters.reranking import Reranking
 from drafthead.drafters.search import Embed, Roots, State
 from drafthead.errors import InputError, require_count
+from drafthead.kernels import ops
 from drafthead.models.base import ModelSpec
 
 
@@ -33,18 +35,11 @@ class Convolutions(nn.Module):
         self.kernel_projection = Linear(hidden, 2 * taps * hidden // group_size)
         nn.init.zeros_(self.kernel_projection.weight)
 
-    def forward(self, y: Tensor) -> tuple[Tensor, ...]:
-        """The two kernels [B, R, S, taps, H] for y [B, R, S, H]."""
-        dynamic = self.kernel_projection(y).unflatten(-1, self.shape)
-        base = self.base_kernel.to(y.dtype).view(*self.shape, -1)
-        return (base + dynamic[..., None]).flatten(-2).unbind(3)
-
-
-def convolve(z: Tensor, kernel: Tensor) -> Tensor:
-    out = z * kernel[..., 0, :]
-    for tap in range(1, kernel.shape[3]):
-        out = out.addcmul(F.pad(z, (0, 0, tap, 0))[:, :, :-tap], kernel[..., tap, :])
-    return out
+    def forward(self, x: Tensor, y: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
+        """`x + conv₂(sublayer(conv₁(y)))`, for x and its normed y [B, R, S, H]."""
+        before, after = self.kernel_projection(y).unflatten(-1, self.shape).unbind(3)
+        y = sublayer(ops.convolve(y, self.base_kernel[0], before))
+        return ops.convolve(y, self.base_kernel[1], after, x)
 
 
 class ConvLayer(BlockLayer):
@@ -54,12 +49,14 @@ class ConvLayer(BlockLayer):
         self.mlp_conv = Convolutions(spec.hidden, taps, group_size)
 
     def forward(self, x: Tensor, block: Block) -> Tensor:
-        before, after = self.attention_conv(y := self.attention_norm(x))
-        y = self.attention_out(self.attend(self.qkv(convolve(y, before)), block))
-        x = x + convolve(y, after)
-        before, after = self.mlp_conv(y := self.mlp_norm(x))
-        y = self.mlp.down(self.mlp.gate_up(convolve(y, before), activation="swiglu"))
-        return x + convolve(y, after)
+        def attention(y: Tensor) -> Tensor:
+            return self.attention_out(self.attend(self.qkv(y), block))
+
+        def mlp(y: Tensor) -> Tensor:
+            return self.mlp.down(self.mlp.gate_up(y, activation="swiglu"))
+
+        x = self.attention_conv(x, self.attention_norm(x), attention)
+        return self.mlp_conv(x, self.mlp_norm(x), mlp)
 
     def freeze(self) -> None:
         """A convolution lies between each norm and its GEMM, so nothing folds."""
@@ -104,7 +101,8 @@ class DFlash2(Reranking):
         return states, self.selector(states)
 
     def queries(self, slots: State, previous: Tensor) -> Tensor:
-        return self.look_up(self.predecessors, previous).to(slots[1].dtype) * slots[1]
+        selected = slots[1][..., None, :]
+        return self.look_up(self.predecessors, previous).to(selected.dtype) * selected
 
     def keys(self) -> Tensor:
         return self.successors

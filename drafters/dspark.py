@@ -48,11 +48,15 @@ class DSpark(DFlash):
         self.confidence = nn.Linear(inputs, 1) if enable_confidence_head else None
 
     def propose_candidates(self, embed: Embed, roots: Roots, search: BeamSearch) -> None:
+        """The bias can raise any token, so a depth's candidates must wait for their parents."""
         markov_out = self.for_drafting(self.markov_out)
-        for logits in self.block_logits(self.run_block(embed, roots, search.depth), roots):
-            bias = ops.linear(self.look_up(self.markov_in, search.tokens), markov_out)
-            logits = bias.unflatten(1, (logits.shape[1], -1)) + logits[:, :, None]
-            search.extend(*search.top_logits(logits.flatten(1, 2), search.k))
+        for logits in self.block_logits(self.run_block(embed, roots, search.depth)):
+            previous = self.look_up(self.markov_in, search.tokens).unflatten(
+                1, (logits.shape[1], -1)
+            )
+            shared = logits[:, :, None].expand(*previous.shape[:3], -1)
+            logits = ops.linear(previous, markov_out, residual=shared).flatten(1, 2)
+            search.extend(*search.top_logits(logits, search.k))
 
     def unroll_for_training(self, embed: Embed, roots: Roots, tokens: Tensor) -> Iterator[Tensor]:
         states = self.run_block(embed, roots, tokens.shape[2])

@@ -21,9 +21,12 @@ from drafthead.drafters.layers import Linear
 from drafthead.drafters.reranking import Reranking
 from drafthead.drafters.search import Embed, Roots, State
 from drafthead.errors import InputError, require_count
+from drafthead.kernels import ops
+from drafthead.kernels.structs import Norm
 from drafthead.models.base import BaseModel, ModelSpec
 
 FORCED_LAYERS = 3  # those in which the curriculum gives a block the true tokens' codes
+TO_CODE_SCALE = Norm(None, 1e-20)  # a mean square of 1
 
 
 def whiten(rows: Tensor, rank: int) -> tuple[Tensor, Tensor]:
@@ -37,6 +40,8 @@ def whiten(rows: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
 class DSpine(Reranking):
     codes: Tensor
+    joined_weight: Tensor | None  # see `_projection`; kept once it is frozen
+    joined_bias: Tensor
 
     def __init__(
         self,
@@ -67,6 +72,8 @@ class DSpine(Reranking):
         self.writes: Any = nn.ModuleList(Linear(message_dim, hidden) for _ in self.blocks)
         self.message, self.predecessor_gate = Linear(rank, message_dim), Linear(rank, message_dim)
         self.receiver_gate = Linear(rank, message_dim, bias=True)
+        for name in ("joined_weight", "joined_bias"):
+            self.register_buffer(name, None, persistent=False)
         for weight in (*self.writes.parameters(), self.predecessor_gate.weight):
             nn.init.zeros_(weight)
         nn.init.zeros_(self.receiver_gate.bias)
@@ -74,16 +81,20 @@ class DSpine(Reranking):
     def code(self, tokens: Tensor) -> Tensor:
         return self.code_norm * self.look_up(self.codes, tokens)
 
-    def feature(self, x: Tensor, layer: int) -> Tensor:
-        return (self.code_norm * F.normalize(self.readouts[layer](x).float(), dim=-1)).to(x.dtype)
-
-    def _write(self, x: Tensor, gate: Tensor, predecessors: Tensor, layer: int) -> Tensor:
-        predecessors = predecessors.to(x.dtype)
-        message = (gate + self.predecessor_gate(predecessors)).sigmoid() * self.message(
-            predecessors
+    def _projection(self) -> tuple[Tensor, Tensor]:
+        """The weight and bias that give G₁·f + b, G₂·f and M·f in one GEMM."""
+        if self.joined_weight is not None:
+            return self.joined_weight, self.joined_bias
+        parts, bias = (
+            (self.receiver_gate, self.predecessor_gate, self.message),
+            self.receiver_gate.bias,
         )
-        rms = x.float().norm(dim=-1, keepdim=True) / x.shape[-1] ** 0.5
-        return x.addcmul(rms.to(x.dtype), self.writes[layer](message))
+        return torch.cat([part.weight for part in parts]), F.pad(bias, (0, 2 * len(bias)))
+
+    def _sent_by(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
+        """G₂·f and M·f, with the tokens' codes as f."""
+        weight = self._projection()[0][self.message.out_features :]
+        return ops.linear(self.code(tokens).to(dtype), weight)
 
     def run_layers(
         self, embed: Embed, roots: Roots, depth: int, forced: tuple[Tensor, Tensor] | None = None
@@ -93,17 +104,19 @@ class DSpine(Reranking):
         `forced` says which blocks [B, R] get the codes of the true tokens [B, R, depth].
         """
         x, block = self.new_block(embed, roots, depth)
-        root_code = self.code(roots.tokens[..., None]).to(x.dtype)
+        tokens = roots.tokens[..., None] if forced is None else forced[1]
+        known = F.pad(self._sent_by(tokens, x.dtype), (0, 0, 1, 0))  # the root's slot is sent 0
+        projection = self._projection()
         for index, layer in enumerate(self.blocks):
-            root, before = layer(x, block).split([1, depth], dim=2)
-            features = self.feature(before, index)
-            predecessors = torch.cat([root_code, features[:, :, :-1]], dim=2)
+            before = layer(x, block)
+            projected = ops.linear(self.readouts[index](before), *projection, norm=TO_CODE_SCALE)
+            gate, sent = projected.tensor_split([self.message.out_features], dim=-1)
+            sent = torch.cat([known[:, :, :2], sent[:, :, 1:-1]], dim=2)
             if forced is not None and index < FORCED_LAYERS:
-                predecessors = self.code(forced[1]).where(forced[0][..., None, None], predecessors)
-            gate = self.receiver_gate(features)
-            after = self._write(before, gate, predecessors, index)
-            yield after, before, gate
-            x = torch.cat([root, after], dim=2)
+                sent = known.where(forced[0][..., None, None], sent)
+            message = ops.gated_message(before, gate, sent[..., None, :])[..., 0, :]
+            x = self.writes[index](message, residual=before)
+            yield x[:, :, 1:], before[:, :, 1:], gate[:, :, 1:]
 
     def slots(self, embed: Embed, roots: Roots, depth: int) -> State:
         *_, (after, before, gate) = self.run_layers(embed, roots, depth)
@@ -114,10 +127,15 @@ class DSpine(Reranking):
 
     def queries(self, slots: State, previous: Tensor) -> Tensor:
         states, before, gate = slots
-        return self.norm(self._write(before, gate, self.code(previous), -1)) - states
+        message = ops.gated_message(before, gate, self._sent_by(previous, before.dtype))
+        return self.norm(before[..., None, :] + self.writes[-1](message)) - states[..., None, :]
 
     def keys(self) -> Tensor:
         return self.lm_head
+
+    def freeze(self) -> None:
+        super().freeze()
+        self.joined_weight, self.joined_bias = self._projection()
 
     def initialize(self, model: BaseModel, sample: Sample) -> None:
         super().initialize(model, sample)

@@ -27,7 +27,8 @@ from drafthead.models.native.model import NativeModel
 
 CAUSAL = ("ForCausalLM", "LMHeadModel")
 DEPTH = 16
-NODE_SLOTS = DEPTH * 64  # for every frontier of the widest tree
+SHORT_PATH = 8  # attention lists so many slots for a node's path, until it needs DEPTH
+GROWTH = 1024  # slots that the cache of packed texts gains beyond its need
 
 
 def is_language_model(config: Mapping[str, Any]) -> bool:
@@ -39,8 +40,26 @@ def is_language_model(config: Mapping[str, Any]) -> bool:
 @dataclass
 class Context:
     cache: KVCache
-    text_slots: int
+    packed_slots: int | None = None  # of packed texts, whose cache grows as the nodes need
     node_slots: int = 0  # that the current draft has used
+
+    def reserve(self, nodes: int) -> tuple[KVCache, Tensor]:
+        """The cache, set to write so many more nodes, and their slots.
+
+        In decoding they fill the spare slots from the end, so none depends on the text's length.
+        """
+        self.node_slots += nodes
+        data = self.cache.data
+        start = data.shape[4] - self.node_slots
+        if self.packed_slots is not None:
+            if (lacking := self.packed_slots - start) > 0:
+                grown = F.pad(data, (0, 0, 0, lacking + GROWTH))
+                self.cache = replace(self.cache, states=(KVState(grown),))
+            start = self.packed_slots + self.node_slots - nodes
+        if start < 0:
+            raise InputError("The tree builder expands more nodes than its width and depth allow.")
+        slots = torch.arange(start, start + nodes, dtype=torch.int32, device=data.device)
+        return replace(self.cache, lengths=torch.full_like(self.cache.lengths, start)), slots
 
 
 class LanguageModelDrafter(Drafter):
@@ -50,6 +69,7 @@ class LanguageModelDrafter(Drafter):
     max_depth, usual_depth = DEPTH, 4
     model: NativeModel
     _target: BaseModel
+    _checked: Any = None  # the last tokenizer that was found to agree with its own
     lm_head: Tensor
 
     def __init__(self, name: str):
@@ -60,20 +80,24 @@ class LanguageModelDrafter(Drafter):
         """By its config, since the files may hold scales, packed weights or a tied matrix twice."""
         from transformers import AutoModelForCausalLM
 
+        if self.is_frozen:
+            return self._parameter_count
         config = find_model(self.name, weights=False).config()
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(config).num_parameters()
 
     def check_base(self, base: Pretrained, allow_other_base: bool) -> None:
         """Either may have added tokens that the other lacks."""
-        own, theirs = load_chat(self.name)[0].tokenizer, base.chat.tokenizer
-        ids = theirs.get_vocab()
+        if base.chat.tokenizer is self._checked:
+            return
+        own, ids = load_chat(self.name)[0].tokenizer, base.chat.tokenizer.get_vocab()
         for token, index in own.get_vocab().items():
             if ids.get(token) != index and index not in own.added_tokens_decoder:
                 raise InputError(
                     f"{self.name} cannot draft for {base.model.spec.name}, whose vocabulary "
                     f"differs: its token {index} is not {token!r}."
                 )
+        self._checked = base.chat.tokenizer
 
     def for_decoding(self, model: BaseModel) -> Drafter:
         if self.is_frozen and self._target is model:
@@ -85,6 +109,7 @@ class LanguageModelDrafter(Drafter):
                 "as Llama, Mistral, Qwen or SmolLM."
             )
         head = copy.copy(self)
+        head._parameter_count = self.count_parameters()
         head.model, head._target, head.base, head.is_frozen = own, model, model.spec, True
         head.vocab_size = min(own.spec.vocab_size, model.spec.vocab_size)  # either may be padded
         head.lm_head = own.output.weight[: head.vocab_size]
@@ -92,7 +117,10 @@ class LanguageModelDrafter(Drafter):
         return head
 
     def new_cache(self, batch: int, slots: int) -> KVCache:
-        return self.model.new_cache(batch, slots + NODE_SLOTS)
+        return self.model.new_cache(batch, slots)
+
+    def spare_slots(self, width: int, depth: int) -> int:
+        return width * (depth - 1)
 
     def begin(  # type: ignore[override]
         self,
@@ -104,34 +132,36 @@ class LanguageModelDrafter(Drafter):
         tokens: Tensor,
         next_tokens: Tensor,
     ) -> tuple[State, Context]:
-        """A state is the root's hidden state, the cache slots of its text, and a node's path."""
+        """A state is a node's hidden state and path, and its root's position and `KVSpan`."""
+        path = positions.new_full((*positions.shape, SHORT_PATH), -1, dtype=torch.int32)
         if cache is None:  # packed texts, in which each root is the next token
-            context = Context(self.model.new_cache(*tokens.shape), tokens.shape[1])
-            span = KVSpan.causal(positions)
+            length = tokens.shape[1]
+            context = Context(self.model.new_cache(*tokens.shape), length)
+            end, first, _ = span = KVSpan.causal(positions)
+            assert first is not None
             hidden = self._forward(tokens, positions, context.cache, span).roll(-1, 1)
-            end, first = (span.end + 1).clamp(max=context.text_slots), span.first
-        else:
-            context = Context(cache, cache.data.shape[4] - NODE_SLOTS)
-            slots = cache.next_slots(tokens.shape[1] + 1)
-            text = torch.cat([tokens[:, :1], next_tokens], dim=1)
-            hidden = self._forward(text, slots, cache, KVSpan(slots + 1))[:, 1:]
-            end, first = positions + 2, torch.zeros_like(positions)
-        assert first is not None
-        return (hidden, end, first, end.new_empty(*end.shape, 0, dtype=torch.int32)), context
+            return (hidden, path, positions + 1, (end + 1).clamp(max=length), first), context
+        cache = replace(cache, lengths=cache.lengths.contiguous())  # or each layer would copy it
+        slots = cache.next_slots(tokens.shape[1] + 1)
+        text, end = torch.cat([tokens[:, :1], next_tokens], dim=1), slots + 1
+        hidden = self._forward(text, slots, cache, KVSpan(end))
+        return (hidden[:, 1:], path, slots[:, 1:], end[:, 1:]), Context(cache)
 
     def step(  # type: ignore[override]
         self, state: State, embeddings: Tensor, depth: int, context: Context, *, tokens: Tensor
     ) -> tuple[State, Tensor]:
-        hidden, end, first, path = state
+        hidden, path, root_position, end, *first = state
         if depth == 0:
             context.node_slots = 0
             return state, hidden
-        cache = _reserve(context, tokens.shape[1])
-        path = torch.cat([path, cache.next_slots(tokens.shape[1])[..., None].int()], dim=2)
-        ancestors = F.pad(path, ((8 if depth <= 8 else DEPTH) - depth, 0), value=-1)
-        positions = end - first + (depth - 1)
-        hidden = self._forward(tokens, positions, cache, KVSpan(end, first, ancestors))
-        return (hidden, end, first, path), hidden
+        cache, slots = context.reserve(tokens.shape[1])
+        older = path[..., 1:]
+        if depth == SHORT_PATH + 1:
+            older = F.pad(path, (DEPTH - depth, 0), value=-1)
+        path = torch.cat([older, slots[:, None].expand(len(tokens), -1, -1)], dim=2)
+        span = KVSpan(end, first[0] if first else None, path)
+        hidden = self._forward(tokens, root_position + depth, cache, span)
+        return (hidden, path, *state[2:]), hidden
 
     def _forward(self, tokens: Tensor, positions: Tensor, cache: KVCache, span: KVSpan) -> Tensor:
         if self.vocab_size < self.base.vocab_size:
@@ -145,13 +175,3 @@ class LanguageModelDrafter(Drafter):
         raise InputError(f"{self.name} is a language model, and has no head's files to write.")
 
     push_to_hub = save_pretrained
-
-
-def _reserve(context: Context, nodes: int) -> KVCache:
-    """The cache, set to write so many nodes after the earlier ones. That of packed texts grows."""
-    start = context.text_slots + context.node_slots
-    context.node_slots += nodes
-    if (lacking := start + nodes - context.cache.data.shape[4]) > 0:
-        grown = F.pad(context.cache.data, (0, 0, 0, lacking + NODE_SLOTS))
-        context.cache = replace(context.cache, states=(KVState(grown),))
-    return replace(context.cache, lengths=torch.full_like(context.cache.lengths, start))

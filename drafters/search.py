@@ -97,6 +97,19 @@ class BeamSearch:
         self.tokens = tokens.view(len(self.tokens), -1)
         self.extended += 1
 
+    @property
+    def takes_blocks(self) -> bool:
+        """Not public: whether `extend_block` serves. A subclass's `extend` must see each depth."""
+        return type(self).extend is BeamSearch.extend
+
+    def extend_block(
+        self, log_probs: Tensor, tokens: Tensor, next_rows: Tensor | None = None
+    ) -> None:
+        """Not public: the whole search at once, over `grow_block`'s tables [B, R, depth, M, k]."""
+        rows = None if next_rows is None else next_rows.flatten(0, 1)
+        tables = log_probs.flatten(0, 1), tokens.flatten(0, 1), rows
+        self.frontier, self.extended = ops.grow_block(self.pool, *tables, self._width), self.depth
+
     def reorder(self, state: State) -> State:
         """After `extend`: give each frontier node its parent's `state` [B, R * W, ...]."""
         shared = [i < len(self._shared) and part is self._shared[i] for i, part in enumerate(state)]

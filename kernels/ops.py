@@ -20,6 +20,8 @@ from drafthead.kernels.modes import ONE_OFF_TREE
 from drafthead.kernels.triton_support import load_triton_driver, triton_runs_on
 from drafthead.kernels.twins import (
     attention,
+    block,
+    block_tree,
     experts,
     gather_scatter,
     gemm,
@@ -125,12 +127,16 @@ write_kv = _op(gather_scatter.write_kv, lambda: fused.write_kv)
 window_span = _op(gather_scatter.window_span, lambda: fused.window_span)
 res_block = _op(redrafter.res_block, lambda: fused.res_block)
 rnn_cell = _op(redrafter.rnn_cell, lambda: fused.rnn_cell)
+convolve = _op(block.convolve, lambda: fused.convolve)
+gated_message = _op(block.gated_message, lambda: fused.gated_message)
 vocab_loss = _op(loss.vocab_loss, lambda: fused.vocab_loss)
 
 # Drafting and verification
 truncation_threshold = _op(truncation.truncation_threshold, lambda: fused.truncation_threshold)
 top_tokens = _op(topk.top_tokens, lambda: fused.top_tokens)
 grow_tree = _tree_op(tree.grow_tree, lambda: fused.grow_tree)
+rerank_tokens = _op(block_tree.rerank_tokens, lambda: fused.rerank_tokens)
+grow_block = _tree_op(block_tree.grow_block, lambda: fused.grow_block)
 find_chains = _op(lookup.find_chains, lambda: fused.find_chains)
 offer_chains = _op(lookup.offer_chains, lambda: fused.offer_chains)
 select_tree = _tree_op(tree.select_tree, lambda: fused.select_tree)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -41,21 +40,24 @@ def _ce_and_l1(logits: Tensor, teacher_logits: Tensor, labels: Tensor) -> tuple[
 
 
 def _scores(head: Reranking, logits: Tensor, queries: Tensor, candidates: Tensor) -> Tensor:
-    return logits.gather(1, candidates) + head.gains(queries[:, None], candidates)[:, 0]
+    return logits.gather(1, candidates) + head.gains(queries, candidates)[:, 0]
 
 
 class DSparkLoss(Loss):
     """0.1 CE + 0.9 L1, and the confidence head's binary CE toward the acceptance rate."""
 
     def unroll(self, head: Drafter, embed: Embed, roots: Roots, tokens: Tensor) -> Unrolled:
-        return super().unroll(_require(head, DSpark), embed, roots, tokens)
+        unrolled = _require(head, DSpark).unroll_for_training(embed, roots, tokens)
+        return ((vectors[..., : head.base.hidden_size], vectors[0]) for vectors in unrolled)
+
+    def _output(self, head: Drafter, depth: int) -> Tensor:
+        """The bias is added apart, so that the base model's rows get no gradient."""
+        return _require(head, DSpark).lm_head
 
     def __call__(self, drafts: Iterator[Draft]) -> Iterable[Tensor]:
         for draft in drafts:
-            head, inputs = _require(draft.head, DSpark), draft.vectors
-            # Apart, so that the base model's rows get no gradient
-            states, previous = inputs.tensor_split([head.base.hidden_size], dim=1)
-            draft = replace(draft, vectors=states, output=head.lm_head.to(states.dtype))
+            head, inputs = _require(draft.head, DSpark), draft.extras
+            previous = inputs[:, head.base.hidden_size :]
             ce, l1 = draft.map_chunks(partial(self._terms, head), previous)
             loss = CE_SHARE * ce + (1 - CE_SHARE) * l1
             if head.confidence is not None:
@@ -76,7 +78,8 @@ class DFlash2Loss(Loss):
     def unroll(self, head: Drafter, embed: Embed, roots: Roots, tokens: Tensor) -> Unrolled:
         head = _require(head, DFlash2)
         slots = head.slots(embed, roots, tokens.shape[2])
-        return zip(slots[0].unbind(2), head.queries(slots, tokens)[0].unbind(1), strict=True)
+        queries = head.queries(slots, tokens[..., None])
+        return zip(slots[0].unbind(2), queries[0].unbind(1), strict=True)
 
     def __call__(self, drafts: Iterator[Draft]) -> Iterable[Tensor]:
         for draft in drafts:
@@ -111,9 +114,9 @@ class DSpineLoss(Loss):
         draw = splitmix64(tokens.sum(), torch.arange(tokens.shape[1], device=tokens.device))
         forced = (draw[None] & 0xFFFF) < share * 0x10000
         layers = list(head.run_layers(embed, roots, tokens.shape[2], (forced, tokens)))
-        features = torch.stack([head.feature(x[0], i) for i, x in enumerate(layers)], dim=3)
+        features = torch.stack([head.readouts[i](x[0]) for i, x in enumerate(layers)], dim=3)
         states = head.norm(layers[-1][0])
-        queries = head.queries((states, *layers[-1][1:]), tokens)
+        queries = head.queries((states, *layers[-1][1:]), tokens[..., None])
         extras = zip(queries[0].unbind(1), features[0].unbind(1), strict=True)
         return zip(states.unbind(2), extras, strict=True)
 

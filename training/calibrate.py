@@ -8,7 +8,7 @@ from drafthead.data.packing import rows_in_order
 from drafthead.drafters.base import Drafter
 from drafthead.kernels.structs import Calibration
 from drafthead.models.base import BaseModel
-from drafthead.training.objective import to_draft_ids, unroll
+from drafthead.training.objective import to_draft_ids, unroll_inputs
 
 LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}  # bounds the starts that are used
 MIN_WEIGHT, MAX_WEIGHT = 0.05, 8.0
@@ -23,11 +23,12 @@ def calibrate(model: BaseModel, head: Drafter, text: Corpus, depth: int) -> list
     batch = batch._replace(starts=batch.starts[:, ::stride], remaining=batch.remaining[:, ::stride])
     hidden, features = model.forward(batch.tokens, batch.positions, layers=head.layers)
     draft_ids, fitted = to_draft_ids(head, model.device), []
-    for d, vectors in enumerate(unroll(model, head, batch, features, depth)):
+    inputs = unroll_inputs(model, head, batch, features, depth)
+    for d, drafted in enumerate(head.drafted_logits(*inputs)):
         mask = batch.remaining[0] > d
         if not mask.any():  # the answers are too short; deeper drafts use the last fit
             break
-        logits = (vectors[mask] @ head.output(d).T).float()
+        logits = drafted[0, mask].float()
         base_logits = model.output(hidden[0, batch.after(1 + d)[0, mask]]).float()
         noise = -torch.empty_like(base_logits).exponential_(generator=random).clamp(min=1e-30).log()
         greedy, sampled = (

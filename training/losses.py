@@ -33,6 +33,10 @@ class Loss(ABC):
         """For each depth, the vectors [1, R, E], and anything to pass on as `draft.extras`."""
         return ((vectors, None) for vectors in head.unroll_for_training(embed, roots, tokens))
 
+    def _output(self, head: Drafter, depth: int) -> Tensor:
+        """The matrix that projects those vectors."""
+        return head.output(depth)
+
 
 class CrossEntropy(Loss):
     needs_labels = True

@@ -16,14 +16,6 @@ from drafthead.training.draft import NO_LABEL, Draft, Targets
 from drafthead.training.losses import LossSettings
 
 
-def unroll(
-    model: BaseModel, head: Drafter, batch: Packed, features: Tensor, depth: int
-) -> Iterator[Tensor]:
-    """For each depth d, the vectors [A, E] that predict the token d + 1 places after the root."""
-    inputs = unroll_inputs(model, head, batch, features, depth)
-    return (vectors[0] for vectors in head.unroll_for_training(*inputs))
-
-
 def unroll_inputs(
     model: BaseModel, head: Drafter, batch: Packed, features: Tensor, depth: int
 ) -> tuple[Embed, Roots, Tensor]:
@@ -117,7 +109,7 @@ class Objective(nn.Module):
     def _drafts(self, features: Tensor, targets: Targets) -> Iterator[Draft]:
         inputs = unroll_inputs(self.model, self.head, targets.batch, features, self.depth)
         for depth, (vectors, extras) in enumerate(self.loss.unroll(self.head, *inputs)):
-            output = self.head.output(depth)
+            output = self.loss._output(self.head, depth)
             # A matrix borrowed from the base model has that one's dtype.
             output = output if output.requires_grad else output.to(vectors.dtype)
             yield Draft(depth, self.head, vectors[0], output, extras, targets)

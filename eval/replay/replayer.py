@@ -147,7 +147,7 @@ class Replayer:
         self, starts: list[int], head: Drafter | None, nodes: int, width: int
     ) -> list[Tensor]:
         """The starts of each call. On a GPU the last is repeated, so that all have one shape."""
-        logits = width * (head.vocab_size if head else 1 << 12)  # or lookup's scratch
+        logits = head.values_per_root(width) if head else width << 12  # or lookup's scratch
         most = max(self.limits.logits // max(logits, 4 * nodes**2), 1)  # or a mask's
         calls = math.ceil(len(starts) / most)
         if self.limits.every_token:  # Triton compiles anew for what is not a multiple of 16

@@ -1,6 +1,8 @@
 """The Triton implementation of each op, with the name and the signature of its twin."""
 
 from drafthead.kernels.fused.attention.tree_attention import tree_attention
+from drafthead.kernels.fused.block import convolve, gated_message
+from drafthead.kernels.fused.block_tree import grow_block, rerank_tokens
 from drafthead.kernels.fused.experts.grouped import add_experts
 from drafthead.kernels.fused.gather_scatter import gather_nodes, norm_concat, window_span, write_kv
 from drafthead.kernels.fused.gemm.linear import add_linear, linear
@@ -21,13 +23,17 @@ __all__ = [
     "append_tokens",
     "apply_rope",
     "commit_kv",
+    "convolve",
     "find_chains",
+    "gated_message",
     "gather_nodes",
+    "grow_block",
     "grow_tree",
     "linear",
     "norm_concat",
     "offer_chains",
     "qkv_rope_cache",
+    "rerank_tokens",
     "res_block",
     "rms_norm",
     "rnn_cell",

@@ -36,6 +36,8 @@ class Scoring(NamedTuple):
     greedy: float
     sampled: float
     noise: float
+    table: Tensor | None = None  # [3, columns], in place of those three
+    columns: int | None = None
 
 
 @triton.jit
@@ -61,17 +63,21 @@ def _scores(
     VOCAB: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     x = logits.to(tl.float32)
+    greedy, sampled, noise = scoring.greedy, scoring.sampled, scoring.noise
+    if scoring.table is not None:
+        column = scoring.table + row % scoring.columns
+        greedy, sampled = tl.load(column), tl.load(column + scoring.columns)
+        noise = tl.load(column + 2 * scoring.columns)
     if scoring.seeds is not None:
         ids = col if scoring.token_ids is None else tl.load(scoring.token_ids + col, col < VOCAB, 0)
         seed, position = tl.load(scoring.seeds + row // nodes), tl.load(scoring.positions + row)
         temperature = tl.load(scoring.temperature + row // nodes)
         blend, is_sampling = tl.minimum(temperature, 1.0), temperature > 0
-        divisor = scoring.noise * temperature
-        divisor /= scoring.greedy + (scoring.sampled - scoring.greedy) * blend
+        divisor = noise * temperature / (greedy + (sampled - greedy) * blend)
         noisy = x / tl.where(is_sampling, divisor, 1.0) + _gumbel(seed, position, ids)
-        x = tl.where(is_sampling, noisy * (scoring.noise * blend), x * scoring.greedy)
+        x = tl.where(is_sampling, noisy * (noise * blend), x * greedy)
     else:
-        x *= scoring.greedy
+        x *= greedy
     return tl.where(
         col < VOCAB, tl.minimum(tl.where(x > MIN_SCORE, x, MIN_SCORE), -MIN_SCORE), -float("inf")
     )
@@ -167,7 +173,7 @@ def top_tokens(
     k: int,
     noise: Noise | None = None,
     token_ids: Tensor | None = None,
-    calibration: Calibration = UNCALIBRATED,
+    calibration: Calibration | Tensor = UNCALIBRATED,
     weight: Weight | None = None,
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -185,7 +191,13 @@ def top_tokens(
     token_ids = None if token_ids is None else token_ids.contiguous()
     # Store the noisy scores: drawing the noise again would dominate the second kernel's time.
     scores = group_max.new_empty(m, vocab) if noise is not None and k > 1 else None
-    scoring = Scoring(seeds, positions, token_ids, temperature, *map(float, calibration))
+    table: tuple[Tensor | None, int | None] = None, None
+    if isinstance(calibration, Tensor):
+        calibration, table = UNCALIBRATED, (calibration.contiguous(), calibration.shape[1])
+    greedy, sampled, noise_weight = map(float, calibration)
+    scoring = Scoring(
+        seeds, positions, token_ids, temperature, greedy, sampled, noise_weight, *table
+    )
     launch(
         _group_max_kernel, (config.num_tiles(m),), args, scoring, None if has_logits else logits,
         scores, group_max, group_lse, m, nodes, GROUP, config, **config.launch_options,

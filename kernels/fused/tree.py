@@ -15,7 +15,7 @@ BLOCK_J = 256  # those that it compares them with at a time
 
 
 @triton.jit
-def _count_better(score_i: tl.tensor, i: tl.tensor, score_j: tl.tensor, j: tl.tensor) -> tl.tensor:
+def count_better(score_i: tl.tensor, i: tl.tensor, score_j: tl.tensor, j: tl.tensor) -> tl.tensor:
     """For each i, how many j rank before it. A tie goes to the lower index, and NaN is -inf."""
     a = tl.where(score_i == score_i, score_i, -float("inf"))[:, None]
     b = tl.where(score_j == score_j, score_j, -float("inf"))[None, :]
@@ -53,7 +53,7 @@ def _grow_tree_kernel(
     for first in range(0, CHILDREN, BLOCK_J):
         other = first + tl.arange(0, BLOCK_J)
         other_score, _ = _child_scores(pool_scores, frontier, log_probs, other, CHILDREN, K)
-        rank += _count_better(score, child, other_score, other)
+        rank += count_better(score, child, other_score, other)
     tl.store(pool_scores + start + child, score, mask)
     tl.store(pool_tokens + seq * pool_size + start + child, token, mask)
     tl.store(pool_parents + seq * pool_size + start + child, parent, mask)
@@ -95,7 +95,7 @@ def _rank_kernel(
     for first in range(0, POOL_SIZE, BLOCK_J):
         other = first + tl.arange(0, BLOCK_J)
         other_score = tl.load(scores + base + other, other < POOL_SIZE, -float("inf"))
-        rank += _count_better(score, index, other_score, other)
+        rank += count_better(score, index, other_score, other)
     tl.store(ranks + base + index, rank, index < POOL_SIZE)
     tl.store(order + base + rank, index, index < POOL_SIZE)
 

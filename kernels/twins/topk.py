@@ -39,7 +39,7 @@ def top_tokens(
     k: int,
     noise: Noise | None = None,
     token_ids: Tensor | None = None,
-    calibration: Calibration = UNCALIBRATED,
+    calibration: Calibration | Tensor = UNCALIBRATED,
     weight: Weight | None = None,
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -48,11 +48,15 @@ def top_tokens(
     The logits [B, N, V] are `x @ weight.T`, or x itself, plus any bias. `token_ids` [V] names the
     token of each column, for a draft vocabulary. With k = 1, a tie goes to the first column, as in
     transformers.
+
+    `calibration` may be a tensor [3, M], of which node n takes column n % M.
     """
     logits = (x if weight is None else linear(x, weight)).float()
     logits = logits if bias is None else logits + bias
     if token_ids is None:
         token_ids = torch.arange(logits.shape[-1], device=logits.device)
+    if isinstance(calibration, Tensor):
+        calibration = calibration.repeat(1, x.shape[1] // calibration.shape[1])[..., None]
     greedy, sampled, noise_weight = calibration
     if noise is None:
         logits = logits * greedy

@@ -8,7 +8,7 @@ from torch import Tensor
 from drafthead.kernels.structs import Candidates, KVSpan, Tree
 
 
-def _argsort_descending(scores: Tensor) -> Tensor:
+def argsort_descending(scores: Tensor) -> Tensor:
     """A stable sort with NaN last, so a parent precedes a child that ties with it."""
     return scores.nan_to_num(-math.inf, neginf=-math.inf).argsort(descending=True, stable=True)
 
@@ -27,13 +27,13 @@ def grow_tree(
     pool.scores[:, children] = scores
     pool.tokens[:, children] = tokens.flatten(1)
     pool.parents[:, children] = frontier[..., None].expand_as(tokens).flatten(1)
-    best = _argsort_descending(scores)[:, :width]
+    best = argsort_descending(scores)[:, :width]
     return start + best, best // k, tokens.flatten(1).gather(1, best)
 
 
 def select_tree(pool: Candidates, nodes: int, max_depth: int) -> Tree:
     """The `nodes` best candidates. No child scores above its parent, so they form a tree."""
-    order = _argsort_descending(pool.scores)
+    order = argsort_descending(pool.scores)
     node_of_candidate, selected = order.argsort(), order[:, :nodes]
     scores = pool.scores.gather(1, selected)
     valid = scores > -math.inf

@@ -1,15 +1,17 @@
 """What conformance does not cover. tests/export/test_block_heads.py compares with the authors."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from drafthead import Decoder, InputError
 from drafthead.data.corpus import Corpus
-from drafthead.decoding.expansion import expand
+from drafthead.decoding.expansion import expand, top_tokens
 from drafthead.drafters.dflash import DFlash
 from drafthead.drafters.dspine import whiten
-from drafthead.drafters.search import Roots
+from drafthead.drafters.search import BeamSearch, Roots
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Calibration, Noise
 from drafthead.kernels.twins.topk import gumbel
@@ -43,6 +45,26 @@ def test_rescored_candidates_get_the_calibration_and_the_noise(tiny, kind, tempe
     pool, _ = expand(head, model.embed, roots, 5, 1)
     assert pool.tokens[0, 1:].tolist() == wanted.indices.tolist()
     torch.testing.assert_close(pool.scores[0, 1:], wanted.values, atol=1e-4, rtol=1e-4)
+
+
+class DepthByDepth(BeamSearch):
+    def extend(self, log_probs, tokens):
+        super().extend(log_probs, tokens)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("width", "temperature"), [(1, 0.0), (3, 0.6), (20, 2.0)])
+@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspine"])
+def test_all_depths_at_once_give_the_search_by_depth(tiny, kind, width, temperature, monkeypatch):
+    head, embed = scrambled(random_head(tiny, kind, draft_vocab_size=30)), tiny.model.embed
+    head.calibration = [Calibration(1.5, 0.7, 0.5), Calibration(0.8, 1.2, 0.9)]
+    noise = Noise(*(torch.tensor(x, device=DEVICE) for x in ([temperature], [7], [[3]])))
+    roots = roots_of(head, tiny.model, *random_prompts(6), noise if temperature else None)
+    search = DepthByDepth(roots, partial(top_tokens, head), width, width, 3)
+    head.propose_candidates(embed, roots, search)
+    monkeypatch.delattr(ops, "grow_tree")
+    got = expand(head, embed, roots, width, 3)
+    torch.testing.assert_close(got, (search.pool, search.frontier), atol=2e-4, rtol=0)
 
 
 @torch.no_grad()
@@ -84,10 +106,10 @@ def test_codes_are_whitened_directions_of_the_output_rows():
     torch.testing.assert_close(axes.T @ axes, right[:4].T @ right[:4], atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["dspark", "dspine"])  # which attend both ways, and causally
+@pytest.mark.parametrize("kind", ["dspark", "dflash2", "dspine"])
 def test_the_kernels_give_the_twins_gradients_and_tree(tiny, kind):
     pytest.importorskip("triton")
-    head = scrambled(random_head(tiny, kind, block_size=2 + (kind == "dspine"), window=4))
+    head = scrambled(random_head(tiny, kind, block_size=2 + (kind != "dspark"), window=4))
     frozen, results = head.for_decoding(tiny.model), []
     tokens = torch.tensor(random_prompts(7), device=DEVICE)
     positions = torch.arange(7, device=DEVICE)[None]

@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import drafthead
 from drafthead import Decoder, InputError, load_head
 from drafthead.data.corpus import Corpus
 from drafthead.decoding.sampling import Sampling
+from drafthead.drafters import language_model
 from drafthead.eval.live.diagnostics import overlaps
 from drafthead.eval.replay.replayer import LIMITS, Replayer
 from drafthead.export.writing import check_holds
@@ -84,11 +86,27 @@ def test_a_model_that_drafts_for_itself_is_always_accepted(tiny, tiny_folder, mo
         prompt = [*prompt, *result.token_ids[:20], 5, 6]
 
 
-def test_evaluation_takes_one_and_counts_its_parameters(tiny, tiny_folder, tmp_path):
+def test_the_widest_search_fits_after_the_longest_text(tiny, tiny_folder):
+    """Its cache has as many slots as the base model's, so attention needs no more KV splits."""
+    tree, prompts = {"nodes": 24, "width": 20, "depth": 4}, random_prompts(23)
+    decoder = Decoder(without_stops(tiny), load_head(tiny_folder), tree)
+    assert (
+        len({cache.data.shape for cache in decoder.scheduler.runner.new_batch(1, 64).caches}) == 1
+    )
+    tight, roomy = (decoder.generate(prompts, max_new_tokens=n, trace=True)[0] for n in (9, 99))
+    steps = zip(tight.trace, roomy.trace, strict=False)
+    assert all(a.draft_probs == pytest.approx(b.draft_probs, abs=1e-4) for a, b in steps)
+
+
+def test_evaluation_checks_and_counts_one_once(tiny, tiny_folder, tmp_path, monkeypatch):
+    reads = [Mock(wraps=getattr(language_model, name)) for name in ("load_chat", "find_model")]
+    for name, read in zip(("load_chat", "find_model"), reads, strict=True):
+        monkeypatch.setattr(language_model, name, read)
     settings = {"model": {"name": str(tiny_folder)}, "head": str(tiny_folder), "max_new_tokens": 6}
     drafthead.evaluate(**settings, bench={"limit": 1}, output_dir=str(tmp_path))
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["head_parameters"] == reference_model(tiny).num_parameters()
+    assert [read.call_count for read in reads] == [1, 1]
 
 
 def test_a_tied_matrix_counts_once_and_scales_do_not_count(tiny, tmp_path):

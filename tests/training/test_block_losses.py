@@ -45,6 +45,12 @@ def test_its_own_loss_reaches_every_weight_of_a_drafter(tiny_folder, kind, dtype
         assert 0 < weight.grad.norm() < math.inf, name
 
 
+def test_dsparks_loss_never_joins_its_two_output_matrices(tiny, monkeypatch):
+    objective = objective_of(tiny, "dspark")
+    monkeypatch.setattr(objective.head, "output", None)
+    assert objective(row())[0].isfinite()
+
+
 def test_a_loss_names_the_drafter_that_it_needs(tiny):
     with pytest.raises(InputError, match="loss=dspine trains only drafter=dspine, not dflash"):
         objective_of(tiny, "dflash", "dspine")(row())

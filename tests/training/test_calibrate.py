@@ -5,7 +5,7 @@ import torch
 
 from drafthead.data.corpus import Corpus
 from drafthead.training.calibrate import calibrate, fit
-from tests.helpers import greedy_examples, random_prompts, without_stops
+from tests.helpers import greedy_examples, random_head, random_prompts, without_stops
 
 
 @pytest.mark.parametrize("weights", [(0.3, 2.0), (3.0, 0.5)])
@@ -28,3 +28,11 @@ def test_calibration_undoes_logits_that_are_too_flat(tiny, trained_head):
     for right, wrong in zip(*fitted, strict=True):
         want = (3 * right.greedy, 3 * right.sampled, right.noise)
         assert (wrong.greedy, wrong.sampled, wrong.noise) == pytest.approx(want, rel=0.05)
+
+
+def test_calibration_is_fitted_to_the_rescored_logits(tiny):
+    text = Corpus.of(greedy_examples(without_stops(tiny), random_prompts(*[4] * 8), 24))
+    head = random_head(tiny, "dflash2", selector_top_k=48)
+    head.norm.weight.data *= 1e-3  # logits that say nothing, which the fit would leave at 1
+    head.selector.weight.data *= 1e7  # and gains that are large and wrong
+    assert calibrate(tiny.model, head, text, 1)[0].greedy < 0.2

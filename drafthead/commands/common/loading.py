@@ -29,12 +29,10 @@ def load_decoder(config: Config, evaluator: "Evaluator", held: InMemory = NOTHIN
     head, base = load_head_and_model(config, evaluator, held)
     flags = {key: config[key] for key in ("allow_other_base", "lookup", "invariant")}
     flags["verifier"] = config.get("verifier")  # which a user's own YAML may lack
-    if head is None:
-        return Decoder(base, None, config["tree"], **flags)
-    head.check_base(base, config["allow_other_base"])
-    decoder = Decoder(base, evaluator.frozen(head), config["tree"], **flags)
-    decoder.head_parameters = head.count_parameters()  # before freezing fuses any
-    return decoder
+    if head is not None:
+        head.check_base(base, config["allow_other_base"])  # before freezing relies on its sizes
+        head = evaluator.frozen(head)
+    return Decoder(base, head, config["tree"], **flags)
 
 
 def load_head_and_model(

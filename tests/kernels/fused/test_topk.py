@@ -67,6 +67,19 @@ def test_each_sequence_is_scored_at_its_own_temperature(run):
 
 
 @pytest.mark.parametrize("run", [fused, twin])
+@pytest.mark.parametrize(("sampled", "k"), [(False, 3), (True, 1), (True, 3)])
+def test_a_table_gives_each_node_its_own_calibration(run, sampled, k):
+    noise = Noise(floats(0.7, 1.6), randint(99, 2), randint(9000, 2, 4)) if sampled else None
+    x, weight, both = randn(2, 4, 16), randn(70, 16), (CALIBRATION, Calibration(0.4, 2.0, 1.1))
+    table = torch.tensor(both, device=DEVICE).T
+    got = run(ops.top_tokens, x, k, noise, None, table, weight)
+    for first, calibration in enumerate(both):
+        want = twin(ops.top_tokens, x, k, noise, None, calibration, weight)
+        for ours, theirs in zip(got, want, strict=True):
+            torch.testing.assert_close(ours[:, first::2], theirs[:, first::2], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("run", [fused, twin])
 def test_a_tie_goes_to_the_first_token(run):
     logits = torch.zeros(1, 1, 5000, device=DEVICE)
     logits[..., [4100, 77, 2500]] = 1
