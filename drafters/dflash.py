@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from drafthead.drafters.base import Drafter, Sample
-from drafthead.drafters.block_layer import Block, BlockLayer, ContextKV, LayerSpec
+from drafthead.drafters.block_layer import Block, BlockLayer, ContextKV, CosSin, LayerSpec
 from drafthead.drafters.layers import (
     MAX_LAYERS,
     NO_WINDOW,
@@ -32,12 +32,12 @@ from drafthead.drafters.layers import (
     causal_span,
     feature_layers,
     is_copy_of,
-    store_kv,
 )
 from drafthead.drafters.search import BeamSearch, Embed, Roots, State
 from drafthead.errors import InputError, require_count, require_flag, require_number
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Norm
+from drafthead.kernels.twins.rope import frequencies
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.cache import MAX_DEPTH, KVCache
 
@@ -53,7 +53,7 @@ class DFlash(Drafter):
     step = None  # type: ignore[assignment]  # all depths come from one pass
     lm_head: Tensor
     embedding: Tensor | None
-    context_kv_weight: Tensor | None  # every layer's `kv_weight`, once it is frozen
+    frequency_bits: Tensor | None  # as `ScaledRope`'s, once it is frozen, if RoPE can be fused
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ class DFlash(Drafter):
         self.blocks: Any = nn.ModuleList(map(BlockLayer, self.specs))
         self.norm = RMSNorm(hidden, eps)
         self._tables: dict[tuple[Any, ...], Tensor] = {}  # see `calibration_table`
-        self.register_buffer("context_kv_weight", None, persistent=False)
+        self.register_buffer("frequency_bits", None, persistent=False)
         table = torch.zeros(base.vocab_size, hidden) if own_embedding else None
         self.register_buffer("embedding", table)
         rows = torch.zeros(self.vocab_size, hidden) if own_output else None  # or see `attach`
@@ -146,18 +146,18 @@ class DFlash(Drafter):
             return self.scaled_rope(x, positions, norm)
         return ops.apply_rope(x, positions, self.theta, norm=norm)
 
+    def cos_sin(self, positions: Tensor, cache: KVCache | None) -> CosSin | None:
+        if cache is None or self.frequency_bits is None:
+            return None
+        gain = self.scaled_rope.gain if self.scaled_rope else 1.0
+        return ops.rope_cos_sin(positions, self.frequency_bits.view(torch.float32), gain)
+
     def begin(
         self, features: Tensor, next_embeddings: Tensor, positions: Tensor, cache: KVCache | None
     ) -> tuple[State, ContextKV]:
         c = self.hidden_norm(self.fc(self.scale_features(features[..., : self.fc.in_features])))
-        if self.context_kv_weight is None:
-            entries = tuple(ops.linear(c, layer.kv_weight) for layer in self.blocks)
-        else:
-            entries = ops.linear(c, self.context_kv_weight).chunk(len(self.blocks), dim=-1)
-        layers = []
-        for index, (layer, kv) in enumerate(zip(self.blocks, entries, strict=True)):
-            keys, values = layer.keys_and_values(kv, positions, self.rope)
-            layers.append(store_kv(keys, values, positions, cache, index))
+        rope = self.rope, self.cos_sin(positions, cache)
+        layers = [layer.store_text(c, positions, cache, *rope) for layer in self.blocks]
         return (positions, *causal_span(positions, cache, NO_WINDOW)), ContextKV(layers, cache)
 
     def look_up(self, table: Tensor, tokens: Tensor) -> Tensor:
@@ -175,7 +175,9 @@ class DFlash(Drafter):
         positions, end, first = (part[..., None] for part in roots.state)
         ends, windows = end + offsets, {spec.window for spec in self.specs}
         firsts = {w: first.maximum(ends - w) if w else first.repeat(1, 1, size) for w in windows}
-        block = Block(positions + offsets, ends, firsts, roots.context, self.rope)
+        positions = positions + offsets
+        cos_sin = self.cos_sin(positions.flatten(1), roots.context.cache)
+        block = Block(positions, ends, firsts, roots.context, self.rope, cos_sin, end[:, 0, 0])
         return x.unflatten(1, tokens.shape[1:]), block
 
     def run_block(self, embed: Embed, roots: Roots, depth: int) -> Tensor:
@@ -246,7 +248,9 @@ class DFlash(Drafter):
             options["own_output"] = False
 
     def freeze(self) -> None:
-        self.context_kv_weight = torch.cat([layer.kv_weight for layer in self.blocks])
+        if (size := self.specs[0].head_size).bit_count() == 1:  # as fused QK norms need
+            unscaled = frequencies(self.theta, size, self.lm_head.device).view(torch.int32)
+            self.frequency_bits = self.scaled_rope.frequency_bits if self.scaled_rope else unscaled
         for layer in self.blocks:
             layer.freeze()
 

@@ -50,7 +50,7 @@ class ConvLayer(BlockLayer):
 
     def forward(self, x: Tensor, block: Block) -> Tensor:
         def attention(y: Tensor) -> Tensor:
-            return self.attention_out(self.attend(self.qkv(y), block))
+            return self.attention_out(self.attend(y, None, block))
 
         def mlp(y: Tensor) -> Tensor:
             return self.mlp.down(self.mlp.gate_up(y, activation="swiglu"))
@@ -60,6 +60,7 @@ class ConvLayer(BlockLayer):
 
     def freeze(self) -> None:
         """A convolution lies between each norm and its GEMM, so nothing folds."""
+        self.frozen_kv = self.kv_weight
 
 
 class DFlash2(Reranking):

@@ -40,8 +40,9 @@ def whiten(rows: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
 class DSpine(Reranking):
     codes: Tensor
-    joined_weight: Tensor | None  # see `_projection`; kept once it is frozen
+    joined_weight: Tensor | None  # see `_joined`; kept once it is frozen
     joined_bias: Tensor
+    sending_weight: Tensor
 
     def __init__(
         self,
@@ -72,7 +73,7 @@ class DSpine(Reranking):
         self.writes: Any = nn.ModuleList(Linear(message_dim, hidden) for _ in self.blocks)
         self.message, self.predecessor_gate = Linear(rank, message_dim), Linear(rank, message_dim)
         self.receiver_gate = Linear(rank, message_dim, bias=True)
-        for name in ("joined_weight", "joined_bias"):
+        for name in ("joined_weight", "joined_bias", "sending_weight"):
             self.register_buffer(name, None, persistent=False)
         for weight in (*self.writes.parameters(), self.predecessor_gate.weight):
             nn.init.zeros_(weight)
@@ -81,20 +82,17 @@ class DSpine(Reranking):
     def code(self, tokens: Tensor) -> Tensor:
         return self.code_norm * self.look_up(self.codes, tokens)
 
-    def _projection(self) -> tuple[Tensor, Tensor]:
-        """The weight and bias that give G₁·f + b, G₂·f and M·f in one GEMM."""
+    def _joined(self) -> tuple[Tensor, Tensor, Tensor]:
+        """A weight and a bias for [G₁·f + b, G₂·f, M·f] in one GEMM, and one for the last two."""
         if self.joined_weight is not None:
-            return self.joined_weight, self.joined_bias
-        parts, bias = (
-            (self.receiver_gate, self.predecessor_gate, self.message),
-            self.receiver_gate.bias,
-        )
-        return torch.cat([part.weight for part in parts]), F.pad(bias, (0, 2 * len(bias)))
+            return self.joined_weight, self.joined_bias, self.sending_weight
+        gate, bias = self.receiver_gate.weight, self.receiver_gate.bias
+        weight = torch.cat([gate, self.predecessor_gate.weight, self.message.weight])
+        return weight, F.pad(bias, (0, 2 * len(gate))), weight[len(gate) :]
 
     def _sent_by(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-        """G₂·f and M·f, with the tokens' codes as f."""
-        weight = self._projection()[0][self.message.out_features :]
-        return ops.linear(self.code(tokens).to(dtype), weight)
+        """[G₂·f, M·f], with the tokens' codes as f."""
+        return ops.linear(self.code(tokens).to(dtype), self._joined()[2])
 
     def run_layers(
         self, embed: Embed, roots: Roots, depth: int, forced: tuple[Tensor, Tensor] | None = None
@@ -106,10 +104,10 @@ class DSpine(Reranking):
         x, block = self.new_block(embed, roots, depth)
         tokens = roots.tokens[..., None] if forced is None else forced[1]
         known = F.pad(self._sent_by(tokens, x.dtype), (0, 0, 1, 0))  # the root's slot is sent 0
-        projection = self._projection()
+        weight, bias, _ = self._joined()
         for index, layer in enumerate(self.blocks):
             before = layer(x, block)
-            projected = ops.linear(self.readouts[index](before), *projection, norm=TO_CODE_SCALE)
+            projected = ops.linear(self.readouts[index](before), weight, bias, norm=TO_CODE_SCALE)
             gate, sent = projected.tensor_split([self.message.out_features], dim=-1)
             sent = torch.cat([known[:, :, :2], sent[:, :, 1:-1]], dim=2)
             if forced is not None and index < FORCED_LAYERS:
@@ -135,7 +133,7 @@ class DSpine(Reranking):
 
     def freeze(self) -> None:
         super().freeze()
-        self.joined_weight, self.joined_bias = self._projection()
+        self.joined_weight, self.joined_bias, self.sending_weight = self._joined()
 
     def initialize(self, model: BaseModel, sample: Sample) -> None:
         super().initialize(model, sample)

@@ -137,11 +137,10 @@ class LanguageModelDrafter(Drafter):
         if cache is None:  # packed texts, in which each root is the next token
             length = tokens.shape[1]
             context = Context(self.model.new_cache(*tokens.shape), length)
-            end, first, _ = span = KVSpan.causal(positions)
+            end, first, *_ = span = KVSpan.causal(positions)
             assert first is not None
             hidden = self._forward(tokens, positions, context.cache, span).roll(-1, 1)
             return (hidden, path, positions + 1, (end + 1).clamp(max=length), first), context
-        cache = replace(cache, lengths=cache.lengths.contiguous())  # or each layer would copy it
         slots = cache.next_slots(tokens.shape[1] + 1)
         text, end = torch.cat([tokens[:, :1], next_tokens], dim=1), slots + 1
         hidden = self._forward(text, slots, cache, KVSpan(end))

@@ -16,8 +16,17 @@ from drafthead.kernels import ops
 from drafthead.kernels.structs import Calibration, Noise
 from drafthead.kernels.twins.topk import gumbel
 from drafthead.models.base import ModelSpec
+from drafthead.models.loading.pretrained import load_pretrained
 from drafthead.training.trainer import initialize_head
-from tests.helpers import DEVICE, random_head, random_prompts, roots_of, scrambled
+from tests.helpers import (
+    DEVICE,
+    random_head,
+    random_prompts,
+    roots_of,
+    save_tiny_model,
+    scrambled,
+    without_stops,
+)
 
 
 def test_the_default_layers_are_the_papers():
@@ -126,6 +135,17 @@ def test_the_kernels_give_the_twins_gradients_and_tree(tiny, kind):
                 roots = Roots(tokens[:, -1:], tuple(x[:, -2:-1] for x in state), context)
                 results.append((gradients, *expand(frozen, tiny.model.embed, roots, 2, 2)[0]))
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
+def test_a_head_size_that_is_no_power_of_two_drafts_as_in_replay(tmp_path):
+    base = without_stops(load_pretrained(save_tiny_model(tmp_path, head_dim=6), "float32", DEVICE))
+    decoder = Decoder(base, scrambled(random_head(base, "dflash")), {"nodes": 6, "width": 2})
+    (prompt,) = random_prompts(5)
+    (result,) = decoder.generate([prompt], max_new_tokens=2, trace=True)
+    roots = roots_of(decoder.head, base.model, [*prompt, result.token_ids[0]])
+    with torch.no_grad():
+        want = decoder.tree.build(decoder.head, base.model.embed, roots).draft_probs[0].tolist()
+    assert result.trace[0].draft_probs == pytest.approx(want, abs=1e-4)
 
 
 def test_a_block_fits_after_the_last_position_of_the_context(tiny):
