@@ -193,7 +193,8 @@ def top_tokens(
     scores = group_max.new_empty(m, vocab) if noise is not None and k > 1 else None
     table: tuple[Tensor | None, int | None] = None, None
     if isinstance(calibration, Tensor):
-        calibration, table = UNCALIBRATED, (calibration.contiguous(), calibration.shape[1])
+        table = calibration.contiguous(), calibration.shape[1]
+        calibration = UNCALIBRATED
     greedy, sampled, noise_weight = map(float, calibration)
     scoring = Scoring(
         seeds, positions, token_ids, temperature, greedy, sampled, noise_weight, *table
