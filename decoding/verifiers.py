@@ -102,7 +102,7 @@ class Typical(Verifier):
     def choose(self, scored: ScoredTree) -> Tensor:
         if scored.greedy:
             return scored.sample()
-        entropy = torch.special.entr(scored.probs).sum(-1).gather(1, scored.tree.parents)
+        entropy = -scored.probs.xlogy(scored.probs).sum(-1).gather(1, scored.tree.parents)
         least = (self.alpha * (-entropy).exp()).clamp(max=self.threshold)
         return scored.longest_path(scored.base_probs > least, scored.probs.argmax(-1))
 

@@ -70,6 +70,7 @@ def write_report(
             live=any(run.results["speedup"] for run in runs),
             sampled=any(run.results.get("rejection_sampling_acceptance") for run in runs),
             lossy=any(run.results["lossy"] for run in runs),
+            inexact=any(run.results["verifier"]["kind"] != "exact" for run in runs),
             graded=any(run.results.get("graded_answers") for run in runs),
             causes={k: c for k, c in CAUSES.items() if any(k in r.step_ends() for r in merged)},
             failed=[point for point in points if point.error],

@@ -82,13 +82,14 @@ class ByHand(Drafter):
     def __init__(self, base, vocabulary, tokens):
         super().__init__(base, draft_vocab_size=len(vocabulary))
         self.token_ids.copy_(torch.tensor(vocabulary))
-        logits = torch.full((len(tokens), len(vocabulary), 1), -20.0)
+        logits = torch.full((len(tokens), len(vocabulary), base.hidden_size), -20.0)
         for own, ranked in zip(logits, tokens, strict=True):
             own[[vocabulary.index(t) for t in ranked], 0] = -torch.arange(float(len(ranked)))
-        self.register_buffer("logits", logits)
+        self.register_buffer("logits", logits)  # in the first column, which a state picks out
+        self.register_buffer("first", torch.tensor([0]))
 
     def begin(self, features, next_embeddings, positions, cache):
-        return (torch.ones_like(features[..., :1]),), None
+        return (torch.zeros_like(features).index_fill(2, self.first, 1),), None
 
     def step(self, state, embeddings, depth, context):
         return state, state[0]

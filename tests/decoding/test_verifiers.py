@@ -5,11 +5,14 @@ import pytest
 import torch
 
 from drafthead import Decoder, InputError, Verifier, load_head, select_tree
+from drafthead.decoding.batch import Request, sampling_mode
+from drafthead.decoding.prefill import prefilled
 from drafthead.decoding.sampling import Sampling, SamplingMode
 from drafthead.decoding.scored_tree import ScoredTree
 from drafthead.decoding.verifiers import Rejection, Typical, make_verifier
 from drafthead.eval.live.exactness import reference_probs
 from drafthead.kernels import ops
+from drafthead.kernels.host_syncs import HostSyncs
 from drafthead.kernels.structs import Candidates, Noise, Samples
 from drafthead.models.base import Projection
 from drafthead.models.loading.pretrained import load_pretrained
@@ -105,6 +108,18 @@ def test_greedy_and_plain_decoding_stay_as_they_are(tiny, trained_head, verifier
     for head, settings in ((trained_head, {"max_new_tokens": 12, "seed": 0}), (None, WARM)):
         ours, exact = (Decoder(tiny, head, TREE, verifier=rule) for rule in (verifier, None))
         assert ours.generate(prompts, **settings) == exact.generate(prompts, **settings)
+
+
+@pytest.mark.parametrize("verifier", ["rejection", "typical"])
+@torch.no_grad()
+def test_a_step_reads_nothing_on_the_host(tiny, verifier):
+    head = random_head(tiny, "medusa", draft_vocab_size=20)
+    runner = Decoder(tiny, head, TREE, verifier=verifier).scheduler.runner
+    request = Request([5, 6], 8, sampling=Sampling(0.8, repetition_penalty=1.2))
+    batch = prefilled(runner, request)
+    with ops.using("twins"), HostSyncs(DEVICE) as syncs:
+        runner.step(batch, sampling_mode([request]))
+    assert not syncs.found
 
 
 def test_rejection_sampling_refuses_what_it_cannot_sample(tiny, trained_head):
