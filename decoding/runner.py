@@ -10,7 +10,7 @@ from torch import Tensor
 from drafthead.decoding.batch import GREEDY, Batch, DraftInputs, Request
 from drafthead.decoding.sampled_drafts import sample_tree
 from drafthead.decoding.sampling import SamplingMode
-from drafthead.decoding.scored_tree import ScoredTree
+from drafthead.decoding.scored_tree import Samples, ScoredTree
 from drafthead.decoding.trees import TreeBuilder, root_only
 from drafthead.decoding.verifiers import EXACT, Verifier, checked_choice
 from drafthead.drafters.base import Drafter, call_begin
@@ -145,13 +145,13 @@ class Runner:
     def step(self, batch: Batch, mode: SamplingMode, on_verified: OnVerified | None = None) -> None:
         """Draft a tree, verify it in one pass of the base model, and commit the accepted path."""
         text, roots = batch.text, self._roots(batch, mode)
-        tree = self._build_tree(batch, mode, roots)
+        tree, samples = self._build_tree(batch, mode, roots)
         positions = text.lengths[:, None] + tree.depths
         with INVARIANT.on(self.invariant):  # only verification needs batch invariance
             hidden, features = self.model.forward(
                 tree.tokens, positions, batch.cache, tree.mask, self.layers, self.depth
             )
-            scored = self._score(batch, mode, tree, hidden, positions)
+            scored = self._score(batch, mode, tree, hidden, positions, samples)
             chosen = checked_choice(self.verifier, scored)
         path, tokens, depth = ops.accept_path(tree, chosen, self.depth)
         if on_verified:
@@ -166,7 +166,7 @@ class Runner:
         ops.append_tokens(text, tokens, depth, batch.stop_ids)
 
     def draft(self, batch: Batch, mode: SamplingMode) -> Tree:
-        return self._build_tree(batch, mode, self._roots(batch, mode))
+        return self._build_tree(batch, mode, self._roots(batch, mode))[0]
 
     def _roots(self, batch: Batch, mode: SamplingMode) -> Roots:
         at = batch.text.lengths[:, None]
@@ -179,12 +179,14 @@ class Runner:
         noise = _noise(batch, mode, at) if self.verifier.drafts == "coupled" else None
         return Roots(tokens, state, context, noise, history)
 
-    def _build_tree(self, batch: Batch, mode: SamplingMode, roots: Roots) -> Tree:
+    def _build_tree(
+        self, batch: Batch, mode: SamplingMode, roots: Roots
+    ) -> tuple[Tree, Samples | None]:
         if not self.depth:
-            return root_only(roots.tokens)
+            return root_only(roots.tokens), None
         if self.head and mode.samples and self.verifier.drafts == "sampled":
             return sample_tree(self.tree, self.head, self.model, roots, batch, mode)
-        return self.tree.build(self.head, self.model.embed, roots)
+        return self.tree.build(self.head, self.model.embed, roots), None
 
     def begin_head(self, batch: Batch) -> tuple[State, Any]:
         """Run the head's `begin` on the last accepted path, which brings its cache up to date."""
@@ -196,11 +198,18 @@ class Runner:
         return call_begin(head, self.model.embed, inputs.features, *ids, inputs.cache)
 
     def _score(
-        self, batch: Batch, mode: SamplingMode, tree: Tree, hidden: Tensor, positions: Tensor
+        self,
+        batch: Batch,
+        mode: SamplingMode,
+        tree: Tree,
+        hidden: Tensor,
+        positions: Tensor,
+        samples: Samples | None = None,
     ) -> ScoredTree:
         seen = _tokens_before(batch.text, tree) if mode.penalizes else None
         noise = _noise(batch, mode, positions)
-        return ScoredTree(tree, hidden, self.model.output, mode, batch.settings, noise, seen)
+        output = self.model.output
+        return ScoredTree(tree, hidden, output, mode, batch.settings, noise, seen, samples)
 
     def _write_logprobs(self, batch: Batch, hidden: Tensor, tokens: Tensor) -> None:
         """Of the `tokens` [B, P] that are about to be appended, under the raw logits."""

@@ -16,13 +16,14 @@ from drafthead.classes import path_of
 from drafthead.decoding.batch import Batch
 from drafthead.decoding.expansion import propose
 from drafthead.decoding.sampling import SamplingMode, scaled, truncate
+from drafthead.decoding.scored_tree import Samples
 from drafthead.decoding.trees import Beam, BestFirst, TreeBuilder
 from drafthead.decoding.verifiers import Verifier
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.search import BeamSearch, Roots
 from drafthead.errors import InputError
 from drafthead.kernels import ops
-from drafthead.kernels.structs import Noise, Samples, Tree, Truncation
+from drafthead.kernels.structs import Noise, Tree, Truncation
 from drafthead.models.base import BaseModel
 
 LOGIT_RANGE = 30.0  # a token further below the best is never drawn: the top-k kernel would tie it
@@ -92,7 +93,7 @@ def sample_tree(
     roots: Roots,
     batch: Batch,
     mode: SamplingMode,
-) -> Tree:
+) -> tuple[Tree, Samples]:
     """The head's distribution has the base model's temperature and truncation, and no penalty."""
     width, depth = (min(size, max(builder.nodes - 1, 1)) for size in (builder.width, builder.depth))
     search = _SampledSearch(head, roots, width, depth, batch, mode)
@@ -119,4 +120,4 @@ def sample_tree(
     tokens = pool.tokens.gather(1, candidates)
     probs = q.flatten(1).gather(1, tree.parents * vocab + tokens.clamp(max=vocab - 1))
     draft_probs = probs.masked_fill(candidates == 0, 1) * tree.valid
-    return tree._replace(tokens=tokens, draft_probs=draft_probs, samples=samples)
+    return tree._replace(tokens=tokens, draft_probs=draft_probs), samples

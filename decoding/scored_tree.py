@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,14 @@ from drafthead.decoding.sampling import SamplingMode, penalize, scaled, truncate
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Noise, Tree, Truncation
 from drafthead.models.base import Projection
+
+
+class Samples(NamedTuple):
+    """For each node of a tree, K tokens that were drawn from the head without replacement."""
+
+    probs: Tensor  # [B, N, V] fp32: the head's distribution after each node that has a child
+    tokens: Tensor  # [B, N, K]: in the order of their draws
+    is_kept: Tensor  # [B, N, K] bool: the first few, which are the node's children
 
 
 @dataclass
@@ -25,6 +34,7 @@ class ScoredTree:
     _settings: Tensor  # [5, B]: each sequence's `Sampling.as_numbers`
     _noise: Noise | None  # if the mode samples
     _seen: Tensor | None  # if it penalizes
+    samples: Samples | None = None  # if the drafts are sampled
 
     @property
     def greedy(self) -> bool:

@@ -45,7 +45,7 @@ class Tracer:
         self, roots: Roots, scored: ScoredTree, paths: Tensor, chosen: Tensor, depths: Tensor
     ) -> None:
         tree, runner, ranks = scored.tree, self.runner, self._ranks(roots, chosen, depths)
-        sizes, sampled = (runner.tree.width, runner.tree.depth), tree.samples is not None
+        sizes, sampled = (runner.tree.width, runner.tree.depth), scored.samples is not None
         fields = (self.batch.text.done, tree.tokens, tree.parents, tree.valid, paths, depths)
         sequences = zip(*(field.tolist() for field in fields), strict=True)
         draft_probs = None if tree.draft_probs is None else tree.draft_probs.tolist()

@@ -64,9 +64,9 @@ class Rejection(Verifier):
     lossless, drafts = True, "sampled"
 
     def choose(self, scored: ScoredTree) -> Tensor:
-        if (samples := scored.tree.samples) is None:  # greedy, where this is the exact rule
+        if scored.samples is None:  # greedy, where this is the exact rule
             return scored.sample()
-        p, (q, children, is_kept) = scored.probs, samples
+        p, (q, children, is_kept) = scored.probs, scored.samples
         own_p, own_q = p.gather(2, children), q.gather(2, children)
         # Summed from what is left, since 1 - q(x) would lose its digits.
         zs = q.scatter(2, children, 0).sum(-1, keepdim=True) + own_q.flip(2).cumsum(2).flip(2)

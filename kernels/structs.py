@@ -7,14 +7,6 @@ import torch
 from torch import Tensor
 
 
-class Samples(NamedTuple):
-    """For each node of a tree, K tokens that were drawn from the head without replacement."""
-
-    probs: Tensor  # [B, N, V] fp32: the head's distribution after each node that has a child
-    tokens: Tensor  # [B, N, K]: in the order of their draws
-    is_kept: Tensor  # [B, N, K] bool: the first few, which are the node's children
-
-
 class Tree(NamedTuple):
     """Parents precede their children. Node 0, the root, is its own parent."""
 
@@ -25,7 +17,6 @@ class Tree(NamedTuple):
     mask: Tensor  # [B, N, N] bool: whether node j is node i or one of its ancestors
     # [B, N] fp32: a node's draft probability, given its parent; 1 for the root, 0 for padding
     draft_probs: Tensor | None = None
-    samples: Samples | None = None  # only for a verifier that asks for sampled drafts
 
 
 class Candidates(NamedTuple):

@@ -120,8 +120,7 @@ class Replayer:
         chunk = self._chunks([span[root]] * copies, head, tree.nodes, tree.width)[0]
         drafted, path, depth = self._drafter(number, head, tree)(chunk)
         accepted = path[0, : min(int(depth[0]), len(span) - root) + 1].tolist()
-        first: list[Any] = [field[:1] for field in drafted[:5]]
-        return Tree(*first), accepted
+        return Tree(*(field[:1] for field in drafted[:5])), accepted
 
     @torch.no_grad()
     @FROZEN_WEIGHTS.on()

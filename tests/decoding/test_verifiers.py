@@ -8,12 +8,12 @@ from drafthead import Decoder, InputError, Verifier, load_head, select_tree
 from drafthead.decoding.batch import Request, sampling_mode
 from drafthead.decoding.prefill import prefilled
 from drafthead.decoding.sampling import Sampling, SamplingMode
-from drafthead.decoding.scored_tree import ScoredTree
+from drafthead.decoding.scored_tree import Samples, ScoredTree
 from drafthead.decoding.verifiers import Rejection, Typical, make_verifier
 from drafthead.eval.live.exactness import reference_probs
 from drafthead.kernels import ops
 from drafthead.kernels.host_syncs import HostSyncs
-from drafthead.kernels.structs import Candidates, Noise, Samples
+from drafthead.kernels.structs import Candidates, Noise
 from drafthead.models.base import Projection
 from drafthead.models.loading.pretrained import load_pretrained
 from tests.helpers import (
@@ -54,7 +54,7 @@ def test_rejection_gives_the_base_distribution_when_summed_over_all_draws(q, chi
         scored = scored_tree([0], [0], [p])
         is_kept = torch.arange(3) < children
         samples = Samples(*(x[None, None] for x in (q.float(), torch.tensor(draws), is_kept)))
-        scored.tree, scored.sample = scored.tree._replace(samples=samples), lambda weights: weights
+        scored.samples, scored.sample = samples, lambda weights: weights
         weights = Rejection().choose(scored)[0, 0]
         if children:  # the first child is accepted as often as the papers' rule has it
             assert weights[draws[0]] == pytest.approx(
