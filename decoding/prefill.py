@@ -56,7 +56,12 @@ class Prefiller:
         if self.staging is None or not uses_graphs(self.runner, 1):
             return None
         length, capacity = len(self.requests[index].prompt), self._capacity(self.staging.batch)
-        fitting = (min(size, capacity) for size in BUCKETS if size >= length - self.offsets[index])
+        offset = self.offsets[index]
+        fitting = (min(size, capacity) for size in BUCKETS if size >= length - offset)
+        if (
+            self.staging.batch.cache.is_recurrent
+        ):  # it cannot start earlier to make room for padding
+            fitting = (size for size in fitting if offset + size <= capacity)
         return next(fitting, None) if length <= capacity else None
 
     def _capacity(self, batch: Batch) -> int:

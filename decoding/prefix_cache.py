@@ -54,6 +54,8 @@ class PrefixCache:
         copied = 0
         for index, request in enumerate(requests):
             slot, length = _best_match(list(request.prompt), ordered, texts, exact)
+            if static.batch.cache.is_recurrent and length < len(texts[slot].tokens) - 1:
+                continue
             if length > 0 and (not found or copied + length <= MAX_COPIED_TOKENS):
                 found[index], copied = (slot, length), copied + length
         if found and len(static.batch.caches) > 1:

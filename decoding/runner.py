@@ -1,6 +1,7 @@
 """The model runner: a prefill and a step, on tensors whose shapes never depend on their values."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,9 @@ class Runner:
         batch.settings.copy_(torch.tensor(settings, dtype=torch.float32).T, non_blocking=True)
 
     @FROZEN_WEIGHTS.on()
-    def prefill_chunk(self, batch: Batch, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    def prefill_chunk(
+        self, batch: Batch, size: int, is_last: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Cache each prompt's next `size` tokens. Returns their positions, states and features.
 
         No sequence advances past its prompt's last token, so the last chunk holds all of those.
@@ -110,22 +113,22 @@ class Runner:
         text, inputs = batch.text, batch.draft_inputs
         positions = batch.cache.next_slots(size)
         tokens = text.tokens.gather(1, positions)
+        before_last = batch.prompt_lengths - 1
+        cache = replace(batch.cache, ends=batch.prompt_lengths if is_last else before_last)
         with INVARIANT.on(self.invariant):
-            hidden, features = self.model.forward(
-                tokens, positions, batch.cache, layers=self.layers
-            )
+            hidden, features = self.model.forward(tokens, positions, cache, layers=self.layers)
         if self.head and inputs and inputs.cache is not None:
             inputs.cache.lengths.copy_(text.lengths)
             ids = tokens, text.tokens.gather(1, positions + 1), positions
             call_begin(self.head, self.model.embed, features, *ids, inputs.cache)
-        torch.minimum(text.lengths + size, batch.prompt_lengths - 1, out=text.lengths)
+        torch.minimum(text.lengths + size, before_last, out=text.lengths)
         return positions, hidden, features
 
     @FROZEN_WEIGHTS.on()
     def prefill_last_chunk(self, batch: Batch, mode: SamplingMode, size: int) -> None:
         """Also samples the first token of each answer."""
         text = batch.text
-        positions, *outputs = self.prefill_chunk(batch, size)
+        positions, *outputs = self.prefill_chunk(batch, size, is_last=True)
         last = text.lengths[:, None]  # as if the prompt's last token were a root
         hidden, features = reorder(tuple(outputs), last - positions[:, :1])
         with INVARIANT.on(self.invariant):
@@ -164,6 +167,7 @@ class Runner:
             torch.add(text.lengths[:, None], self._path_offsets, out=inputs.positions)
             inputs.last.copy_(depth)
         ops.append_tokens(text, tokens, depth, batch.stop_ids)
+        batch.cache.settle()
 
     def draft(self, batch: Batch, mode: SamplingMode) -> Tree:
         return self._build_tree(batch, mode, self._roots(batch, mode))[0]

@@ -22,7 +22,10 @@ from drafthead.kernels.twins import (
     attention,
     block,
     block_tree,
+    conv,
+    delta_rule,
     experts,
+    gate,
     gather_scatter,
     gemm,
     lookup,
@@ -119,6 +122,13 @@ tree_attention = _op(attention.tree_attention, lambda: fused.tree_attention)
 
 # A mixture of experts, which has no gradient
 add_experts = _op(experts.add_experts, lambda: fused.add_experts)
+# Gated DeltaNet, and gated attention
+causal_conv = _op(conv.causal_conv, lambda: fused.causal_conv)
+commit_conv = _op(conv.commit_conv, lambda: fused.commit_conv)
+chunk_delta_rule = _op(delta_rule.chunk_delta_rule, lambda: fused.chunk_delta_rule)
+tree_delta_rule = _op(delta_rule.tree_delta_rule, lambda: fused.tree_delta_rule)
+commit_delta_rule = _op(delta_rule.commit_delta_rule, lambda: fused.commit_delta_rule)
+gate_heads = _op(gate.gate_heads, lambda: fused.gate_heads)
 
 # A drafter and its loss, forward and backward
 gather_nodes = _op(gather_scatter.gather_nodes, lambda: fused.gather_nodes)

@@ -18,9 +18,11 @@ MAX_DEPTH = 32  # of a tree
 class MixerState(ABC):
     """What all layers with one kind of token mixer carry from pass to pass, for a batch.
 
-    `KVCache` describes the methods, and calls each on all of its states. Only `KVCache.lengths`
-    says how many tokens count: a prefill chunk and a committed path may both end in padding.
+    `KVCache` describes the methods, and calls each on all of its states. A prefill chunk and a
+    committed path may both end in padding, which `KVCache.lengths` then does not count.
     """
+
+    is_recurrent = False  # it sums up its tokens, so none can be taken back
 
     @abstractmethod
     def layer(self, index: int) -> Any:
@@ -32,6 +34,10 @@ class MixerState(ABC):
 
     @abstractmethod
     def commit(self, lengths: Tensor, path: Tensor) -> None: ...
+
+    def settle(self, lengths: Tensor) -> None:
+        """Only a recurrent state has to wait for `lengths` to finish a commit."""
+        return
 
     @abstractmethod
     def load(self, batch_slots: Tensor, other: Self) -> None: ...
@@ -90,6 +96,8 @@ class KVCache:
 
     states: tuple[MixerState, ...]  # one for each kind of mixer
     lengths: Tensor  # [B]
+    # [B]: the most that `lengths` will be after the next prefill chunk. With None, it counts whole.
+    ends: Tensor | None = None
 
     @classmethod
     def empty(
@@ -108,6 +116,11 @@ class KVCache:
     def nbytes(self) -> int:
         return sum(state.nbytes for state in self.states)
 
+    @property
+    def is_recurrent(self) -> bool:
+        """If so, `lengths` can never go back, and a `prefix` must be a whole sequence."""
+        return any(state.is_recurrent for state in self.states)
+
     def next_slots(self, count: int) -> Tensor:
         """[B, count]: the cache slots that the next forward pass writes."""
         return self.lengths[:, None] + torch.arange(count, device=self.lengths.device)
@@ -116,6 +129,11 @@ class KVCache:
         """Make the last tree's accepted nodes `path` [B, P] the tokens that follow `lengths`."""
         for state in self.states:
             state.commit(self.lengths, path)
+
+    def settle(self) -> None:
+        """Finish a `commit`, once `lengths` has advanced over as much of the path as counts."""
+        for state in self.states:
+            state.settle(self.lengths)
 
     def load(self, batch_slots: Tensor, other: "KVCache") -> None:
         """Copy the sequences of another cache into `batch_slots`, as far as they fit.

@@ -8,6 +8,7 @@ import torch
 
 from drafthead.errors import InputError, require_count
 from drafthead.models.base import ModelSpec
+from drafthead.models.loading.config import FULL
 from drafthead.models.native.families import FAMILIES
 from drafthead.models.native.model import NativeModel
 
@@ -22,7 +23,8 @@ SIZES = (
 )
 KEYS: tuple[str, ...] = (*SIZES, "model_type", "head_dim", "tie_word_embeddings")
 KEYS += ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob")
-MODEL_TYPES = ("llama", "qwen3", "qwen3_moe", "smollm3")
+KEYS += ("linear_num_key_heads", "linear_num_value_heads")
+MODEL_TYPES = ("llama", "qwen3", "qwen3_moe", "qwen3_5_text", "smollm3")
 
 
 def random_model(
@@ -40,6 +42,8 @@ def random_model(
         raise InputError(f"shape.model_type takes {known}; not {raw['model_type']!r}.")
     family = FAMILIES[raw["model_type"]]
     config = family.read_config("the shape", raw)
+    if FULL not in (getattr(config, "layer_types", None) or [FULL]):
+        raise InputError("shape.num_hidden_layers is too small to reach a layer of attention.")
 
     def random(size: tuple[int, ...]) -> torch.Tensor:
         return torch.empty(size, dtype=dtype, device=device).normal_(float(len(size) == 1), 0.02)

@@ -3,7 +3,10 @@
 from drafthead.kernels.fused.attention.tree_attention import tree_attention
 from drafthead.kernels.fused.block import convolve, gated_message
 from drafthead.kernels.fused.block_tree import grow_block, rerank_tokens
+from drafthead.kernels.fused.conv import causal_conv, commit_conv
+from drafthead.kernels.fused.delta_rule import chunk_delta_rule, commit_delta_rule, tree_delta_rule
 from drafthead.kernels.fused.experts.grouped import add_experts
+from drafthead.kernels.fused.gate import gate_heads
 from drafthead.kernels.fused.gather_scatter import gather_nodes, norm_concat, window_span, write_kv
 from drafthead.kernels.fused.gemm.linear import add_linear, linear
 from drafthead.kernels.fused.lookup import find_chains, offer_chains
@@ -22,9 +25,14 @@ __all__ = [
     "add_linear",
     "append_tokens",
     "apply_rope",
+    "causal_conv",
+    "chunk_delta_rule",
+    "commit_conv",
+    "commit_delta_rule",
     "commit_kv",
     "convolve",
     "find_chains",
+    "gate_heads",
     "gated_message",
     "gather_nodes",
     "grow_block",
@@ -41,6 +49,7 @@ __all__ = [
     "select_tree",
     "top_tokens",
     "tree_attention",
+    "tree_delta_rule",
     "tree_kv_span",
     "truncation_threshold",
     "vocab_loss",

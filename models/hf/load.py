@@ -63,7 +63,8 @@ def load_module(
     if files.quantization:
         with parsing_config(files.name):
             config.quantization_config = dequantizing(files.name, files.quantization, stored)
-    module = _from_pretrained(files, config, dtype, placement)
+    is_whole = any(".language_model." in key for key in added)  # a LoRA of the whole vision model
+    module = _from_pretrained(files, config, dtype, placement, is_whole)
     if files.quantization:  # the dequantized weights depend on the dtype
         identity = fingerprint(stored)
     else:
@@ -75,14 +76,18 @@ def load_module(
 
 
 def _from_pretrained(
-    files: ModelFiles, config: Any, dtype: torch.dtype | str, placement: torch.device | str
+    files: ModelFiles,
+    config: Any,
+    dtype: torch.dtype | str,
+    placement: torch.device | str,
+    is_whole: bool,
 ) -> Any:
     import transformers
 
     name, kind = files.name, type(config)
     is_vision = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     auto: Any = transformers.AutoModelForCausalLM
-    if is_vision and kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if is_vision and (is_whole or kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         auto = transformers.AutoModelForImageTextToText
     # transformers' sdpa leaves out the soft cap on attention scores.
     is_capped = (files.raw.get("text_config") or files.raw).get("attn_logit_softcapping")

@@ -9,7 +9,7 @@ import torch
 from drafthead.errors import InputError, first_line
 
 FULL, SLIDING = "full_attention", "sliding_attention"  # transformers' names for types of layer
-CHUNKED = "chunked_attention"
+CHUNKED, LINEAR = "chunked_attention", "linear_attention"
 DEFAULT_CONTEXT = 1 << 17  # of a model whose config names none
 # What transformers raises on a malformed file, or on one that needs another package
 FILE_ERRORS = (
@@ -55,7 +55,11 @@ def checked_layer_types(name: str, config: Any, supported: Collection[str]) -> s
     """Those that the config lists, if it lists any."""
     kinds = set(getattr(config, "layer_types", None) or ())
     if others := kinds.difference(supported):
-        raise InputError(f"{name} cannot verify a tree: it has layers of the type {min(others)}.")
+        advice = "; of those, Qwen3.5 and Qwen3-Next run when named, without device_map"
+        raise InputError(
+            f"{name} cannot verify a tree: it has layers of the type {min(others)}"
+            f"{advice * (min(others) == LINEAR)}."
+        )
     return kinds
 
 

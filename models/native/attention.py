@@ -34,6 +34,7 @@ class Attention(Mixer):
     rope: Rope
     window: int | None = None
     qk_norms: tuple[Norm, Norm] | None = None
+    gate: InputLinear | None = None  # of the output, through a sigmoid: two launches more
     why_not_invariant: str | None = None
 
     def new_state(self, layers: int, batch: int, slots: int, like: Tensor) -> KVState:
@@ -54,6 +55,8 @@ class Attention(Mixer):
             rest = metadata.cos_sin, state, lengths, self.qk_norms
             q = ops.qkv_rope_cache(x, weight, bias, norm, *rest)
         attended = ops.tree_attention(q, state[0], state[1], metadata.span)
+        if self.gate:
+            attended = ops.gate_heads(attended, self.gate(stream))
         return self.out(attended.flatten(2), residual=stream.x)
 
     def rope_and_cache(self, qkv: Tensor, metadata: AttentionMetadata, state: Tensor) -> Tensor:

@@ -7,12 +7,20 @@ from typing import Any
 from torch import Tensor
 
 from drafthead.errors import InputError, require_count, require_number
-from drafthead.models.loading.config import FULL, SLIDING, checked_layer_types, parsing_config
+from drafthead.models.loading.config import (
+    FULL,
+    LINEAR,
+    SLIDING,
+    checked_layer_types,
+    parsing_config,
+)
 from drafthead.models.loading.weights import OUTPUT, check_shapes, without_redundant
 from drafthead.models.native import jais
 from drafthead.models.native.attention import AttentionSpec
+from drafthead.models.native.delta_net import DeltaNetSpec
 from drafthead.models.native.experts import ExpertsSpec, as_stored
 from drafthead.models.native.feed_forward import SwiGLUSpec
+from drafthead.models.native.gated_attention import GatedAttentionSpec
 from drafthead.models.native.layer import BlockSpec, Shapes
 
 
@@ -25,11 +33,14 @@ class Family:
     final_norm: str = "model.norm"
     activation: str = "silu"  # the `hidden_act` that its config must have
     layer_norm: bool = False  # in place of RMSNorm
+    zero_centred: bool = False  # an RMSNorm's gain is 1 plus its stored weight
     conv1d: bool = False  # the layers' matrices are stored as [in, out]
     max_context: int | None = None
     scales: Callable[[Any], tuple[float, float]] | None = None  # of the embedding and the logits
     vision_blocks: tuple[BlockSpec, ...] = ()  # CogVLM's second expert
     optional: tuple[str, ...] = ()  # endings of the tensor names that a checkpoint may lack
+    unused: tuple[str, ...] = ()  # beginnings of the tensor names that are not the model's
+    nested: str | None = None  # what a checkpoint may have in place of a name's leading "model."
     # Of the tensors outside the layers that a checkpoint may also store, given those it does
     buffer_shapes: Callable[[Any, Mapping[str, Tensor]], Shapes] | None = None
     # For a family that is not in transformers: from its config.json to a Llama's settings
@@ -72,8 +83,12 @@ class Family:
         require_number(f"The rope_theta of {name}", config.rope_parameters.get("rope_theta"))
         if SLIDING in checked_layer_types(name, config, self.mixers):
             require_count(f"The sliding_window of {name}", getattr(config, "sliding_window", None))
-        if isinstance(self.feed_forward, ExpertsSpec):
-            self.feed_forward.check_config(name, config)
+        for block in (*self.mixers.values(), self.feed_forward):
+            if isinstance(block, DeltaNetSpec | GatedAttentionSpec | ExpertsSpec):
+                block.check_config(name, config)
+        if not hasattr(config, "intermediate_size"):  # for a head: that of a token's experts
+            routed = config.num_experts_per_tok * config.moe_intermediate_size
+            config.intermediate_size = routed + config.shared_expert_intermediate_size
         return config
 
     def shapes(self, config: Any, tied: bool) -> Shapes:
@@ -83,14 +98,22 @@ class Family:
         if not tied:
             shapes[OUTPUT] = table
         for index in range(config.num_hidden_layers):
-            for block in (*self.blocks(config, index), *self.vision_blocks):
-                own = self._norm_shapes(config, block.norm) | block.shapes(config)
-                for key, shape in own.items():
-                    shapes[f"{self.layers}.{index}.{key}"] = shape[::-1] if self.conv1d else shape
+            shapes |= self.layer_shapes(config, index)
+        return shapes
+
+    def layer_shapes(self, config: Any, index: int) -> Shapes:
+        shapes: Shapes = {}
+        for block in (*self.blocks(config, index), *self.vision_blocks):
+            own = self._norm_shapes(config, block.norm) | block.shapes(config)
+            for key, shape in own.items():
+                shapes[f"{self.layers}.{index}.{key}"] = shape[::-1] if self.conv1d else shape
         return shapes
 
     def checked(self, name: str, config: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Exactly the tensors that the config calls for, with no OUTPUT if it is tied."""
+        tensors = {key: t for key, t in tensors.items() if not key.startswith(self.unused)}
+        if self.nested:
+            tensors = {key.replace(self.nested, "model."): t for key, t in tensors.items()}
         found = without_redundant(tensors, self.embedding, config.tie_word_embeddings)
         expected = self.shapes(config, tied=config.tie_word_embeddings and OUTPUT not in found)
         expected = as_stored(expected, found)
@@ -130,6 +153,17 @@ def _cogvlm_settings(raw: Mapping[str, Any]) -> dict[str, Any]:
     return {"rope_theta": 5e5, "num_key_value_heads": raw["num_multi_query_heads"], **raw}
 
 
+def _hybrid(delta_net: DeltaNetSpec, feed_forward: BlockSpec) -> Family:
+    """Qwen3.5 or Qwen3-Next. A checkpoint may also hold an MTP head and a vision tower."""
+    return Family(
+        {FULL: GatedAttentionSpec(), LINEAR: delta_net},
+        feed_forward,
+        zero_centred=True,
+        unused=("mtp.", "model.visual."),
+        nested="model.language_model.",
+    )
+
+
 _COGVLM_ATTENTION, _COGVLM_MLP = _cogvlm_expert("language")
 _QWEN3_ATTENTION = AttentionSpec(qk_norms=("self_attn.q_norm", "self_attn.k_norm"))
 
@@ -141,6 +175,9 @@ FAMILIES = {  # by `model_type`
     "qwen2": Family(_full_or_sliding(AttentionSpec(qkv_bias=True, out_bias=False)), SwiGLUSpec()),
     "qwen3": Family(_full_or_sliding(_QWEN3_ATTENTION), SwiGLUSpec()),
     "qwen3_moe": Family(_full_or_sliding(_QWEN3_ATTENTION), ExpertsSpec()),
+    "qwen3_5_text": _hybrid(DeltaNetSpec(), SwiGLUSpec()),
+    "qwen3_5_moe_text": _hybrid(DeltaNetSpec(), ExpertsSpec(renormalize=True, shared_expert=True)),
+    "qwen3_next": _hybrid(DeltaNetSpec(grouped=True), ExpertsSpec(shared_expert=True)),
     "smollm3": Family(  # despite its name, `no_rope_layers` has 1 for a layer with RoPE
         _full_or_sliding(AttentionSpec(uses_rope="no_rope_layers")), SwiGLUSpec(bias="mlp_bias")
     ),
@@ -170,7 +207,7 @@ FAMILIES = {  # by `model_type`
 # The vision models that add nothing to their language model on text, so that it can run natively
 VISION_MODELS = (
     *("idefics3", "internvl", "llava", "llava_next", "llava_onevision", "mistral3", "smolvlm"),
-    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl"),
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"),
 )
 # On text, the three axes of M-RoPE have the same position, which makes it RoPE.
 TEXT_FAMILIES = {"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}

@@ -45,9 +45,11 @@ class InputLinear:
     bias: Tensor | None
     norm: RMSNorm | LayerNorm
 
-    def __call__(self, stream: Residual, activation: str | None = None) -> Tensor:
+    def __call__(
+        self, stream: Residual, activation: str | None = None, out: Tensor | None = None
+    ) -> Tensor:
         x, norm = self.norm.gemm_input(stream)
-        return ops.linear(x, self.weight, self.bias, norm=norm, activation=activation)
+        return ops.linear(x, self.weight, self.bias, norm=norm, activation=activation, out=out)
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,16 @@ class Loader:
     def path(self, index: int, name: str) -> str:
         return f"{self.family.layers}.{index}.{name}"
 
+    def fp32(self, key: str) -> Tensor:
+        return self.tensors[key].to(self.device, torch.float32, copy=True)
+
+    def gain(self, path: str) -> Tensor:
+        """Of a norm. Half precision would round a small weight away when 1 is added to it."""
+        key = f"{path}.weight"
+        return self.fp32(key) + 1 if self.family.zero_centred else self.tensor(key)
+
     def norm(self, path: str) -> RMSNorm | LayerNorm:
-        gain, eps = self.tensor(f"{path}.weight"), self.config.rms_norm_eps
+        gain, eps = self.gain(path), self.config.rms_norm_eps
         if self.family.layer_norm:
             return LayerNorm(gain, self.tensor(f"{path}.bias"), eps)
         return RMSNorm(gain, eps)

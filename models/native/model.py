@@ -17,6 +17,21 @@ from drafthead.models.native.layer import ForwardPass, Layer, Mixer, Residual
 from drafthead.models.native.loader import Loader
 
 
+def spec_of(name: str, identity: str | None, config: Any) -> ModelSpec:
+    return ModelSpec(
+        name,
+        identity,
+        config.hidden_size,
+        config.vocab_size,
+        config.num_hidden_layers,
+        config.num_attention_heads,
+        config.num_key_value_heads,
+        config.head_dim,
+        config.intermediate_size,
+        config.rope_parameters["rope_theta"],
+    )
+
+
 class NativeModel(BaseModel):
     """A model that runs on `ops`. `quant` applies to its layers, not its embedding or output."""
 
@@ -38,18 +53,7 @@ class NativeModel(BaseModel):
         self.context_length = min(length, family.max_context or length)
         # The twins' attention holds a chunk's whole mask and scores, while the kernel's is tiled.
         self.prefill_chunk = 8192 if device.type == "cuda" and ops.uses_triton(device) else 512
-        self.spec = ModelSpec(
-            name,
-            identity or fingerprint(tensors),
-            config.hidden_size,
-            config.vocab_size,
-            config.num_hidden_layers,
-            config.num_attention_heads,
-            config.num_key_value_heads,
-            config.head_dim,
-            config.intermediate_size,
-            config.rope_parameters["rope_theta"],
-        )
+        self.spec = spec_of(name, identity or fingerprint(tensors), config)
         loader = Loader(name, family, config, tensors, dtype, device, quant)
         self.embedding = loader.tensor(family.embedding)
         output = loader.tensor(OUTPUT) if OUTPUT in tensors else self.embedding

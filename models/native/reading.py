@@ -26,6 +26,8 @@ def text_settings(files: ModelFiles) -> Mapping[str, Any]:
         return files.raw
     text = files.config().get_text_config(decoder=True)
     settings = text.to_dict() | {"model_type": TEXT_FAMILIES.get(text.model_type, text.model_type)}
+    if files.raw.get("tie_word_embeddings") is True:  # either config may be the one that says so
+        settings["tie_word_embeddings"] = True
     if rope := settings.get("rope_parameters"):
         settings["rope_parameters"] = {k: v for k, v in rope.items() if not k.startswith("mrope")}
     return settings
@@ -34,7 +36,8 @@ def text_settings(files: ModelFiles) -> Mapping[str, Any]:
 def read_family(files: ModelFiles, family: Family, dtype: torch.dtype | None) -> Weights:
     """A plain checkpoint is mapped from disk. Any other is loaded on the host, in `dtype`."""
     name, config = files.name, family.read_config(files.name, text_settings(files))
-    if not (files.lora or files.quantization or family_of(files.raw) in VISION_MODELS):
+    is_renamed = family_of(files.raw) in VISION_MODELS and not family.nested  # by transformers
+    if not (files.lora or files.quantization or is_renamed):
         tensors = family.checked(name, config, read_weights(files.folder))
         return Weights(config, tensors, fingerprint(tensors))
     if not family.in_transformers:
@@ -48,7 +51,8 @@ def read_family(files: ModelFiles, family: Family, dtype: torch.dtype | None) ->
     state = module.get_decoder().state_dict(prefix="model.")
     state |= module.get_output_embeddings().state_dict(prefix="lm_head.")
     # transformers 5.17 keeps the scales of compressed-tensors after it has applied them.
-    tensors = {key: t for key, t in state.items() if key.endswith((".weight", ".bias", *STACKED))}
+    ends = ".weight", ".bias", ".A_log", ".dt_bias", *STACKED
+    tensors = {key: t for key, t in state.items() if key.endswith(ends)}
     config.vocab_size = len(tensors[OUTPUT])  # a LoRA may add tokens, or untie the output
     config.tie_word_embeddings = tensors[OUTPUT].is_set_to(tensors[family.embedding])
     return Weights(config, family.checked(name, config, tensors), identity)

@@ -35,14 +35,18 @@ class Rope:
         return ops.rope_cos_sin(positions, self.frequencies, self.gain)
 
 
-def rope_from_config(config: Any, device: torch.device) -> Rope:
-    """From a transformers config, which has gathered every spelling in `rope_parameters`."""
+def rope_from_config(config: Any, device: torch.device, dims: int | None = None) -> Rope:
+    """From a transformers config, which has gathered every spelling in `rope_parameters`.
+
+    A family that heeds `partial_rotary_factor` gives how many `dims` of a head are rotated.
+    """
     kind = config.rope_parameters.get("rope_type", "default")
     if kind not in UNSCALED + SCALED:
         known = ", ".join(UNSCALED + SCALED)
         raise InputError(f"The rope type {kind!r} is not supported; those that are: {known}.")
-    # For these families, transformers fails on partial RoPE, or with the default type ignores it.
-    if kind != "default" and config.rope_parameters.get("partial_rotary_factor") not in (None, 1):
+    # For the others, transformers fails on partial RoPE, or with the default type ignores it.
+    is_partial = config.rope_parameters.get("partial_rotary_factor") not in (None, 1)
+    if kind != "default" and is_partial and dims is None:
         raise InputError(f"A partial_rotary_factor is not supported with the rope type {kind!r}.")
     if kind in SCALED:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -52,5 +56,5 @@ def rope_from_config(config: Any, device: torch.device) -> Rope:
         frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
         return Rope(frequencies.to(device), float(gain))
     theta = config.rope_parameters["rope_theta"]
-    frequencies = rope.frequencies(theta, config.head_dim, torch.device("cpu"))
+    frequencies = rope.frequencies(theta, dims or config.head_dim, torch.device("cpu"))
     return Rope(frequencies.to(device), theta=theta)

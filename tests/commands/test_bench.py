@@ -44,8 +44,15 @@ def test_a_shape_has_its_own_familys_layers(name):
     shape = OmegaConf.load(files("drafthead.configs") / f"shape/{name}.yaml")
     model = random_model({**shape, **SHAPE, "num_hidden_layers": 4}, torch.float32, DEVICE)
     first, *_, last = (layer.mixer for layer in model.layers)
-    assert (first.q_norm is not None) == (name == "qwen3_8b")
+    assert (first.qk_norms is not None) == (name == "qwen3_8b")
     assert (last.rope is not first.rope) == (name == "smollm3_3b")
+
+
+def test_a_hybrids_shape_is_timed_once_it_has_an_attention_layer(tmp_path):
+    heads = ["shape.linear_num_key_heads=1", "shape.linear_num_value_heads=1", "shape.head_dim=8"]
+    settings = ["shape=qwen3_5_9b", *heads, "parts=step", "context=20", "tree.nodes=6"]
+    assert "layer of attention" in command(tmp_path, "bench", *SMALL, *settings).err
+    assert bench(tmp_path, *settings, "shape.num_hidden_layers=4")["step"][0]["plain steps"] == 1
 
 
 def test_a_wider_tree_touches_more_experts(tmp_path):

@@ -78,6 +78,13 @@ def rnn_cell(rows):
     ops.rnn_cell(x, x, weight, weight, torch.empty(1024))
 
 
+def delta_rule(nodes):
+    qkv, gates = (torch.empty(1, nodes, width, dtype=torch.bfloat16) for width in (8192, 64))
+    state, mask = torch.empty(1, 32, 128, 128), torch.ones(1, nodes, nodes, dtype=torch.bool)
+    record = torch.empty(1, 32, nodes, 128), torch.empty(1, 32, nodes)
+    ops.tree_delta_rule(qkv, gates, torch.empty(2, 32), state, mask, *record)
+
+
 # Each kernel that has a `tl.dot`, at the shapes that give it its largest tiles
 CASES = {
     "tree attention, batched": partial(attention, 128, nodes=8, recent=32, batch=16),
@@ -91,6 +98,7 @@ CASES = {
     "tiled GEMM, wide": partial(linear, 64, 16384, 1024),
     "tiled GEMM, int4": partial(linear, 64, 640, 4096, "int4"),
     "grouped GEMM": partial(experts, 512),
+    "delta rule": partial(delta_rule, 64),
     "RNN cell": partial(rnn_cell, 512),
 }
 

@@ -34,6 +34,7 @@ TEXT = dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl"), M_ROPE) | {
     "llama4": LLAMA4,
     "mllama": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
 }
+ON_BOTH_PATHS = [kind for kind in VISION_MODELS if not kind.startswith("qwen3_5")]
 
 
 def saved(folder, kind, **changes):
@@ -55,7 +56,7 @@ def loaded(source):
     return load_pretrained(source, "float32", DEVICE)
 
 
-@pytest.mark.parametrize("kind", [*VISION_MODELS, "gemma3", "llama4", "mllama"])
+@pytest.mark.parametrize("kind", [*ON_BOTH_PATHS, "gemma3", "llama4", "mllama"])
 def test_text_gives_transformers_logits_and_a_head_exports(folder, tmp_path, kind):
     if kind == "mllama":
         from transformers.models.mllama import modeling_mllama
