@@ -15,9 +15,10 @@ from drafthead.drafters.language_model import LanguageModelDrafter, is_language_
 from drafthead.drafters.storage import loading
 from drafthead.drafters.storage.tuned_trees import damaged, read_tuned
 from drafthead.errors import InputError, require_flag
-from drafthead.export import apple, block_reader, specforge, speculators
+from drafthead.export import apple, block_reader, mtp, specforge, speculators
 from drafthead.files import read_json_object
 from drafthead.models.chat.images import ImageSource
+from drafthead.models.loading.files import ModelFiles
 from drafthead.models.loading.pretrained import load_pretrained
 from drafthead.models.loading.resolve import LORA_CONFIG, canonical_name, find_folder
 from drafthead.models.loading.tokenizer import has_tokenizer
@@ -49,6 +50,8 @@ def load_head(source: str | os.PathLike[str], *, allow_code: bool = False) -> Dr
         head = loading.read_head(folder, config, allow_code)
     elif read := next((read for claims, read in LAYOUTS if claims(config)), None):
         head = read(folder, config)
+    elif mtp.is_checkpoint(config):
+        head = mtp.read_head(ModelFiles(canonical_name(source), folder, config))
     elif is_language_model(config) and has_tokenizer(folder):  # an EAGLE-1 or -2 head has none
         return LanguageModelDrafter(canonical_name(source))
     else:

@@ -19,6 +19,7 @@ from tests.export.exporting import draft_logits
 FOLDER = Path(__file__).parent
 RECORDED = json.loads((FOLDER / "recorded.json").read_bytes())
 LOGITS = load_file(FOLDER / "logits.safetensors")  # by the head's folder
+LOGITS |= load_file(FOLDER / "mtp_logits.safetensors")
 HEADS = sorted(LOGITS)
 BLOCK_LOGITS = load_file(FOLDER / "block_logits.safetensors")
 TOKENS = [1, 9, 4, 30, 17, 17, 41, 6]
