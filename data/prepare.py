@@ -1,5 +1,6 @@
 """The corpus that a run trains on: self-written or the user's, cached on disk as tokens."""
 
+import itertools
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
@@ -29,6 +30,7 @@ from drafthead.models.loading.pretrained import Pretrained
 log = logging.getLogger(__name__)
 
 SAMPLED_TEMPERATURE = 0.9
+PROMPTS_PER_STEP = 24  # the host renders and tokenizes so many in about a large batch's step
 PROGRESS_DELAY = 3  # seconds of reading before a progress bar appears
 
 
@@ -138,12 +140,16 @@ def _self_written_corpus(writer: AnswerWriter, settings: DataSettings) -> Corpus
     questions = question_writer.first_turns(settings.conversations, settings.mix)
     questions = [questions[index] for index in rng.permutation(len(questions))]
     chats = [writer.chat(number) for number in range(len(questions))]
-    prompts = writer.encode([c.render(q) for c, q in zip(chats, questions, strict=True)])
+
+    def encode(start: int, end: int) -> list[list[int]]:
+        return writer.encode([chats[i].render(questions[i]) for i in range(start, end)])
 
     # On greedy text alone, a head would never meet a root other than the likeliest token.
-    cut = int(len(prompts) * settings.sampled)
-    sampled = list(filter(None, writer.answer(prompts[:cut], SAMPLED_TEMPERATURE)))
-    greedy = writer.answer(prompts[cut:])
+    cut = int(len(questions) * settings.sampled)
+    edges = itertools.pairwise([*range(cut, len(questions), PROMPTS_PER_STEP), len(questions)])
+    later = writer.generator.meanwhile(itertools.starmap(encode, edges))
+    sampled = list(filter(None, writer.answer(encode(0, cut), SAMPLED_TEMPERATURE)))
+    greedy = writer.answer([prompt for part in later for prompt in part])
 
     continued = [
         (chat, [*question, parse_answer(chat, *example).message])

@@ -3,8 +3,7 @@
 On a GPU, a prompt that has few tokens left to prefill is padded to a bucket, which has a graph.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from os.path import commonprefix
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -13,12 +12,13 @@ from drafthead.decoding.graph_pool import StaticBatch
 from drafthead.decoding.prefix_cache import Prefix
 from drafthead.decoding.runner import Runner
 from drafthead.decoding.sampling import SamplingMode
-from drafthead.models.cache import KVCache, KVState
+from drafthead.models.cache import KVCache
 
 BUCKETS = (64, 128, 192, 256, 384, 512, 768, 1024)
 STAGING_SEQ_LEN = 2048  # of the batch of one whose graphs prefill for a larger batch
 MAX_CAPTURED_PROMPTS = 32  # for more, one eager pass over them all is faster than a graph for each
 MAX_GROUP_TOKENS = 1 << 16  # padded tokens of the prompts that are prefilled together
+MIN_CPU_SHARE = 0.8  # of a group's longest prompt; on a CPU, more padding costs more than a pass
 
 
 def uses_graphs(runner: Runner, prompts: int) -> bool:
@@ -67,6 +67,10 @@ class Prefiller:
     def _capacity(self, batch: Batch) -> int:
         return min(batch.cache_slots - 1, self.runner.model.context_length)
 
+    def worth_admitting(self, batch_size: int) -> int:
+        """A prefill costs the same launches for one prompt as for many, so let some gather."""
+        return max(batch_size // 8, 1)
+
     def admit(self, batch: Batch, admitted: Mapping[int, int]) -> None:
         """Prefill the requests with these indices, each into its batch slot."""
         staging = self.staging
@@ -82,18 +86,6 @@ class Prefiller:
                 targets = torch.tensor(batch_slots).to(batch.seeds.device, non_blocking=True)
                 batch.load(targets, staged)
 
-    def share_prefix(self, batch: Batch, indices: Iterable[int]) -> None:
-        """Start these requests after the prefix that all prompts have, which `batch` holds."""
-        cache, chunked = batch.cache, self.runner.model.prefill_chunk is not None
-        if not (chunked and len(batch.caches) == 1 and type(cache) is KVCache):
-            return
-        # A prompt's last token must give logits, so it is always prefilled.
-        length = len(commonprefix([list(r.prompt[:-1]) for r in self.requests]))  # noqa: RUF071
-        if length and all(type(state) is KVState for state in cache.states):
-            prefix = Prefix(length, [cache.prefix(0, length)])
-            for index in indices:
-                self._prefixes[index], self.offsets[index] = prefix, length
-
     def _groups(self, admitted: Mapping[int, int]) -> Iterator[list[int]]:
         """The batch slots of each pass. Prompts of like length go together, to pad little."""
         lengths = {slot: len(self.requests[index].prompt) for slot, index in admitted.items()}
@@ -102,8 +94,8 @@ class Prefiller:
             longest = lengths[batch_slots[0]]
             alone = self.staging or self.runner.invariant
             group = batch_slots[: 1 if alone else max(MAX_GROUP_TOKENS // longest, 1)]
-            if self.runner.model.device.type == "cpu":  # where padding costs more than another pass
-                group = [slot for slot in group if lengths[slot] >= 0.8 * longest]
+            if self.runner.model.device.type == "cpu":
+                group = [slot for slot in group if lengths[slot] >= MIN_CPU_SHARE * longest]
             yield group
             batch_slots = batch_slots[len(group) :]
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from drafthead.decoding.batch import Batch, Request, sampling_mode
+from drafthead.decoding.bulk_prefill import BulkPrefiller, can_prefill_ahead
 from drafthead.decoding.graph_pool import STEP, GraphPool, StaticBatch, capture_missing
 from drafthead.decoding.prefill import STAGING_SEQ_LEN, Prefiller, uses_graphs
 from drafthead.decoding.prefix_cache import CachedText, PrefixCache
@@ -42,8 +43,7 @@ class Timing:
 class Scheduler:
     """With `bulk`, a run is for throughput alone, and leaves nothing in the prefix cache.
 
-    Its prompts' common prefix is prefilled only by the first of them, and a finished sequence is
-    evicted, so that no step reads its KV cache.
+    It prefills ahead where it can, and evicts a finished sequence, so that no step reads its cache.
     """
 
     def __init__(self, runner: Runner, bulk: bool = False) -> None:
@@ -84,13 +84,10 @@ class Scheduler:
                 free = [slot for slot in range(batch.size) if slot not in running][: len(waiting)]
                 admitted = {slot: waiting.popleft() for slot in free}
                 prefiller.admit(batch, admitted)
-                if self.bulk and waiting and admitted.get(0) == 0:
-                    prefiller.share_prefix(batch, waiting)
                 running |= admitted
                 unread |= {slot: len(requests[index].prompt) for slot, index in admitted.items()}
                 prefilled = clock(self.device)
-                # A prefill costs the same launches for one prompt as for many, so let some gather.
-                gathered = batch.size - len(running) + max(batch.size // 8, 1)
+                gathered = batch.size - len(running) + prefiller.worth_admitting(batch.size)
                 until = min(gathered, batch.size) if waiting or self.bulk else batch.size
                 if on_tokens:
                     steps = _streamed_steps(static, step, until, running, unread, on_tokens)
@@ -154,14 +151,19 @@ class Scheduler:
         )
         max_stop_ids = runner.stop_ids_for(requests)
         with ExitStack() as borrowed:
-            staging = None
-            if size > 1 and uses_graphs(runner, size):  # first, or the large batch might evict it
+            staging, ahead = None, self.bulk and can_prefill_ahead(runner)
+            # First, or the large batch might evict it
+            if size > 1 and uses_graphs(runner, size) and not ahead:
                 staging = borrowed.enter_context(
                     self.pool.borrow(runner, 1, STAGING_SEQ_LEN, max_stop_ids)
                 )
             with self.pool.borrow(runner, size, max_seq_len, max_stop_ids) as static:
                 staging = static if size == 1 else staging
-                prefiller = Prefiller(runner, mode, requests, prefixes, staging)
+                prefiller = (
+                    BulkPrefiller(runner, mode, requests)
+                    if ahead
+                    else Prefiller(runner, mode, requests, prefixes, staging)
+                )
                 wanted = [(staging, n) for n in set(prefiller.buckets) if staging and n]
                 if self.device.type == "cuda" and runner.model.can_capture_step:
                     wanted.append((static, STEP))

@@ -49,7 +49,8 @@ class AnswerWriter:
 
     @cached_property
     def _chats(self) -> list[Chat]:
-        return [self.builder.chat.with_options(None, m) for m in self.thinking_modes or [None]]
+        chat, modes = self.builder.chat, self.thinking_modes
+        return [chat.with_options(None, mode) for mode in modes] if modes else [chat]
 
     def chat(self, conversation: int) -> Chat:
         """With the thinking mode of that conversation. The modes take equal shares."""

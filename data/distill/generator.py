@@ -3,6 +3,8 @@
 import bisect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from tqdm.auto import tqdm
 from drafthead.data.distill.journal import Journal
 from drafthead.decoding.batch import Request
 from drafthead.decoding.decoder import TreeDecoder
+from drafthead.decoding.prefill import MAX_GROUP_TOKENS
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.scheduler import Scheduler
 from drafthead.models.distributed import ALONE, Processes
@@ -18,6 +21,9 @@ from drafthead.models.loading.pretrained import Pretrained
 
 MAX_BATCH_SIZE = {"cpu": 256, "cuda": 4096}
 CPU_CACHE_BYTES = 3 << 30
+SHORT_PROMPT = 32  # tokens
+
+Item = TypeVar("Item")
 
 
 class TextGenerator:
@@ -34,6 +40,12 @@ class TextGenerator:
         self.base, self.chat, self.batch_size = base, base.chat, batch_size
         self.random = np.random.default_rng(seed)
         self.journal, self.processes = journal, processes
+        self._host_work: Iterator[object] = iter(())
+
+    def meanwhile(self, work: Iterator[Item]) -> Iterator[Item]:
+        """The same items. Until they are read, one is computed while a GPU takes each step."""
+        self._host_work, items = itertools.tee(work)
+        return items
 
     def complete(
         self,
@@ -83,6 +95,7 @@ class TextGenerator:
                             journal.add(listed[place], temperature, answer.token_ids)
                     if journal:
                         journal.save()
+                    next(self._host_work, None)
                     # Texts finish in bursts, and the bar must move in between.
                     bar.set_postfix_str(f"step {next(steps)}", refresh=False)
                     bar.update(len(finished))
@@ -100,21 +113,21 @@ class TextGenerator:
         slots = {index: len(r.prompt) + r.max_new_tokens for index, r in requests.items()}
         left = sorted(requests, key=lambda i: (slots[i], len(requests[i].prompt)), reverse=True)
         while left:
-            room = self._cache_room()
-            size = self._batch_size(slots[left[0]], room)
-            end = bisect.bisect_left(
-                left, 2 * size, lo=size, key=lambda i, room=room: self._batch_size(slots[i], room)
-            )
+            fitting = partial(self._batch_size, room=self._cache_room())
+            size = fitting(slots[left[0]])
+            end = bisect.bisect_left([slots[i] for i in left], 2 * size, lo=size, key=fitting)
             yield left[:end], self.batch_size or size
             left = left[end:]
 
     def _cache_room(self) -> int:
-        """In bytes: half of a GPU's free memory, which leaves the rest to the prefills."""
-        device = self.base.model.device
-        if device.type != "cuda":
+        """In bytes. The rest is for the prefills: their own caches, and their activations."""
+        model = self.base.model
+        if model.device.type != "cuda":
             return CPU_CACHE_BYTES
+        staged = model.new_cache(1, SHORT_PROMPT).nbytes * MAX_GROUP_TOKENS // SHORT_PROMPT
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0] // 2
+        free = torch.cuda.mem_get_info(model.device)[0]
+        return max(3 * free // 4 - 2 * staged, free // 2)
 
     def _batch_size(self, slots: int, room: int) -> int:
         """How many sequences of so many cache slots fit, with their logits."""

@@ -14,7 +14,9 @@ from torch import Tensor
 from drafthead.kernels.fused.common import Int, as_rows, needs_grad, next_pow2
 from drafthead.kernels.fused.runtime.launch import launch, launch_plain
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
+from drafthead.kernels.modes import INVARIANT
 
+MANY_ROWS = 2048
 BACKWARD_PROGRAMS = 512  # each writes a partial sum of dw
 
 
@@ -68,6 +70,8 @@ def _tile_options(width: int) -> dict[str, int]:
 
 def _forward(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     rows, out, options = as_rows(x), x.new_empty(x.shape), _tile_options(x.shape[-1])
+    if len(rows) >= MANY_ROWS and options["BLOCK"] <= 1024 and not INVARIANT:
+        options["ROWS"] *= 4  # narrow rows keep too few loads in flight
     grid = (triton.cdiv(len(rows), options["ROWS"]),)
     gain = None if weight is None else weight.contiguous()
     launch(_rms_norm_kernel, grid, rows, gain, out, len(rows), rows.stride(0), eps, **options)

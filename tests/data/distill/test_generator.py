@@ -1,9 +1,11 @@
 from collections import ChainMap
+from itertools import chain
 
 import pytest
 
 from drafthead import Decoder
 from drafthead.data.distill.generator import TextGenerator
+from drafthead.decoding import bulk_prefill
 from drafthead.decoding.batch import Request
 from drafthead.decoding.runner import Runner
 from drafthead.decoding.sampling import Sampling
@@ -20,11 +22,23 @@ def test_a_bulk_run_shares_the_prefix_and_writes_the_same_texts(tiny, monkeypatc
     usual = Decoder(tiny).scheduler
     want = ChainMap(*usual.run(requests, batch_size))
     offsets, write = [], Runner.write_requests
-    monkeypatch.setattr(Runner, "write_requests", lambda *a: (offsets.extend(a[3]), write(*a)))
+    monkeypatch.setattr(Runner, "write_requests", lambda *a: (offsets.append(a[3]), write(*a)))
+    monkeypatch.setattr(bulk_prefill, "MAX_GROUP_TOKENS", 7 * (len(SYSTEM) + 5))
     bulk = Scheduler(usual.runner, bulk=True)
     assert ChainMap(*bulk.run(requests, batch_size)) == want
-    assert offsets == [0] * batch_size + [len(SYSTEM) - 1] * (len(requests) - batch_size)
+    first, *later, last = offsets  # of each pass, which is full however few batch slots are free
+    assert {len(each) for each in (first, *later)} == {min(batch_size, 7)}
+    assert set(first) == {0}
+    assert set(chain(*later, last)) == {len(SYSTEM) - 1}
     assert not bulk.latest.batch.text.lengths.any()  # so that no step reads a finished one's cache
+
+
+def test_host_work_is_done_once_and_between_steps(tiny):
+    generator, done = TextGenerator(without_stops(tiny), 0), []
+    items = generator.meanwhile(done.append(i) or i for i in range(100))
+    generator.complete([[5, 6]], [4], 0.0, "")
+    assert 3 <= len(done) < 100
+    assert list(items) == done == list(range(100))
 
 
 def test_a_run_ends_where_shorter_texts_allow_twice_the_batch(tiny, monkeypatch):
