@@ -55,7 +55,8 @@ def write_report(
         for ours, theirs in paired_runs(merged, baseline)
         if (comparison := compare_runs(ours, theirs))
     ]
-    shown = ranked(merged)[0].seeds[0] if runs else None
+    exact = [run for run in merged if run.results["verifier"]["kind"] == "exact"]
+    shown = ranked(exact or merged)[0].seeds[0] if runs else None  # only those have a drawn tree
     # The name of each setting's figure
     swept_figures = {key: "by_" + re.sub(r"\W", "_", key) for key in swept(arms)}
     with replacing(folder / "figures", keep_earlier=True) as scratch:
@@ -70,7 +71,7 @@ def write_report(
             live=any(run.results["speedup"] for run in runs),
             sampled=any(run.results.get("rejection_sampling_acceptance") for run in runs),
             lossy=any(run.results["lossy"] for run in runs),
-            inexact=any(run.results["verifier"]["kind"] != "exact" for run in runs),
+            inexact=len(exact) < len(merged),
             graded=any(run.results.get("graded_answers") for run in runs),
             causes={k: c for k, c in CAUSES.items() if any(k in r.step_ends() for r in merged)},
             failed=[point for point in points if point.error],

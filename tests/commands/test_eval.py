@@ -134,7 +134,7 @@ def test_a_lossy_run_is_marked_in_every_table_with_its_cost(folder):
         assert ["typical" in line for line in lines if " yes " in line] == [True]
     page = (folder / "run/report.html").read_text("utf-8")
     tables = dict(re.findall(r'<table id="(\w+)">(.*?)</table>', page, re.S))
-    assert tables.keys() == {"runs", "pairs", "causes"}
+    assert tables.keys() == {"runs", "costs", "pairs", "causes"}
     assert all("lossy" in table for table in tables.values())
-    assert "plain: " in tables["runs"]
+    assert typical["plain_log_likelihood"] in tables["costs"]
     assert "tree.nodes" in tables["causes"]
