@@ -35,7 +35,7 @@ SEARCHES = ((4, 2, 0.5), (8, 4, 0.5), (16, 6, 0.8), (32, 10, 1.0), (MAX_NODES, 1
 class Lookup:
     chains: int = 3
     length: int = 24
-    doubt: float = 2.5  # see `offer_chains`
+    doubt: float = 3.0  # see `offer_chains`; docs/how-it-works.md says how it was fitted
 
     def __post_init__(self) -> None:
         require_count("Lookup's chains", self.chains, most=MAX_CHAINS)

@@ -8,7 +8,7 @@ from drafthead.kernels.fused.common import Int, next_pow2
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
 from drafthead.kernels.structs import Candidates, History
-from drafthead.kernels.twins.lookup import MAX_NGRAM
+from drafthead.kernels.twins.lookup import LEAST_SHARE, MAX_NGRAM
 
 BLOCK = 512
 
@@ -69,39 +69,49 @@ def find_chains(history: History, num_chains: int, length: int) -> tuple[Tensor,
 def _offer_chains_kernel(
     pool_tokens: tl.tensor, pool_parents: tl.tensor, pool_scores: tl.tensor, chains: tl.tensor,
     match_lengths: tl.tensor, pseudocount: float, POOL_SIZE: tl.constexpr, CHAINS: tl.constexpr,
-    LENGTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    LENGTH: tl.constexpr, LEAST_SHARE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_sync(PDL)
-    tree, k = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    tree = tl.program_id(0).to(tl.int64)
     drafted: tl.constexpr = POOL_SIZE - CHAINS * LENGTH
+    NEVER: tl.constexpr = -float("inf")
     index, offs = tl.arange(0, BLOCK), tl.arange(0, triton.next_power_of_2(LENGTH))
+    pool_tokens += tree * POOL_SIZE
+    pool_parents += tree * POOL_SIZE
     pool_scores += tree * POOL_SIZE
-    chains += (tree * CHAINS + k) * LENGTH
-    tokens = tl.load(pool_tokens + tree * POOL_SIZE + index, (index > 0) & (index < drafted), -1)
-    tokens = tokens.to(tl.int32)
-    parents = tl.load(pool_parents + tree * POOL_SIZE + index, index < drafted, 0).to(tl.int32)
-    m = tl.load(match_lengths + tree * CHAINS + k).to(tl.float32)
-    new_index = drafted + k * LENGTH + offs
-    new_parents = new_index - 1
-    score = tl.where(m > 0, -tl.log(k + 1.0), -float("inf"))
-    # Walk down the drafter's nodes for as long as the chain shares them. The rest of it is new.
-    node, shared = 0, 0
-    while (node < POOL_SIZE) & (shared < LENGTH):
-        new_parents = tl.where(offs == shared, node, new_parents)
-        same = (parents == node) & (tokens == tl.load(chains + shared).to(tl.int32))
-        node = tl.min(tl.where(same, index, POOL_SIZE))
-        if node < POOL_SIZE:
-            if m > 0:
-                score += tl.log((m + shared) / (m + shared + pseudocount))
-                score = tl.maximum(score, tl.load(pool_scores + node))
-                tl.store(pool_scores + node, score)
-            shared += 1
-    probs = tl.where(offs < shared, 1.0, (m + offs) / (m + offs + pseudocount))
-    scores = score + tl.cumsum(tl.log(tl.where(m > 0, probs, 1.0)), 0)
-    mask = offs < LENGTH
-    tl.store(pool_tokens + tree * POOL_SIZE + new_index, tl.load(chains + offs, mask), mask)
-    tl.store(pool_parents + tree * POOL_SIZE + new_index, new_parents, mask)
-    tl.store(pool_scores + new_index, tl.where(offs < shared, -float("inf"), scores), mask)
+    is_child, mask = (index > 0) & (index < drafted), offs < LENGTH
+    tokens = tl.load(pool_tokens + index, is_child, -1).to(tl.int32)
+    parents = tl.load(pool_parents + index, is_child, -1).to(tl.int32)
+    # One program takes all the chains, since each needs the scores from before any is raised.
+    scores = tl.load(pool_scores + index, is_child, NEVER)
+    scores = tl.where(scores > NEVER, scores, NEVER)  # for NaN
+    for k in range(CHAINS):
+        chain = chains + (tree * CHAINS + k) * LENGTH
+        m = tl.load(match_lengths + tree * CHAINS + k).to(tl.int32)
+        new_index = drafted + k * LENGTH + offs
+        new_parents = new_index - 1
+        # Walk down the head's nodes until the chain leaves them. The rest of it is new.
+        node, i, score, before = 0, 0, 0.0, 0.0
+        while (node < POOL_SIZE) & (i < LENGTH):
+            new_parents = tl.where(offs == i, node, new_parents)
+            children = parents == node
+            same = children & (tokens == tl.load(chain + i).to(tl.int32))
+            best = tl.max(tl.where(children, scores, NEVER))
+            known = tl.max(tl.where(same, scores, NEVER))
+            before = tl.where(before > NEVER, before, 0.0)
+            top, own = tl.exp(best - before), tl.exp(known - before)
+            chance = (m + i) / (m + i + pseudocount) / tl.where(i > 0, 1.0, (k + 1.0) * (k + 1.0))
+            chance *= tl.minimum(tl.maximum(1 - top + own, LEAST_SHARE), 1.0)
+            score = tl.maximum(score + tl.log(tl.maximum(chance, own)), known)
+            node, before = tl.min(tl.where(same, index, POOL_SIZE)), known
+            tl.store(pool_scores + node, score, (node < POOL_SIZE) & (m > 0))
+            i += 1
+        chances = tl.where(offs < i, 1.0, (m + offs) / (m + offs + pseudocount))
+        is_new = (offs >= tl.where(node < POOL_SIZE, i, i - 1)) & (m > 0)
+        new_scores = tl.where(is_new, score + tl.cumsum(tl.log(chances), 0), NEVER)
+        tl.store(pool_tokens + new_index, tl.load(chain + offs, mask), mask)
+        tl.store(pool_parents + new_index, new_parents, mask)
+        tl.store(pool_scores + new_index, new_scores, mask)
 
 
 def offer_chains(
@@ -112,7 +122,8 @@ def offer_chains(
     (trees, num_chains, length), pool_size = chains.shape, pool.tokens.shape[1]
     block = next_pow2(pool_size)
     launch(
-        _offer_chains_kernel, (trees, num_chains),
+        _offer_chains_kernel, (trees,),
         *pool, chains.contiguous(), match_lengths.contiguous(), float(pseudocount),
-        pool_size, num_chains, length, block, num_warps=min(max(block // 512, 1), 32),
+        pool_size, num_chains, length, LEAST_SHARE, block,
+        num_warps=min(max(block // 512, 1), 32),
     )  # fmt: skip

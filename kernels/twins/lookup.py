@@ -8,6 +8,7 @@ from torch import Tensor
 from drafthead.kernels.structs import Candidates, History
 
 MAX_NGRAM = 16
+LEAST_SHARE = 0.01  # of its chance that a token keeps, however sure the head is of another
 
 
 def find_chains(history: History, num_chains: int, length: int) -> tuple[Tensor, Tensor]:
@@ -39,25 +40,29 @@ def offer_chains(
 ) -> None:
     """Merge `chains` [B, K, L] into the pool, whose last K * L entries are reserved for them.
 
-    After m matching tokens, the next has the probability m / (m + pseudocount). Chain k's first
-    token is k + 1 times less likely than that. A node that is already in the pool keeps the higher
-    of its two scores, and its reserved entry stays unused. Chains share no nodes with each other.
+    After m matching tokens, the next has the chance m / (m + pseudocount), and chain k's first
+    token (k + 1)² times less. That is scaled by 1 - top + own, and is never below `own`, where
+    `top` is the head's probability of its favourite there and `own` that of this token. So lookup
+    yields to a head that is sure. A node that is already in the pool leaves its reserved entry
+    unused. Chains share no nodes with each other.
     """
     _, num_chains, length = chains.shape
-    index = torch.arange(pool.tokens.shape[1], device=chains.device)
-    entry = len(index) - num_chains * length
-    drafted = (index > 0) & (index < entry)
-    for k in range(num_chains):
-        node, score = torch.zeros_like(match_lengths[:, :1]), torch.zeros_like(pool.scores[:, :1])
-        score = torch.where(match_lengths[:, k, None] > 0, score - math.log(k + 1), -math.inf)
-        for i in range(length):
-            token, m = chains[:, k, i, None], match_lengths[:, k, None] + i
-            pool.tokens[:, entry, None], pool.parents[:, entry, None] = token, node
-            pool.scores[:, entry] = -math.inf
-            same = (pool.parents == node) & (pool.tokens == token) & (drafted | (index == entry))
-            node = same.byte().argmax(1, keepdim=True)  # the first, which is `entry` if it is new
-            known = pool.scores.gather(1, node)
-            extended = score + (m / (m + pseudocount)).log()
-            score = torch.where(m > i, torch.maximum(extended, known), score)
-            pool.scores.scatter_(1, node, torch.maximum(score, known))
-            entry += 1
+    index = torch.arange(pool.tokens.shape[1] - num_chains * length, device=chains.device)
+    ranks, drafted = torch.arange(num_chains, device=chains.device), len(index)
+    pool.tokens[:, drafted:], pool.scores[:, drafted:] = chains.flatten(1), -math.inf
+    pool.scores.nan_to_num_(-math.inf, neginf=-math.inf)
+    tokens, parents, scores = (field[:, None, :drafted].clone() for field in pool)
+    node = torch.zeros_like(match_lengths)  # [B, K], like all that follows
+    score = before = torch.zeros_like(node, dtype=scores.dtype)  # the node's, now and by the head
+    for i in range(length):
+        entry = drafted + ranks * length + i
+        pool.parents[:, entry] = node
+        children = (parents == node[..., None]) & (index > 0)
+        same = children & (tokens == chains[..., i, None])
+        best, known = (scores.where(among, -math.inf).amax(-1) for among in (children, same))
+        top, own = ((x - before).exp().nan_to_num(0) for x in (best, known))
+        chance = (match_lengths + i) / (match_lengths + i + pseudocount)
+        chance = chance * (1 - top + own).clamp(LEAST_SHARE, 1) / (1 if i else (ranks + 1) ** 2)
+        score = (score + chance.maximum(own).log()).maximum(known)
+        node, before = torch.where(same.any(-1), same.byte().argmax(-1), entry), known
+        pool.scores.scatter_reduce_(1, node, score.where(match_lengths > 0, -math.inf), "amax")

@@ -1,7 +1,8 @@
 """CPU GEMMs with few rows, on weights that are prepacked in oneDNN's layout.
 
 BLAS repacks the weight in every call, which costs more than the matmul itself. With a packed copy,
-eight rows take little longer than one.
+eight rows take little longer than one. A single row needs no packing, and a call of oneDNN has five
+times the overhead, so that stays with BLAS wherever its GEMV uses every thread.
 """
 
 import threading
@@ -26,11 +27,18 @@ def _available() -> bool:
     return has_ops and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
+@cache
+def _least_rows() -> int:
+    """MKL's GEMV runs on one thread on an AMD CPU."""
+    return 1 if "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") else 2
+
+
 def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """`F.linear` for a weight that will be used again, or None where prepacking does not apply."""
     applies = x.is_cpu and x.dtype == weight.dtype == torch.float32
-    applies = applies and 0 < x.numel() <= MAX_ROWS * x.shape[-1]
     if not (applies and _available()) or weight.is_inference():
+        return None
+    if not _least_rows() <= x.numel() // max(x.shape[-1], 1) <= MAX_ROWS:
         return None
     with _lock:
         version, packed = _packed_weights.get(weight, (None, None))

@@ -48,6 +48,17 @@ def test_a_chain_shares_the_nodes_that_the_pool_has(backend):
     assert tree.parents[tree.valid].tolist() == [0, 0, 1, 2]
 
 
+@every_backend
+@pytest.mark.parametrize("top", [0.2, 0.9, math.nan])
+def test_lookup_yields_to_a_head_as_far_as_it_is_sure_of_another_token(backend, top):
+    pool = Candidates(row(5, 6, 0, 0, 0, 0), row(*[0] * 6), row(0.0, math.log(top), 0, 0, 0, 0))
+    with ops.using(backend):
+        ops.offer_chains(pool, torch.cat([row(7, 1), row(8, 1)])[None], row(3, 1), 1.0)
+    left = 1 if math.isnan(top) else 1 - top
+    chances = [3 / 4, 3 / 4 * 4 / 5, 1 / 2 / 4, 1 / 2 / 4 * 2 / 3]
+    assert pool.scores.exp()[0, 2:].tolist() == pytest.approx([left * p for p in chances], rel=1e-4)
+
+
 def test_offer_chains_agrees_with_its_twin():
     def offered():
         pool, _ = grown(3, 3, 3)
