@@ -12,6 +12,7 @@ import torch
 
 from drafthead.decoding.batch import Request
 from drafthead.decoding.builder_check import try_builder
+from drafthead.decoding.planner import Planner
 from drafthead.decoding.result import Result, make_result
 from drafthead.decoding.runner import Runner
 from drafthead.decoding.sampled_drafts import check_can_sample
@@ -61,10 +62,12 @@ class TreeDecoder:
             head = head.for_decoding(model)
             self.head_parameters = head.count_parameters()
         self._head, self.lookup, self.invariant = head, lookup, invariant
-        first = make_tree(tree, model.device, head, lookup, quant=model.quant, invariant=invariant)
+        first, self._planner = make_tree(tree, model.device, head, lookup), None
         check_can_sample(first, self.verifier)
+        if is_automatic(tree) and (head or lookup):
+            self._planner = Planner(model, head, lookup, invariant)
+            first = self._planner.tree()
         self.scheduler = Scheduler(self._runner(first))
-        self._automatic = is_automatic(tree)
         self._lock = threading.Lock()  # one thread at a time uses the scheduler
         if not self.tree.is_built_in:
             with self._exclusive():
@@ -96,11 +99,9 @@ class TreeDecoder:
 
     def _resize_tree(self, requests: Sequence[Request], batch_size: int) -> None:
         """Give an automatic tree the size for this call."""
-        if self._automatic and requests and (self._head or self.lookup):
+        if self._planner and requests:
             length = sum(len(r.prompt) for r in requests) // len(requests)
-            batch, device = min(batch_size, len(requests)), self.base.model.device
-            settings = self.lookup, batch, length, self.base.model.quant, self.invariant
-            if (tree := make_tree(None, device, self._head, *settings)) != self.tree:
+            if (tree := self._planner.tree(min(batch_size, len(requests)), length)) != self.tree:
                 self.scheduler.runner = self._runner(tree)
 
     @overload

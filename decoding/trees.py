@@ -13,8 +13,6 @@ from torch import Tensor
 
 from drafthead.classes import TARGET, construct, import_class, path_of
 from drafthead.decoding.expansion import expand
-from drafthead.decoding.tree_budget import node_budget
-from drafthead.decoding.tuned_trees import tuned_sizes
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.search import Embed, Roots, new_pool
 from drafthead.errors import InputError, require_count, require_flag
@@ -26,6 +24,7 @@ log = logging.getLogger(__name__)
 
 AUTO = "auto"
 MAX_NODES, MAX_WIDTH, MAX_CHAINS = 1024, 64, 16
+FIXED_BUDGET = {"cuda": 64, "cpu": 8}  # the nodes of an automatic tree that is not planned
 # Up to so many nodes: the default width, and the share of the head's usual depth. A small tree has
 # no use for the wide, deep search that a large one repays.
 SEARCHES = ((4, 2, 0.5), (8, 4, 0.5), (16, 6, 0.8), (32, 10, 1.0), (MAX_NODES, 16, 1.0))
@@ -165,14 +164,10 @@ def make_tree(
     device: torch.device,
     head: Drafter | None = None,
     lookup: bool = False,
-    batch: int = 1,
-    length: int = 0,
-    quant: str | None = None,
-    invariant: bool = False,
 ) -> TreeBuilder:
     """From settings such as `{"kind": "beam", "width": 4}`. What is absent or None is a default.
 
-    Only an automatic tree heeds the last four settings.
+    An automatic tree gets a fixed size here, and that for each call from a `Planner`.
     """
     require_flag("lookup", lookup)
     if not isinstance(settings, Mapping | None):
@@ -185,8 +180,7 @@ def make_tree(
     if not isinstance(kind, str) or kind not in keys:
         raise InputError(f"The tree kind must be auto, best_first or beam, not {kind!r}.")
     if kind == AUTO and not given:
-        tuned = tuned_sizes(head, device, batch, length, lookup, quant, invariant)
-        given = tuned or {"nodes": node_budget(device, batch, length, lookup)}
+        given = {"nodes": FIXED_BUDGET[device.type]}
     if unknown := given.keys() - keys[kind]:
         known = ", ".join(sorted(keys[kind]))
         raise InputError(f"The {kind} tree has no setting {min(unknown)!r}, only {known}.")

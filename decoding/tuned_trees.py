@@ -1,12 +1,13 @@
-"""Which of a head's tuned trees serves a call. `tree=auto` prefers it to its own rule."""
+"""Which of a head's tuned trees serves a call. `tree=auto` prefers it to its estimate."""
 
 from dataclasses import replace
 
 import torch
 
-from drafthead.decoding.tree_budget import SHORT_TEXT
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.storage.tuned_trees import ANY, Setting
+
+SHORT_TEXT = 1024  # up to this length, attention is a small part of a step
 
 
 def tuned_sizes(

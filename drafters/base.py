@@ -4,6 +4,7 @@ import copy
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,11 @@ from drafthead.kernels.quantization import Quantized, Weight, quantize
 from drafthead.kernels.structs import UNCALIBRATED, Calibration
 from drafthead.models.base import BaseModel, ModelSpec, check_fits
 from drafthead.models.cache import KVCache
+from drafthead.models.layer_weights import LayerWeights
 from drafthead.models.loading.pretrained import Pretrained
+from drafthead.models.workload import Workload, cached_per_token
+
+LAUNCHES_PER_MATRIX = 1.4  # its GEMM, and a share of the norms, RoPE and attention
 
 
 class Sample(NamedTuple):
@@ -164,6 +169,24 @@ class Drafter(nn.Module, ABC):
     def like(self) -> Tensor:
         """A tensor with its device and dtype."""
         return self.output(0)
+
+    def workloads(self, depth_share: float = 0.6) -> tuple[Workload, Workload]:
+        """Of a frozen head: what it runs once in a step, and what at each depth.
+
+        Each depth reads about `depth_share` of its matrices, and none of its tables of tokens.
+        """
+        tables = self.vocabulary_weights(self.max_depth or 1)
+        tables |= {part.weight for part in self.modules() if isinstance(part, nn.Embedding)}
+        sizes = [w.numel() for w in self.parameters() if w.ndim == 2 and w not in tables]
+        once, each = (
+            Workload(LAUNCHES_PER_MATRIX * len(sizes) * x, LayerWeights(round(sum(sizes) * x)))
+            for x in (1 - depth_share, depth_share)
+        )
+        output = self.output(0)
+        read = output.numel() / (1 if self._int8_outputs is None else output.itemsize)
+        return once, replace(
+            each, output=read, cached=cached_per_token(self.new_cache, output.dtype)
+        )
 
     def check_base(self, base: Pretrained, allow_other_base: bool) -> None:
         check_fits(self.base, base.model.spec, allow_other_base)

@@ -40,6 +40,7 @@ from drafthead.kernels.structs import Norm
 from drafthead.kernels.twins.rope import frequencies
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.cache import MAX_DEPTH, KVCache
+from drafthead.models.workload import Workload
 
 
 def spread_outputs(base_layers: int, count: int) -> list[int]:
@@ -246,6 +247,11 @@ class DFlash(Drafter):
         if not options["own_output"] or is_copy_of(self.lm_head, rows.__getitem__, model.device):
             self.register_buffer("lm_head", rows, persistent=False)
             options["own_output"] = False
+
+    def workloads(self, depth_share: float = 0.0) -> tuple[Workload, Workload]:
+        once, each = super().workloads(depth_share)
+        whole = replace(once, output=each.output, cached=each.cached)
+        return whole, replace(each, output=0, cached=0)
 
     def freeze(self) -> None:
         if (size := self.specs[0].head_size).bit_count() == 1:  # as fused QK norms need

@@ -20,10 +20,12 @@ from drafthead.errors import InputError
 from drafthead.kernels.structs import KVSpan
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.cache import KVCache, KVState
+from drafthead.models.layer_weights import LayerWeights
 from drafthead.models.loading.files import find_model
 from drafthead.models.loading.pretrained import Pretrained, load_chat, load_pretrained
 from drafthead.models.native.attention import Attention
 from drafthead.models.native.model import NativeModel
+from drafthead.models.workload import Workload
 
 CAUSAL = ("ForCausalLM", "LMHeadModel")
 DEPTH = 16
@@ -115,6 +117,10 @@ class LanguageModelDrafter(Drafter):
         head.lm_head = own.output.weight[: head.vocab_size]
         head._quantize_outputs_for(model)
         return head
+
+    def workloads(self, depth_share: float = 1.0) -> tuple[Workload, Workload]:
+        """`begin` is the first depth's pass."""
+        return Workload(0, LayerWeights(0)), Workload.of(self.model)
 
     def new_cache(self, batch: int, slots: int) -> KVCache:
         return self.model.new_cache(batch, slots)

@@ -1,4 +1,4 @@
-kind: auto # best_first, with fewer nodes for a larger batch or a longer text
+kind: auto # best_first, with the sizes that are expected to be fastest for each call
 nodes: null # setting any of these three fixes the tree, as best_first does
 width: null
 depth: null

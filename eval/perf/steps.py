@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from drafthead.decoding.batch import Batch
+from drafthead.decoding.planner import Planner
 from drafthead.decoding.runner import Runner
 from drafthead.decoding.sampling import Sampling, SamplingMode
-from drafthead.decoding.trees import make_tree
+from drafthead.decoding.trees import is_automatic, make_tree
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError
 from drafthead.eval.perf.timer import Row, bytes_per_millisecond, milliseconds
@@ -35,8 +36,10 @@ def time_steps(
     repeats: int,
 ) -> Iterator[Row]:
     device, greedy = model.device, SamplingMode()
-    builder = make_tree(tree, device, head, lookup, batch, context)
-    frozen = head.for_decoding(model) if builder.nodes > 1 else None
+    builder, head = make_tree(tree, device, head, lookup), head.for_decoding(model)
+    if is_automatic(tree):
+        builder = Planner(model, head, lookup).tree(batch, context)
+    frozen = head if builder.nodes > 1 else None
     plain = Runner(model, None, make_tree({"nodes": 1}, device), [])
     drafting, invariant = (Runner(model, frozen, builder, [], flag) for flag in (False, True))
     state, plain_state = (_midway(runner, batch, context) for runner in (drafting, plain))

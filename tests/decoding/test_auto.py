@@ -1,30 +1,142 @@
+import copy
+from dataclasses import replace
+
 import pytest
-import torch
 
-from drafthead import Decoder
-from drafthead.decoding.tree_budget import node_budget
-from tests.helpers import DEVICE, random_prompts
+from drafthead import Decoder, load_head
+from drafthead.decoding import planner as planning
+from drafthead.decoding.acceptance import UNKNOWN_HEAD, Acceptance
+from drafthead.decoding.planner import Planner
+from drafthead.decoding.step_cost import H200, StepCost
+from drafthead.models.layer_weights import LayerWeights
+from drafthead.models.workload import Workload
+from tests.helpers import DEVICE, ROOT, random_head, random_prompts
 
-GPU, CPU = torch.device("cuda"), torch.device("cpu")
-
-
-def test_the_budget_shrinks_with_the_batch_down_to_plain_decoding():
-    sizes = (1, 2, 4, 16, 17, 64, 65)
-    assert [node_budget(GPU, batch) for batch in sizes] == [64, 32, 16, 4, 4, 4, 1]
-    assert [node_budget(GPU, batch, lookup=True) for batch in (16, 17)] == [8, 4]
-    assert [node_budget(CPU, batch) for batch in (1, 3, 4)] == [8, 4, 1]
-
-
-def test_the_budget_shrinks_with_the_text():
-    assert [node_budget(GPU, 1, length) for length in (900, 2048, 8000, 10**6)] == [64, 32, 8, 8]
+CAPTURED = replace(H200, host=0)
+SMOL_135M = Workload(162, LayerWeights(106_168_320), 49152 * 576, 30 * 2 * 3 * 64, 3)
+LLAMA_8B = Workload(172, LayerWeights(6_979_321_856), 128256 * 4096, 32 * 2 * 8 * 128, 4)
+MOE_30B = Workload(396, LayerWeights(918e6, 28_991e6, 8 / 128), 151936 * 2048, 48 * 2 * 4 * 128, 8)
+FLAGSHIP = Workload(6, LayerWeights(57e6)), Workload(9, LayerWeights(85e6), 67e6, 4096)  # at 8B
 
 
-def test_an_automatic_tree_follows_each_call_and_changes_no_token(tiny, trained_head):
+@pytest.fixture
+def planner(tiny, trained_head, monkeypatch):
+    """For a model of any size on an H200, with a head that gives `tokens` at 64 nodes."""
+    monkeypatch.setattr(planning, "TOY_WEIGHTS", 0)
+    frozen = trained_head.for_decoding(tiny.model)
+
+    def make(base=LLAMA_8B, tokens=4.9, head=FLAGSHIP, hardware=CAPTURED, lookup=False):
+        made = Planner(tiny.model, head and frozen, lookup)
+        made.cost = StepCost(hardware, 2, base, head)
+        made.acceptance = head and Acceptance.measured(tokens, 64, 16, 6)
+        return made
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("base", "step", "milliseconds"),
+    [
+        (SMOL_135M, (1, 250, 1), 0.357),
+        (SMOL_135M, (1, 250, 64), 0.510),
+        (SMOL_135M, (16, 7900, 1), 1.17),
+        (LLAMA_8B, (1, 512, 1), 3.86),
+        (LLAMA_8B, (1, 512, 64), 4.54),
+        (LLAMA_8B, (1, 512, 64, 16, 6), 5.16),
+        (replace(LLAMA_8B, quant="int8"), (1, 512, 1), 2.54),
+        (replace(LLAMA_8B, quant="int4"), (1, 512, 64, 16, 6), 6.21),
+    ],
+)
+def test_estimates_are_near_steps_that_were_measured_on_an_h200(base, step, milliseconds):
+    estimate = 1000 * StepCost(CAPTURED, 2, base, FLAGSHIP).seconds(*step)
+    assert estimate == pytest.approx(milliseconds, rel=0.1)
+
+
+def test_one_tree_of_a_head_predicts_its_others():
+    """The shipped head's replays on the built-in prompts."""
+    acceptance = Acceptance.measured(4.42, 64, 8, 6)
+    replayed = {(2, 1, 1): 1.70, (4, 2, 3): 2.58, (8, 4, 4): 3.14, (16, 1, 8): 3.08}
+    for sizes, tokens in (replayed | {(32, 4, 6): 4.06, (128, 8, 8): 4.89}).items():
+        assert acceptance.tokens_per_step(*sizes) == pytest.approx(tokens, rel=0.07)
+
+
+def test_a_heads_quality_is_what_training_stored_if_that_is_usable():
+    head = load_head(ROOT / "heads" / "smollm2-135m-instruct")
+    tree, tokens = (stored := head._history)["tree"], stored["tokens_per_step"]
+    expected = Acceptance.of(head).tokens_per_step(tree["nodes"], tree["width"], tree["depth"])
+    assert expected == pytest.approx(tokens, rel=0.02)
+    for change in ({"tokens_per_step": "5"}, {"tree": None}, {"tree": tree | {"nodes": 1}}):
+        head._history = stored | change
+        assert Acceptance.of(head) == UNKNOWN_HEAD
+
+
+def test_the_tree_shrinks_with_the_batch_down_to_plain_decoding(planner):
+    nodes = [planner().tree(batch).nodes for batch in (1, 4, 16, 64, 1024)]
+    assert nodes == sorted(set(nodes), reverse=True)
+    assert (nodes[0], nodes[-1]) == (64, 1)
+
+
+def test_whatever_makes_a_node_dearer_makes_the_tree_smaller(planner):
+    usual = planner().tree().nodes
+    assert planner(replace(LLAMA_8B, quant="int4")).tree().nodes < usual
+    assert planner(MOE_30B).tree().nodes < usual
+    assert planner().tree(length=60_000).nodes < usual
+    assert planner(replace(LLAMA_8B, is_fused=False), hardware=H200).tree().nodes > usual
+
+
+def test_depth_follows_the_heads_quality_and_cost(planner):
+    depth = planner().tree().depth
+    assert planner(tokens=2.4).tree().depth < depth
+    assert (
+        planner(head=(FLAGSHIP[0], replace(LLAMA_8B, weights=LayerWeights(1e9)))).tree().depth
+        < depth
+    )
+
+
+def test_a_head_that_cannot_repay_its_cost_is_left_out(planner):
+    assert planner(tokens=1.03).tree().nodes == 1
+    assert planner(SMOL_135M, head=(FLAGSHIP[0], LLAMA_8B)).tree().nodes == 1
+    assert planner(tokens=1.03, lookup=True).tree().lookup is not None
+    alone = planner(head=None, lookup=True)
+    assert [alone.tree(batch).nodes > 1 for batch in (1, 256)] == [True, False]
+
+
+def test_calls_of_about_one_size_share_a_tree(planner):
+    one = planner()
+    assert len({id(one.tree(1, length)) for length in (0, 30, 700, 1024)}) == 1
+    assert len({id(one.tree(batch, 100)) for batch in range(9, 17)}) == 1
+
+
+def test_a_block_drafter_reads_its_weights_once_and_a_recurrent_one_at_each_depth(tiny):
+    block, recurrent = (
+        random_head(tiny, kind).for_decoding(tiny.model).workloads()
+        for kind in ("dflash", "redrafter_attn")
+    )
+    assert [(x.weights.dense > 0, x.output > 0, x.cached > 0) for x in (*block, *recurrent)] == [
+        (True, True, True),
+        (False, False, False),
+        (True, False, False),
+        (True, True, True),
+    ]
+
+
+def test_a_planned_tree_changes_no_token(tiny, trained_head):
+    large = replace(tiny, model=copy.copy(tiny.model))
+    large.model.layer_weights = LLAMA_8B.weights
+    prompts, decoder = random_prompts(5, 9), Decoder(large, trained_head, lookup=True)
+    results, plain = (d.generate(prompts, max_new_tokens=12) for d in (decoder, Decoder(tiny)))
+    assert decoder.tree == Planner(large.model, decoder.head, True).tree(2, 7)
+    assert [r.token_ids for r in results] == [r.token_ids for r in plain]
+    assert sum(r.steps for r in results) < sum(r.steps for r in plain)
+
+
+def test_a_toy_models_tree_follows_each_call_and_changes_no_token(tiny, trained_head):
     prompts, decoder = random_prompts(*[5] * 70), Decoder(tiny, trained_head)
     plain = Decoder(tiny).generate(prompts, max_new_tokens=8, batch_size=70)
-    for count in (1, 70, 2):
+    budget = 64 if DEVICE.type == "cuda" else 8
+    for count, nodes in ((1, budget), (70, 1), (2, budget // 2)):
         results = decoder.generate(prompts[:count], max_new_tokens=8, batch_size=70)
-        assert decoder.tree.nodes == node_budget(DEVICE, count)
+        assert decoder.tree.nodes == nodes
         assert [r.token_ids for r in results] == [r.token_ids for r in plain[:count]]
         assert (sum(r.steps for r in results) == sum(r.steps for r in plain)) == (count == 70)
 

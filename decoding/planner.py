@@ -1,0 +1,91 @@
+"""`tree=auto`: for each call, the tree with the most expected tokens per second.
+
+It uses no timings, so the same call always takes the same steps.
+"""
+
+import itertools
+import logging
+import math
+
+from drafthead.decoding.acceptance import LOOKUP_ALONE, Acceptance
+from drafthead.decoding.step_cost import StepCost
+from drafthead.decoding.trees import FIXED_BUDGET, BestFirst, Lookup, TreeBuilder, make_tree
+from drafthead.decoding.tuned_trees import SHORT_TEXT, tuned_sizes
+from drafthead.drafters.base import Drafter
+from drafthead.models.base import BaseModel
+
+log = logging.getLogger(__name__)
+
+NODES, WIDTHS = (2, 4, 8, 16, 32, 64, 128), (1, 2, 4, 8, 16)
+MAX_PATH = 15  # tokens after the root; a longer path takes larger tiles, in the head and the model
+EXTRA_DEPTH = 3  # a head drafts well for so many depths past those that it was trained for
+LEAST_GAIN = 1.05  # over plain decoding, since the estimates are rough
+HALF_AN_ANSWER = 128  # tokens
+# A model with fewer weights in its layers takes no longer than a head, and serves to try drafting.
+# So its batch shares a fixed budget of nodes, up to a batch of this size.
+TOY_WEIGHTS, TOY_BATCH = 10_000_000, {"cuda": 64, "cpu": 3}
+
+
+class Planner:
+    """For a frozen head, lookup, or both."""
+
+    def __init__(
+        self, model: BaseModel, head: Drafter | None, lookup: bool, invariant: bool = False
+    ) -> None:
+        self.model, self.head, self.lookup, self.invariant = model, head, lookup, invariant
+        self.cost, self.acceptance = StepCost.of(model, head), head and Acceptance.of(head)
+        self._planned: dict[tuple[int, int], TreeBuilder] = {}
+
+    def tree(self, batch: int = 1, length: int = 0) -> TreeBuilder:
+        """For so many prompts of this mean length."""
+        model, head, device = self.model, self.head, self.model.device
+        sizes = tuned_sizes(head, device, batch, length, self.lookup, model.quant, self.invariant)
+        if not sizes and model.layer_weights.dense + model.layer_weights.experts < TOY_WEIGHTS:
+            share = max(FIXED_BUDGET[device.type] >> round(math.log2(batch)), 4)
+            sizes = {"nodes": share if batch <= TOY_BATCH[device.type] else 1}
+        if sizes:
+            return make_tree(sizes, device, head, self.lookup)
+        # Each tree has its own kernels and graphs, so calls of about one size share a tree.
+        batch = _round_up(batch)
+        length = _round_up(max(length, SHORT_TEXT // batch, 2 * HALF_AN_ANSWER))
+        if (batch, length) not in self._planned:
+            self._planned[batch, length] = self._fastest(batch, length // 2 + HALF_AN_ANSWER)
+        return self._planned[batch, length]
+
+    def speedup(self, tree: TreeBuilder, batch: int, context: int) -> float:
+        """As expected over plain decoding, with `context` tokens of text in each sequence."""
+        chain = tree.lookup.length if tree.lookup else 0
+        tokens = LOOKUP_ALONE.tokens_per_step(tree.nodes, 1, chain)
+        if self.acceptance:
+            tokens = max(
+                tokens, self.acceptance.tokens_per_step(tree.nodes, tree.width, tree.depth)
+            )
+        step = self.cost.seconds(batch, context, tree.nodes, tree.width, tree.depth, chain)
+        return tokens * self.cost.seconds(batch, context, 1) / step
+
+    def _fastest(self, batch: int, context: int) -> TreeBuilder:
+        best = max(self._candidates(), key=lambda tree: self.speedup(tree, batch, context))
+        if self.speedup(best, batch, context) >= LEAST_GAIN:
+            return best
+        log.info("Drafting would not pay here, so tree=auto decodes plainly; tree.nodes overrides.")
+        return make_tree({"nodes": 1}, self.model.device)
+
+    def _candidates(self) -> list[TreeBuilder]:
+        widest = deepest = 1
+        if head := self.head:
+            trained = max(head.usual_depth, len(head.calibration))
+            widest, deepest = (
+                head.vocab_size,
+                min(head.max_depth or trained + EXTRA_DEPTH, MAX_PATH),
+            )
+        chains = {nodes: Lookup(length=min(nodes - 1, MAX_PATH)) for nodes in NODES}
+        return [
+            BestFirst(nodes, width, depth, chains[nodes] if self.lookup else None)
+            for nodes, width, depth in itertools.product(NODES, WIDTHS, range(1, deepest + 1))
+            if width <= widest and max(width, depth) < nodes
+        ]
+
+
+def _round_up(count: int) -> int:
+    """To a power of two."""
+    return 1 << (count - 1).bit_length()
