@@ -97,6 +97,12 @@ class TreeDecoder:
         with self._exclusive():
             self._resize_tree([Request(ids, 1) for ids in prompts], batch_size)
 
+    def insist_on_drafts(self) -> None:
+        """For a command that measures drafts: make them even if they never pay. Not public."""
+        if self._planner and self._planner.tree().nodes == 1:
+            self._planner.has_fixed_budget = True
+            self.scheduler.runner = self._runner(self._planner.tree())
+
     def _resize_tree(self, requests: Sequence[Request], batch_size: int) -> None:
         """Give an automatic tree the size for this call."""
         if self._planner and requests:

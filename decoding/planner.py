@@ -21,9 +21,8 @@ MAX_PATH = 15  # tokens after the root; a longer path takes larger tiles, in the
 EXTRA_DEPTH = 3  # a head drafts well for so many depths past those that it was trained for
 LEAST_GAIN = 1.05  # over plain decoding, since the estimates are rough
 HALF_AN_ANSWER = 128  # tokens
-# A model with fewer weights in its layers takes no longer than a head, and serves to try drafting.
-# So its batch shares a fixed budget of nodes, up to a batch of this size.
-TOY_WEIGHTS, TOY_BATCH = 10_000_000, {"cuda": 64, "cpu": 3}
+TOY_WEIGHTS = 10_000_000  # in its layers: such a model serves to try drafting, and gains nothing
+FIXED_BATCH = {"cuda": 64, "cpu": 3}  # the largest that shares a fixed budget of nodes
 
 
 class Planner:
@@ -35,14 +34,17 @@ class Planner:
         self.model, self.head, self.lookup, self.invariant = model, head, lookup, invariant
         self.cost, self.acceptance = StepCost.of(model, head), head and Acceptance.of(head)
         self._planned: dict[tuple[int, int], TreeBuilder] = {}
+        self.has_fixed_budget = (
+            model.layer_weights.dense + model.layer_weights.experts < TOY_WEIGHTS
+        )
 
     def tree(self, batch: int = 1, length: int = 0) -> TreeBuilder:
         """For so many prompts of this mean length."""
         model, head, device = self.model, self.head, self.model.device
         sizes = tuned_sizes(head, device, batch, length, self.lookup, model.quant, self.invariant)
-        if not sizes and model.layer_weights.dense + model.layer_weights.experts < TOY_WEIGHTS:
+        if not sizes and self.has_fixed_budget:
             share = max(FIXED_BUDGET[device.type] >> round(math.log2(batch)), 4)
-            sizes = {"nodes": share if batch <= TOY_BATCH[device.type] else 1}
+            sizes = {"nodes": share if batch <= FIXED_BATCH[device.type] else 1}
         if sizes:
             return make_tree(sizes, device, head, self.lookup)
         # Each tree has its own kernels and graphs, so calls of about one size share a tree.
@@ -67,7 +69,7 @@ class Planner:
         best = max(self._candidates(), key=lambda tree: self.speedup(tree, batch, context))
         if self.speedup(best, batch, context) >= LEAST_GAIN:
             return best
-        log.info("Drafting would not pay here, so tree=auto decodes plainly; tree.nodes overrides.")
+        log.info("Drafting is not expected to be faster than plain decoding at batch %d.", batch)
         return make_tree({"nodes": 1}, self.model.device)
 
     def _candidates(self) -> list[TreeBuilder]:

@@ -8,6 +8,7 @@ from drafthead.decoding import planner as planning
 from drafthead.decoding.acceptance import UNKNOWN_HEAD, Acceptance
 from drafthead.decoding.planner import Planner
 from drafthead.decoding.step_cost import H200, StepCost
+from drafthead.decoding.trees import FIXED_BUDGET
 from drafthead.models.layer_weights import LayerWeights
 from drafthead.models.workload import Workload
 from tests.helpers import DEVICE, ROOT, random_head, random_prompts
@@ -130,10 +131,21 @@ def test_a_planned_tree_changes_no_token(tiny, trained_head):
     assert sum(r.steps for r in results) < sum(r.steps for r in plain)
 
 
+def test_a_useless_head_drafts_only_for_one_who_insists(tiny, monkeypatch):
+    monkeypatch.setattr(planning, "TOY_WEIGHTS", 0)
+    head = random_head(tiny)
+    head._history = {"tokens_per_step": 1.0, "tree": {"nodes": 8, "width": 4, "depth": 3}}
+    decoder = Decoder(tiny, head)
+    assert decoder.tree.nodes == 1
+    decoder.insist_on_drafts()
+    decoder.size_tree([[5, 6]], 1)
+    assert decoder.tree.nodes == FIXED_BUDGET[DEVICE.type]
+
+
 def test_a_toy_models_tree_follows_each_call_and_changes_no_token(tiny, trained_head):
     prompts, decoder = random_prompts(*[5] * 70), Decoder(tiny, trained_head)
     plain = Decoder(tiny).generate(prompts, max_new_tokens=8, batch_size=70)
-    budget = 64 if DEVICE.type == "cuda" else 8
+    budget = FIXED_BUDGET[DEVICE.type]
     for count, nodes in ((1, budget), (70, 1), (2, budget // 2)):
         results = decoder.generate(prompts[:count], max_new_tokens=8, batch_size=70)
         assert decoder.tree.nodes == nodes

@@ -32,7 +32,9 @@ def load_decoder(config: Config, evaluator: "Evaluator", held: InMemory = NOTHIN
     if head is not None:
         head.check_base(base, config["allow_other_base"])  # before freezing relies on its sizes
         head = evaluator.frozen(head)
-    return Decoder(base, head, config["tree"], **flags)
+    decoder = Decoder(base, head, config["tree"], **flags)
+    decoder.insist_on_drafts()
+    return decoder
 
 
 def load_head_and_model(
