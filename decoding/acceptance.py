@@ -34,7 +34,7 @@ class Acceptance:
         def shortfall(miss: float) -> float:
             return tokens - cls(miss).tokens_per_step(nodes, width, depth)
 
-        return cls(MISSES[bisect.bisect(MISSES, 0, hi=len(MISSES) - 1, key=shortfall)])
+        return cls(MISSES[bisect.bisect(MISSES, 0.0, hi=len(MISSES) - 1, key=shortfall)])
 
     @classmethod
     def of(cls, head: Drafter) -> "Acceptance":

@@ -32,7 +32,8 @@ class Planner:
         self, model: BaseModel, head: Drafter | None, lookup: bool, invariant: bool = False
     ) -> None:
         self.model, self.head, self.lookup, self.invariant = model, head, lookup, invariant
-        self.cost, self.acceptance = StepCost.of(model, head), head and Acceptance.of(head)
+        self.cost = StepCost.of(model, head)
+        self.acceptance = Acceptance.of(head) if head else None
         self._planned: dict[tuple[int, int], TreeBuilder] = {}
         self.has_fixed_budget = (
             model.layer_weights.dense + model.layer_weights.experts < TOY_WEIGHTS

@@ -64,7 +64,8 @@ class StepCost:
         hardware = Hardware.of(model.device, model.dtype)
         if model.can_capture_step:
             hardware = replace(hardware, host=0)
-        return cls(hardware, model.dtype.itemsize, Workload.of(model), head and head.workloads())
+        drafting = head.workloads() if head else None
+        return cls(hardware, model.dtype.itemsize, Workload.of(model), drafting)
 
     def seconds(
         self, batch: int, context: int, nodes: int, width: int = 0, depth: int = 0, chain: int = 0

@@ -184,9 +184,8 @@ class Drafter(nn.Module, ABC):
         )
         output = self.output(0)
         read = output.numel() / (1 if self._int8_outputs is None else output.itemsize)
-        return once, replace(
-            each, output=read, cached=cached_per_token(self.new_cache, output.dtype)
-        )
+        cached = cached_per_token(self.new_cache, output.dtype)
+        return once, replace(each, output=read, cached=cached)
 
     def check_base(self, base: Pretrained, allow_other_base: bool) -> None:
         check_fits(self.base, base.model.spec, allow_other_base)

@@ -12,6 +12,7 @@ The text's keys and values are those of depth 0. The two norms of a have no gain
 that follow them hold it. The options after `draft_vocab_size` are for a checkpoint's own layer.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ from drafthead.kernels.twins.swiglu import silu_mul
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.cache import KVCache
 from drafthead.models.native.rope import Rope
+from drafthead.models.workload import Workload
 
 TRAINING_CHANNELS = 8192  # of the experts that run together in training
 
@@ -169,6 +171,14 @@ class MTP(Drafter):
 
     def attach(self, model: BaseModel) -> None:
         self.lm_head = model.output.restricted_to(self.token_ids).weight
+
+    def workloads(self, depth_share: float = 1.0) -> tuple[Workload, Workload]:
+        once, each = super().workloads(depth_share)
+        if not isinstance(mlp := self.mlp, MixtureOfExperts):
+            return once, each
+        top_k, shared, _ = mlp.routing
+        experts, share = mlp.gate_up.numel() + mlp.down.numel(), (top_k + shared) / len(mlp.down)
+        return once, replace(each, weights=each.weights._replace(experts=experts, share=share))
 
     def freeze(self) -> None:
         if isinstance(self.mlp, MixtureOfExperts):

@@ -22,6 +22,10 @@ def tree_attention(
     if INVARIANT:
         return _invariant_attention(q, keys, values, span)
     end, first, recent, _ = span
+    if q.is_cpu and end.numel() == 1 and first is recent is extra_kv is None:  # plain decoding
+        text = keys[:, :, : int(end)], values[:, :, : int(end)]
+        grouped = q.reshape(1, keys.shape[1], -1, q.shape[-1])  # so that a KV head is read once
+        return F.scaled_dot_product_attention(grouped, *text).reshape(q.shape)
     used = keys.shape[2]
     if q.is_cpu:  # on a GPU, reading the length would synchronize and break graph capture
         used = int(end.max()) if recent is None else max(int(end.max()), int(recent.max()) + 1)
