@@ -49,8 +49,10 @@ class Runner:
 
     def slots_for(self, batch_size: int, tokens: int) -> int:
         """Cache slots for so many tokens. A small batch rounds up far, so calls share a graph."""
-        unit = 1024 if self.model.device.type == "cuda" and batch_size <= 8 else 32
-        return -(-(tokens + self.spare_slots) // unit) * unit
+        slots, unit = tokens + self.spare_slots, 32
+        if self.model.device.type == "cuda" and batch_size <= 8:
+            unit = 512 if slots <= 512 else 1024  # attention does not split the shortest
+        return -(-slots // unit) * unit
 
     def stop_ids_for(self, requests: Sequence[Request]) -> int:
         """The width of the stop-token buffer: a power of two, so that calls share a graph."""
@@ -197,7 +199,7 @@ class Runner:
         head, inputs = self.head, batch.draft_inputs
         assert head is not None
         assert inputs is not None
-        tokens = batch.text.tokens.gather(1, inputs.positions) if head.uses_token_ids else None
+        tokens = reorder((batch.text.tokens,), inputs.positions)[0] if head.uses_token_ids else None
         ids = tokens, inputs.next_tokens, inputs.positions
         return call_begin(head, self.model.embed, inputs.features, *ids, inputs.cache)
 

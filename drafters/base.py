@@ -51,6 +51,7 @@ class Drafter(nn.Module, ABC):
     is_frozen = False
     is_stored = True  # whether it has a head's files, and so can be trained and tuned
     frozen_bias: Tensor | None = None  # of the logits; only `freeze` may set one
+    _may_see_images = True  # whose ids lie past the vocabulary
     _int8_outputs: dict[Tensor, Quantized] | None = None  # see `for_drafting`
     _parameter_count = 0  # of a frozen copy
     token_ids: Tensor | None  # the draft vocabulary: the token that each output row stands for
@@ -206,6 +207,7 @@ class Drafter(nn.Module, ABC):
             head.freeze()
             head.is_frozen = True
         head._quantize_outputs_for(model)
+        head._may_see_images = model.image_count > 0
         return head
 
     def _quantize_outputs_for(self, model: BaseModel) -> None:
@@ -263,4 +265,6 @@ def _token_ids(head: Drafter, **ids: Any) -> dict[str, Tensor]:
     """The keywords for a head that asks for them. An image's id, past the vocabulary, becomes 0."""
     if not head.uses_token_ids:
         return {}
+    if not head._may_see_images:
+        return ids
     return {name: x.where(x < head.base.vocab_size, 0) for name, x in ids.items()}

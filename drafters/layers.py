@@ -127,13 +127,22 @@ class ScaledRope(nn.Module):
         return Rope(self.frequency_bits.view(torch.float32), self.gain).apply(x, positions, norm)
 
 
-def feature_layers(base: ModelSpec, given: list[int] | None, from_top: int) -> list[int]:
-    """The base layers whose inputs a drafter reads: by default a low, a middle and a high one."""
+def feature_layers(base: ModelSpec, given: list[int] | int | None, from_top: int) -> list[int]:
+    """The base layers whose inputs a drafter reads: by default a low, a middle and a high one.
+
+    A number asks for that many, evenly spaced from a low one to the last.
+    """
     count = base.num_layers or 1
     if given is None:
         return [min(2, count - 1), count // 2, max(count - from_top, 0)]
+    if isinstance(given, int):
+        require_count("drafter.layers", given)
+        spaced = torch.linspace(count - 1, min(2, count - 1), min(given, count), device="cpu")
+        return sorted(set(spaced.round().int().tolist()))
     if not isinstance(given, list) or not given:
-        raise InputError(f"drafter.layers must be a list such as [2,15,27], not {given!r}.")
+        raise InputError(
+            f"drafter.layers must be a number, or a list such as [2,15,27], not {given!r}."
+        )
     for layer in given:
         require_count("Each of drafter.layers", layer, least=0, most=count - 1)
     return given

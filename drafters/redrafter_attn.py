@@ -1,8 +1,9 @@
 """The flagship: ReDrafter with a gated recurrence and one attention over the verified text.
 
-With f[t] a linear map of several base layers at position t, and e the latest token's embedding:
+With f[t] a linear map of several base layers at position t, and e the latest token's embedding,
+joined by a table's rows for that token and for its hashed bigram:
 
-    keys and values of the text ← linear([f[t], embedding of token t + 1])
+    keys and values of the text ← linear([f[t], e of token t + 1])
     s ← f[t]
     at each depth:  x ← linear([s, e]) + linear(f[t])
                     x ← x + swiglu(norm(x))
@@ -14,6 +15,8 @@ With f[t] a linear map of several base layers at position t, and e the latest to
 Nodes do not attend to each other, and all of them query from position t. So a node's state is one
 vector, however deep it lies, and drafting writes to no cache.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +36,8 @@ from drafthead.drafters.layers import (
 from drafthead.drafters.search import State
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.kernels import ops
+from drafthead.kernels.structs import NGrams, Norm
+from drafthead.kernels.twins.rope import frequencies
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.cache import KVCache
 
@@ -42,6 +47,7 @@ ROPE_THETA = 100_000.0
 
 class ReDrafterAttn(Drafter):
     usual_depth = 6
+    frequency_bits: Tensor  # RoPE's, as integers, which no change of dtype rounds
 
     def __init__(
         self,
@@ -49,15 +55,19 @@ class ReDrafterAttn(Drafter):
         *,
         width: int | None,
         mlp_ratio: int,
-        layers: list[int] | None,
+        layers: list[int] | int | None,
         train_output: bool,
         draft_vocab_size: int | None = None,
+        ngram_rows: int = 0,
+        ngram_width: int = 128,
     ) -> None:
         hidden = base.hidden_size
         width = min(-(-hidden // HEAD_SIZE) * HEAD_SIZE, 2048) if width is None else width
         require_count("drafter.width", width)
         require_count("drafter.mlp_ratio", mlp_ratio)
         require_flag("drafter.train_output", train_output)
+        require_count("drafter.ngram_rows", ngram_rows, least=0)
+        require_count("drafter.ngram_width", ngram_width)
         if width % HEAD_SIZE:
             raise InputError(f"drafter.width must be a multiple of {HEAD_SIZE}, not {width}.")
         layers = feature_layers(base, layers, from_top=3)
@@ -68,17 +78,23 @@ class ReDrafterAttn(Drafter):
             layers=layers,
             train_output=train_output,
             draft_vocab_size=draft_vocab_size,
+            ngram_rows=ngram_rows,
+            ngram_width=ngram_width,
         )
+        self.uses_token_ids, inputs = ngram_rows > 0, width + hidden
+        if self.uses_token_ids:
+            self.ngrams = nn.Parameter(torch.zeros(ngram_rows, ngram_width))
+            inputs += 2 * ngram_width
         self.layers, self.heads = layers, width // HEAD_SIZE
         features = (len(layers) + 1) * hidden
         self.layer_norm = RMSNorm(hidden).requires_grad_(False)
         self.scale_features, self.scale_embeddings = Standardize(features), Standardize(hidden)
         self.read, self.read_norm = Linear(features, width), RMSNorm(width)
-        self.anchor, self.recur = Linear(width, width), Linear(width + hidden, width)
+        self.anchor, self.recur = Linear(width, width), Linear(inputs, width)
         self.first_norm, self.first_mlp = RMSNorm(width), SwiGLU(width, mlp_ratio * width)
         self.last_norm, self.last_mlp = RMSNorm(width), SwiGLU(width, mlp_ratio * width)
         self.attention_norm, self.state_norm = RMSNorm(width), RMSNorm(width)
-        self.query, self.key_value = Linear(width, width), Linear(width + hidden, 2 * width)
+        self.query, self.key_value = Linear(width, width), Linear(inputs, 2 * width)
         self.query_norm, self.key_norm = RMSNorm(HEAD_SIZE), RMSNorm(HEAD_SIZE)
         self.attention_out, self.to_hidden = Linear(width, width), Linear(width, hidden, bias=True)
         self.lm_head: Tensor
@@ -90,33 +106,78 @@ class ReDrafterAttn(Drafter):
     def _normed_layers(self, features: Tensor) -> Tensor:
         return self.layer_norm(features.unflatten(-1, (-1, self.base.hidden_size))).flatten(-2)
 
+    def _inputs(
+        self, s: Tensor, embeddings: Tensor, tokens: Tensor | None, previous: Tensor | None
+    ) -> Tensor:
+        """[s, e]."""
+        ngrams = None
+        if tokens is not None and previous is not None:
+            ngrams = NGrams(self.ngrams, tokens, previous)
+        return ops.norm_concat(s, embeddings, None, self.scale_embeddings.inline, ngrams)
+
     def begin(
-        self, features: Tensor, next_embeddings: Tensor, positions: Tensor, cache: KVCache | None
+        self,
+        features: Tensor,
+        next_embeddings: Tensor,
+        positions: Tensor,
+        cache: KVCache | None,
+        tokens: Tensor | None = None,
+        next_tokens: Tensor | None = None,
     ) -> tuple[State, Context]:
         f = self.read_norm(self.read(self.scale_features(self._normed_layers(features))))
-        entries = self.key_value(
-            ops.norm_concat(f, next_embeddings, None, self.scale_embeddings.inline)
-        )
-        keys, values = entries.unflatten(-1, (2, self.heads, HEAD_SIZE)).unbind(2)
-        keys = ops.apply_rope(keys, positions, ROPE_THETA, norm=self.key_norm.inline)
-        context, span = store_kv(keys, values, positions, cache), causal_span(positions, cache)
-        return (f, self.anchor(f), positions, *span), context
+        x, rope = self._inputs(f, next_embeddings, next_tokens, tokens), self._rope(positions)
+        if self.is_frozen and cache is not None:
+            rest = (rope[0], rope[1]), cache.data[0], cache.lengths, self._qk_norms
+            ops.qkv_rope_cache(x, self.key_value.weight, None, None, *rest)
+            context = cache.data[0, 0], cache.data[0, 1]
+        else:
+            keys, values = self.key_value(x).unflatten(-1, (2, self.heads, HEAD_SIZE)).unbind(2)
+            keys = ops.apply_rope(keys, positions, ROPE_THETA, norm=self.key_norm.inline)
+            context = store_kv(keys, values, positions, cache)
+        state = (f, self.anchor(f), *causal_span(positions, cache), *rope)
+        return state if tokens is None else (*state, tokens), context
 
     def step(
-        self, state: State, embeddings: Tensor, depth: int, context: Context
+        self,
+        state: State,
+        embeddings: Tensor,
+        depth: int,
+        context: Context,
+        tokens: Tensor | None = None,
     ) -> tuple[State, Tensor]:
-        s, anchor, positions, end, first = state
-        x = ops.norm_concat(s, embeddings, None, self.scale_embeddings.inline)
-        x = self.first_mlp(self.recur(x, residual=anchor), self.first_norm)
-        q = self.query(x, norm=self.attention_norm.inline).unflatten(-1, (self.heads, HEAD_SIZE))
-        q = ops.apply_rope(q, positions, ROPE_THETA, norm=self.query_norm.inline)
-        attended = attention(q, context, (end, first))
+        fixed, previous = (state[1:], None) if tokens is None else (state[1:-1], state[-1])
+        anchor, end, first, *rope = fixed
+        x = self.recur(self._inputs(state[0], embeddings, tokens, previous), residual=anchor)
+        x = self.first_mlp(x, self.first_norm)
+        attended = attention(self._queries(x, rope), context, (end, first))
         x = self.last_mlp(self.attention_out(attended.flatten(2), residual=x), self.last_norm)
-        s, merged = self.state_norm(x), self.frozen_bias is not None
-        return (s, anchor, positions, end, first), s if merged else self.to_hidden(s)
+        s = self.state_norm(x)
+        state = (s, *fixed) if tokens is None else (s, *fixed, tokens)
+        return state, s if self.frozen_bias is not None else self.to_hidden(s)
+
+    def _rope(self, positions: Tensor) -> State:
+        """The positions; or if frozen, their cosines and sines, for RoPE inside a GEMM."""
+        if not self.is_frozen:
+            return (positions,)
+        return ops.rope_cos_sin(positions, self.frequency_bits.view(torch.float32))
+
+    @property
+    def _qk_norms(self) -> tuple[Norm, Norm]:
+        return self.query_norm.inline, self.key_norm.inline
+
+    def _queries(self, x: Tensor, rope: Sequence[Tensor]) -> Tensor:
+        norm = self.attention_norm.inline
+        if self.is_frozen:
+            weight, cos_sin = self.query.weight, (rope[0], rope[1])
+            return ops.qkv_rope_cache(x, weight, None, norm, cos_sin, qk_norms=self._qk_norms)
+        q = self.query(x, norm=norm).unflatten(-1, (self.heads, HEAD_SIZE))
+        return ops.apply_rope(q, rope[0], ROPE_THETA, norm=self.query_norm.inline)
 
     def output(self, depth: int) -> Tensor:
         return self.lm_head
+
+    def vocabulary_weights(self, depth: int) -> set[Tensor]:
+        return {self.lm_head, self.ngrams} if self.uses_token_ids else {self.lm_head}
 
     def new_cache(self, batch: int, slots: int) -> KVCache:
         return KVCache.empty(1, self.heads, HEAD_SIZE, batch, slots, self.read.weight)
@@ -126,6 +187,8 @@ class ReDrafterAttn(Drafter):
             self.lm_head = model.output.restricted_to(self.token_ids).weight
 
     def freeze(self) -> None:
+        bits = frequencies(ROPE_THETA, HEAD_SIZE, self.read.weight.device).view(torch.int32)
+        self.register_buffer("frequency_bits", bits, persistent=False)
         self.first_norm.fold_into(self.first_mlp.gate_up)
         self.attention_norm.fold_into(self.query)
         self.last_norm.fold_into(self.last_mlp.gate_up)

@@ -71,6 +71,14 @@ class Affine(NamedTuple):
     shift: Tensor
 
 
+class NGrams(NamedTuple):
+    """Two rows of a table for each token: one for itself, and one for its bigram."""
+
+    table: Tensor  # [rows, E]
+    tokens: Tensor  # [B, N]
+    previous: Tensor  # [B, N]: the token before each
+
+
 class History(NamedTuple):
     """What lookup searches for each of R roots: the tokens `tokens[first : root + 1]`."""
 

@@ -95,7 +95,7 @@ def small_options(kind):
     return {
         key: SMALL_BLOCKS.get(key, options[key]) if "block_size" in kept else options[key]
         for key in kept
-    }
+    } | ({"ngram_rows": 101, "ngram_width": 8} if "ngram_rows" in options else {})
 
 
 def scrambled(head):
@@ -120,7 +120,8 @@ def roots_of(head, model, text, noise=None):
     tokens = torch.tensor([text], device=DEVICE)
     positions = torch.arange(len(text) - 1, device=DEVICE)[None]
     _, features = model.forward(tokens[:, :-1], positions, layers=head.layers)
-    state, context = call_begin(head, model.embed, features, None, tokens[:, 1:], positions)
+    ids = tokens[:, :-1], tokens[:, 1:]
+    state, context = call_begin(head, model.embed, features, *ids, positions)
     return Roots(tokens[:, -1:], tuple(x[:, -1:] for x in state), context, noise)
 
 

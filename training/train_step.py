@@ -27,6 +27,8 @@ class _OptimizerStep:
         self.losses = torch.zeros(1 + objective.depth, device=self.device)  # total, then by depth
         self.optimizers = make_optimizers(objective.head, objective.depth, settings, self.lrs)
         self._graph: tuple[Packed, Callable[[], None]] | None = None  # static inputs, and replay
+        if captured:
+            self._replayed = torch.cuda.Event()
 
     def optimizer_state(self) -> dict[str, Tensor]:
         """Keyed by parameter name, as in `blocks.0.bias/exp_avg`, for a built-in optimizer."""
@@ -71,7 +73,10 @@ class _OptimizerStep:
             static, replay = self._graph
             for target, source in zip(static, batch, strict=True):
                 target.copy_(source if source.is_cuda else source.pin_memory(), non_blocking=True)
+            # NVIDIA's driver 580 can crash on launching this graph while it is still running.
+            self._replayed.synchronize()
             replay()
+            self._replayed.record(torch.cuda.current_stream(self.device))
 
     def _clip_and_step(self) -> None:
         torch.nn.utils.clip_grad_norm_(self.objective.parameters(), self.settings.clip)

@@ -128,13 +128,16 @@ def _train(
             name = config["model"]["name"] = name or init_head.base.name
     base = held.base(config, name)
     torch.manual_seed(seed)
-    spec = base.model.spec
-    head = make_head(config["drafter"], spec.with_layer_of(init_head.base) if init_head else spec)
+    spec = base.model.spec.with_layer_of(init_head.base) if init_head else base.model.spec
+    head = make_head(config["drafter"], spec)
     if init_head is not None:
         _take_weights(head, init_head, config)
         head.to(base.model.device).attach(base.model)  # drops a copy of the model's embedding
     tree = make_tree(config["tree"], device, head)
     folder = open_folder(processes)
+    if _predates(recorded := processes.on_main(lambda: folder.recorded("drafter")), config):
+        log.info("The drafter has new options since this run began, so the run keeps its own.")
+        config["drafter"], head = recorded, make_head(recorded, spec)
     config |= with_budget(config, processes.on_main(lambda: _budget(base, data, folder)))
     data, settings, optimizer = read(config)
     record_what_runs(config, head)
@@ -161,6 +164,12 @@ def _train(
             f"{best['tokens_per_step']:.2f} tokens per step on held-out text, is in {folder.head}"
         )
     return folder, parameters
+
+
+def _predates(recorded: Config, config: Config) -> bool:
+    """Whether a resumed run recorded the same drafter, but lacks some of today's options."""
+    drafter = config["drafter"]
+    return recorded.get(TARGET) == drafter.get(TARGET) and bool(drafter.keys() - recorded.keys())
 
 
 def _budget(base: "Pretrained", data: "DataSettings", folder: "RunFolder") -> "Budget":

@@ -12,11 +12,13 @@ from drafthead.kernels.fused.common import Int, Struct, as_rows, needs_grad, nex
 from drafthead.kernels.fused.norm import rms_norm
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
-from drafthead.kernels.structs import Affine, Norm
+from drafthead.kernels.structs import Affine, NGrams, Norm
 from drafthead.kernels.twins import gather_scatter as twin
 
 GATHER_BLOCK = 1024
 SPAN_BLOCK = 128
+HASH_FACTOR, HASH_MODULUS = tl.constexpr(twin.HASH_FACTOR), tl.constexpr(twin.HASH_MODULUS)
+NGRAM_GAIN = tl.constexpr(twin.NGRAM_GAIN)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -69,30 +71,54 @@ def _normalize_row(args: Struct, out: tl.tensor, row: Int, WIDTH: tl.constexpr) 
 
 
 @triton.jit
+def _ngram_row(
+    ngrams: Struct, out: tl.tensor, row: Int, ROWS: tl.constexpr, E: tl.constexpr
+) -> None:
+    unigram = tl.load(ngrams.tokens + row) + 1
+    bigram = (unigram * HASH_FACTOR + tl.load(ngrams.previous + row) + 1) % HASH_MODULUS
+    col = tl.arange(0, triton.next_power_of_2(2 * E))
+    offs = tl.where(col < E, unigram % ROWS, bigram % ROWS - 1) * E + col
+    tl.store(out + col, tl.load(ngrams.table + offs, col < 2 * E) * NGRAM_GAIN, col < 2 * E)
+
+
+@triton.jit
 def _norm_concat_kernel(
-    a: Struct, b: Struct, out: tl.tensor,
-    A_WIDTH: tl.constexpr, B_WIDTH: tl.constexpr, PDL: tl.constexpr,
+    a: Struct, b: Struct, ngrams: Struct, out: tl.tensor, A_WIDTH: tl.constexpr,
+    B_WIDTH: tl.constexpr, NGRAM_ROWS: tl.constexpr, NGRAM_WIDTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_sync(PDL)
     row = tl.program_id(0).to(tl.int64)
+    out += row * (A_WIDTH + B_WIDTH + 2 * NGRAM_WIDTH)
     if tl.program_id(1) == 0:
-        _normalize_row(a, out + row * (A_WIDTH + B_WIDTH), row, A_WIDTH)
-    else:
-        _normalize_row(b, out + row * (A_WIDTH + B_WIDTH) + A_WIDTH, row, B_WIDTH)
+        _normalize_row(a, out, row, A_WIDTH)
+    elif tl.program_id(1) == 1:
+        _normalize_row(b, out + A_WIDTH, row, B_WIDTH)
+    elif ngrams is not None:
+        _ngram_row(ngrams, out + A_WIDTH + B_WIDTH, row, NGRAM_ROWS, NGRAM_WIDTH)
 
 
 def norm_concat(
-    a: Tensor, b: Tensor, a_norm: Norm | Affine | None = None, b_norm: Norm | Affine | None = None
+    a: Tensor,
+    b: Tensor,
+    a_norm: Norm | Affine | None = None,
+    b_norm: Norm | Affine | None = None,
+    ngrams: NGrams | None = None,
 ) -> Tensor:
-    weights = [x for norm in (a_norm, b_norm) for x in norm or () if isinstance(x, Tensor)]
+    parts = (a_norm, b_norm, ngrams)
+    weights = [x for part in parts for x in part or () if isinstance(x, Tensor)]
     if needs_grad(a, b, *weights) or not (a.numel() and b.numel()):
-        halves = twin.normalize(a, a_norm, rms_norm), twin.normalize(b, b_norm, rms_norm)
-        return torch.cat(halves, dim=-1)
-    widths = a.shape[-1], b.shape[-1]
-    out = a.new_empty(*a.shape[:-1], sum(widths), dtype=torch.result_type(a, b))
+        halves = [twin.normalize(a, a_norm, rms_norm), twin.normalize(b, b_norm, rms_norm)]
+        return torch.cat(
+            [*halves, twin.ngram_embeddings(ngrams, b.dtype)] if ngrams else halves, -1
+        )
+    widths, table_shape = (a.shape[-1], b.shape[-1]), ngrams.table.shape if ngrams else (0, 0)
+    out = a.new_empty(
+        *a.shape[:-1], sum(widths) + 2 * table_shape[1], dtype=torch.result_type(a, b)
+    )
     launch(
-        _norm_concat_kernel, (a.numel() // widths[0], 2),
-        _normalize_args(a, a_norm), _normalize_args(b, b_norm), out, *widths,
+        _norm_concat_kernel, (a.numel() // widths[0], 3 if ngrams else 2),
+        _normalize_args(a, a_norm), _normalize_args(b, b_norm),
+        ngrams and NGrams(*(x.contiguous() for x in ngrams)), out, *widths, *table_shape,
         num_warps=min(max(next_pow2(max(widths)) // 512, 2), 16),
     )  # fmt: skip
     return out

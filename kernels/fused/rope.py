@@ -19,7 +19,12 @@ from drafthead.kernels.fused.common import (
     unit_stride,
 )
 from drafthead.kernels.fused.gemm.linear import Epilogue, launch_linear
-from drafthead.kernels.fused.gemm.mainloop import gemm_tile_pairs, prologue, tile_indices
+from drafthead.kernels.fused.gemm.mainloop import (
+    gemm_tile_pairs,
+    prologue,
+    sum_squares,
+    tile_indices,
+)
 from drafthead.kernels.fused.gemm.operands import prepare_gemm
 from drafthead.kernels.fused.norm import rms_norm
 from drafthead.kernels.fused.runtime.launch import launch
@@ -127,13 +132,14 @@ class HeadNorms(NamedTuple):
 @triton.jit
 def _norm_heads(
     x1: tl.tensor, x2: tl.tensor, head: tl.tensor, dim: tl.tensor, norms: Struct,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, CFG: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """RMSNorm of each Q and K head, in a tile of whole heads whose halves are x1 and x2."""
+    HALF: tl.constexpr = CFG.pair_stride
     gain, is_q_or_k = tl.where(head < HEADS, norms.q_gain, norms.k_gain), head < HEADS + KV_HEADS
     gain1, gain2 = tl.load(gain + dim, is_q_or_k, 1.0), tl.load(gain + HALF + dim, is_q_or_k, 1.0)
     squares = (x1 * x1 + x2 * x2).reshape(x1.shape[0], x1.shape[1] // HALF, HALF)
-    rstd = tl.rsqrt(tl.sum(squares, 2, keep_dims=True) / (2 * HALF) + norms.eps)
+    rstd = tl.rsqrt(sum_squares(squares, CFG)[:, :, None] / (2 * HALF) + norms.eps)
     rstd = tl.where(is_q_or_k, rstd.broadcast_to(squares.shape).reshape(x1.shape), 1.0)
     return x1 * rstd * gain1, x2 * rstd * gain2
 
@@ -157,7 +163,7 @@ def _qkv_rope_cache_kernel(
         slot = tl.load(lengths + seq * length_stride, token < m, 0) + node
     x1, x2 = gemm_tile_pairs(args, preloaded, tile, m, CFG)
     if norms is not None:
-        x1, x2 = _norm_heads(x1, x2, head, dim, norms, HEADS, KV_HEADS, HALF)
+        x1, x2 = _norm_heads(x1, x2, head, dim, norms, HEADS, KV_HEADS, CFG)
     x1, x2 = x1 * c - x2 * s, x2 * c + x1 * s
 
     if HEADS:

@@ -5,8 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from drafthead.kernels.structs import Affine, Norm
+from drafthead.kernels.structs import Affine, NGrams, Norm
 from drafthead.kernels.twins.norm import rms_norm
+
+# Stored heads depend on these three.
+HASH_FACTOR, HASH_MODULUS = 1_000_003, 2**31 - 1
+NGRAM_GAIN = 20.0  # a row gets few gradients, so each must move it far
 
 
 def gather_nodes(
@@ -35,11 +39,25 @@ def normalize(
     return affine(x, norm) if isinstance(norm, Affine) else rms_norm(x, norm.weight, norm.eps)
 
 
+def ngram_embeddings(ngrams: NGrams, dtype: torch.dtype) -> Tensor:
+    """[B, N, 2E]."""
+    table, unigram = ngrams.table, ngrams.tokens + 1
+    bigram = (unigram * HASH_FACTOR + ngrams.previous + 1) % HASH_MODULUS
+    rows = torch.stack([unigram, bigram], dim=-1) % len(table)
+    found = table.index_select(0, rows.flatten()).view(*unigram.shape, 2 * table.shape[1])
+    return (found * NGRAM_GAIN).to(dtype)
+
+
 def norm_concat(
-    a: Tensor, b: Tensor, a_norm: Norm | Affine | None = None, b_norm: Norm | Affine | None = None
+    a: Tensor,
+    b: Tensor,
+    a_norm: Norm | Affine | None = None,
+    b_norm: Norm | Affine | None = None,
+    ngrams: NGrams | None = None,
 ) -> Tensor:
-    """Normalize a and b [B, N, ...], and concatenate them along the last axis."""
-    return torch.cat([normalize(a, a_norm, rms_norm), normalize(b, b_norm, rms_norm)], dim=-1)
+    """Normalize a and b [B, N, ...], and concatenate them and any `ngram_embeddings`."""
+    parts = [normalize(a, a_norm, rms_norm), normalize(b, b_norm, rms_norm)]
+    return torch.cat([*parts, ngram_embeddings(ngrams, b.dtype)] if ngrams else parts, dim=-1)
 
 
 def write_kv(keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor) -> None:

@@ -114,3 +114,12 @@ def test_a_resumed_run_keeps_the_budget_that_it_recorded(tiny_folder, tmp_path, 
     assert "estimate" not in train(tmp_path, tiny_folder, *nulls, "resume=true").out
     config = yaml.safe_load((tmp_path / "run/config.yaml").read_bytes())
     assert [config[group][key] for key, group in budget.GROUPS.items()] == [12, 2, 1e-3]
+
+
+def test_a_resumed_run_keeps_a_drafter_from_before_its_new_defaults(tiny_folder, tmp_path):
+    earlier = ["drafter.layers=[0]", "~drafter.ngram_rows", "~drafter.ngram_width"]
+    train(tmp_path, tiny_folder, "drafter=redrafter_attn", *earlier)
+    train(tmp_path, tiny_folder, "drafter=redrafter_attn", "resume=true", "train.max_steps=9")
+    recorded = yaml.safe_load((tmp_path / "run/config.yaml").read_bytes())
+    assert recorded["drafter"]["layers"] == [0]
+    assert recorded["train"]["max_steps"] == 9

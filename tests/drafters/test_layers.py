@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from drafthead import InputError
 from drafthead.drafters import layers
+from drafthead.drafters.layers import feature_layers
 from drafthead.models.cache import KVCache
 from tests.helpers import random_head
 
@@ -47,3 +50,12 @@ def test_each_output_matrix_is_rounded_once_unless_the_head_works_it_out(tiny, m
         assert error.norm() < 0.01 * medusa.output(depth).norm()
     monkeypatch.setattr(shared, "output", lambda depth: depth * shared.lm_head)
     assert torch.equal(shared.drafting_output(2), 2 * shared.lm_head)
+
+
+def test_a_number_of_feature_layers_is_spread_up_to_the_last(tiny):
+    def chosen(count, given):
+        return feature_layers(replace(tiny.model.spec, num_layers=count), given, from_top=3)
+
+    assert chosen(30, 4) == [2, 11, 20, 29]
+    assert chosen(30, 1) == [29]
+    assert chosen(4, 9) == [2, 3]

@@ -55,7 +55,7 @@ def test_accumulating_four_micro_batches_trains_as_one_large_batch(
 
 @needs_gpu
 @pytest.mark.parametrize("cls", [TrainStep, AccumulatingStep])
-def test_a_captured_step_never_waits_for_the_gpu(tiny, cls):
+def test_a_captured_step_reads_no_value_on_the_host(tiny, cls):
     step = cls(objective(tiny, loss="ce"), OptimizerSettings("muon", 0.01, 0, 0, 1), True)
     rows = [pack(CORPUS, [i], (64, 64)) for i in (1, 2)]
     batch = rows if cls is AccumulatingStep else rows[0]
@@ -68,3 +68,22 @@ def test_a_captured_step_never_waits_for_the_gpu(tiny, cls):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert step.losses[0].item() < first
+
+
+@needs_gpu
+@pytest.mark.parametrize("cls", [TrainStep, AccumulatingStep])
+def test_the_graph_is_never_launched_while_it_still_runs(tiny, cls, monkeypatch):
+    replay, ends, overlaps = torch.cuda.CUDAGraph.replay, [], []
+
+    def slow_replay(graph):
+        overlaps.append(not all(end.query() for end in ends))
+        replay(graph)
+        torch.cuda._sleep(50_000_000)
+        ends.append(torch.cuda.current_stream().record_event())
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", slow_replay)
+    step, row = cls(objective(tiny), SETTINGS, True), pack(CORPUS, [1], (64, 64))
+    for _ in range(4):
+        step([row, row] if cls is AccumulatingStep else row, 0.1)
+    assert len(overlaps) >= 3
+    assert not any(overlaps)

@@ -15,9 +15,10 @@ from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.modes import INVARIANT
 from drafthead.kernels.structs import KVSpan
 
-MIN_SPLIT_SLOTS = 256
-MAX_UNSPLIT_SLOTS = 1024  # up to here, one pass is faster than a second launch to merge splits
-TARGET_PROGRAMS = 256
+MIN_SPLIT_SLOTS = 128
+MAX_UNSPLIT_SLOTS = 512  # up to here, one pass is faster than a second launch to merge splits
+INVARIANT_SPLIT_SLOTS = 1024
+LONG_SLOTS = 4096
 PREFETCH_SLOTS = 512
 
 
@@ -29,20 +30,26 @@ class Tiles(NamedTuple):
     num_stages: int = 3
 
 
-def _choose_tiles(queries: int, batch_heads: int, tree: bool, max_block_s: int) -> Tiles:
+def _choose_tiles(queries: int, batch_heads: int, tree_nodes: int, slots: int, d: int) -> Tiles:
     """A small problem wants many programs and few iterations; a large one, to read the KV once.
 
-    `queries` counts those of one KV head, and `batch_heads` is B * KV heads.
+    `queries` counts those of one KV head, `batch_heads` is B * KV heads, and `d` the head size.
     """
-    programs = batch_heads * triton.cdiv(queries, 16)
-    small = INVARIANT or programs <= (NUM_SMS if tree else TARGET_PROGRAMS)
-    block_s = min(128, max_block_s)
-    if small or (queries <= 32 and batch_heads <= 1024):
-        block_q = 16 if small else next_pow2(queries, 16)
-        num_warps = 8 if tree and block_q == 16 and block_s == 128 else 4
-        return Tiles(block_q, block_s, num_warps, warp_sliced=block_s >= 64)
-    block_q = min(next_pow2(queries, 16), 64)
-    return Tiles(block_q, block_s if tree else min(block_s, 64), 4, warp_sliced=False)
+    if INVARIANT:
+        return Tiles(16, 128, 8, warp_sliced=True)
+    programs, is_split = batch_heads * triton.cdiv(queries, 16), slots > MAX_UNSPLIT_SLOTS
+    block_s = 128 if tree_nodes > 64 else 64  # so that one tile holds the tree
+    if queries > 16 and (is_split or programs > NUM_SMS * (1 if tree_nodes else 2)):
+        if slots <= LONG_SLOTS or not tree_nodes:
+            return Tiles(64, block_s, 4, warp_sliced=False)
+        if queries >= 128 and d > 64:
+            return Tiles(128, 128, 8, warp_sliced=False, num_stages=2)
+        return Tiles(64, 128, 4, warp_sliced=False)
+    if programs > NUM_SMS:
+        return Tiles(16, 64, 4, warp_sliced=d > 64)
+    if not (is_split or tree_nodes) and d <= 64:
+        return Tiles(16, 256, 8, warp_sliced=True, num_stages=2)
+    return Tiles(16, 128, 4 if is_split else 8, warp_sliced=True)
 
 
 def _shared_bytes(tiles: Tiles, block_d: int, q: Tensor) -> int:
@@ -56,8 +63,14 @@ def _shared_bytes(tiles: Tiles, block_d: int, q: Tensor) -> int:
 
 
 def _fit_shared_memory(tiles: Tiles, min_block_q: int, block_d: int, q: Tensor) -> Tiles:
-    """Wide heads get a shorter pipeline, then fewer queries. The reduction order is unchanged."""
+    """Wide heads get shorter KV tiles, a shorter pipeline, and then fewer queries."""
     budget = shared_memory(q.device)
+    stage_bytes = 65536 if budget > 160 << 10 else 32768  # of keys and values
+    if (block_s := max(stage_bytes // (2 * block_d * q.element_size()), 32)) < tiles.block_s:
+        tiles = tiles._replace(block_s=block_s)
+        if tiles.warp_sliced:  # a warp's slice has at least 16 slots
+            tiles = tiles._replace(num_warps=8 if block_s >= 128 else 4, warp_sliced=block_s >= 64)
+    tiles = tiles._replace(block_q=max(tiles.block_q, min_block_q))
     if q.dtype == torch.float32 or _shared_bytes(tiles, block_d, q) > budget:
         tiles = tiles._replace(num_stages=2)
     while tiles.block_q > min_block_q and _shared_bytes(tiles, block_d, q) > budget:
@@ -65,12 +78,13 @@ def _fit_shared_memory(tiles: Tiles, min_block_q: int, block_d: int, q: Tensor) 
     return tiles
 
 
-def _num_splits(programs: int, slots: int) -> int:
+def _num_splits(programs: int, slots: int, d: int) -> int:
+    """Enough for one program on each SM, or two if the heads are narrow."""
+    if INVARIANT:
+        return triton.cdiv(slots, INVARIANT_SPLIT_SLOTS)
     if slots <= MAX_UNSPLIT_SLOTS:
         return 1
-    if INVARIANT:
-        return triton.cdiv(slots, MAX_UNSPLIT_SLOTS)
-    return max(min(slots // MIN_SPLIT_SLOTS, TARGET_PROGRAMS // programs), 1)
+    return max(min(slots // MIN_SPLIT_SLOTS, NUM_SMS * (1 if d > 64 else 2) // programs, 64), 1)
 
 
 def _forward(
@@ -82,23 +96,18 @@ def _forward(
     end, first, recent, tree_mask = span
     gqa, block_d = heads // kv_heads, next_pow2(head_dim, 16)
     num_recent = 0 if recent is None else recent.shape[2]
-    stage_bytes = 65536 if shared_memory(q.device) > 160 << 10 else 32768  # of keys and values
-    max_block_s = max(stage_bytes // (2 * block_d * q.element_size()), 32)
-    if num_recent == 8 and batch * kv_heads >= 32 and slots <= MAX_UNSPLIT_SLOTS and block_d <= 64:
-        max_block_s = 64  # leaves shared memory for PDL to start the next kernels
-    tiles = _choose_tiles(nodes * gqa, batch * kv_heads, num_recent > 0, max_block_s)
+    tiles = _choose_tiles(nodes * gqa, batch * kv_heads, nodes * bool(num_recent), slots, head_dim)
+    min_block_q = next_pow2(gqa if num_recent else 1, 16)  # a gathered tile holds whole nodes
+    tiles = _fit_shared_memory(tiles, min_block_q, block_d, q)
     if recent is not None and tree_mask is not None and nodes <= tiles.block_s:
         end, recent, num_recent = recent[:, :1, -1].expand(-1, nodes), None, 0  # the root's slot
     else:
         tree_mask = None
-    min_block_q = next_pow2(gqa if num_recent else 1, 16)  # a gathered tile holds whole nodes
-    tiles = tiles._replace(block_q=max(tiles.block_q, min_block_q))
-    tiles = _fit_shared_memory(tiles, min_block_q, block_d, q)
     block_q = tile_queries = tiles.block_q
     if num_recent:  # only as many nodes as have their recent slots in one KV tile
         tile_queries = gqa * min(block_q // gqa, tiles.block_s // num_recent)
     grid = (batch * kv_heads, triton.cdiv(nodes * gqa, tile_queries))
-    splits = 1 if training else _num_splits(math.prod(grid), slots)
+    splits = 1 if training else _num_splits(math.prod(grid), slots, head_dim)
 
     partials = out = q.new_empty(q.shape)
     lse = None
@@ -113,7 +122,7 @@ def _forward(
         *q.stride()[:3], *keys.stride()[:3], *values.stride()[:3], *end.stride(),
         nodes, 0 if extra_kv is None else extra_kv.shape[2], slots,
         math.log2(math.e) / math.sqrt(head_dim),
-        NUM_RECENT=num_recent, FIXED_SPLIT_SIZE=MAX_UNSPLIT_SLOTS if INVARIANT else 0,
+        NUM_RECENT=num_recent, FIXED_SPLIT_SIZE=INVARIANT_SPLIT_SLOTS if INVARIANT else 0,
         KV_HEADS=kv_heads, GQA=gqa, D=head_dim, TILE_QUERIES=tile_queries,
         BLOCK_Q=block_q, BLOCK_S=tiles.block_s, BLOCK_D=block_d, PRECISION=dot_precision(q),
         WARP_SLICES=tiles.num_warps if tiles.warp_sliced else 0,

@@ -10,7 +10,13 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from drafthead.kernels.fused.common import Int, OptionalScalar, Struct, as_rows, needs_grad
-from drafthead.kernels.fused.gemm.mainloop import gemm_tile, gemm_tile_pairs, prologue, tile_indices
+from drafthead.kernels.fused.gemm.mainloop import (
+    gemm_tile,
+    gemm_tile_pairs,
+    prologue,
+    sum_squares,
+    tile_indices,
+)
 from drafthead.kernels.fused.gemm.operands import GemmConfig, Operands, prepare_gemm
 from drafthead.kernels.fused.norm import rms_norm
 from drafthead.kernels.fused.runtime.launch import launch
@@ -59,7 +65,7 @@ def _linear_tile(
     if epilogue.squares is not None:
         tiles_n: tl.constexpr = (CFG.n + CFG.block_n - 1) // CFG.block_n
         y32 = tl.where(mask, y.to(tl.float32), 0.0)
-        squares = tl.sum(y32 * y32, 1, keep_dims=True)
+        squares = sum_squares(y32 * y32, CFG)[:, None]
         tl.store(epilogue.squares + row * tiles_n + tile % tiles_n, squares, row < m)
 
 

@@ -71,6 +71,12 @@ def _square(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sum_squares(squares: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+    """Over the last axis."""
+    return tl.sum(squares.to(tl.float64 if CFG.exact_norm else tl.float32), -1).to(tl.float32)
+
+
+@triton.jit
 def prologue(
     args: Struct, tile: Int, m: Int, CFG: tl.constexpr, PDL: tl.constexpr, k_start: Int = 0
 ) -> Struct:
@@ -225,7 +231,7 @@ def _finish(
 ) -> tl.tensor:  # fmt: skip
     """Apply the norm's factor, the weight's row scales and the bias."""
     if args.squares is not None:
-        acc *= tl.rsqrt(tl.sum(preloaded[2], 1) / CFG.k + args.eps)[:, None]
+        acc *= tl.rsqrt(sum_squares(preloaded[2], CFG) / CFG.k + args.eps)[:, None]
     elif args.eps is not None:
         acc *= tl.rsqrt(squares / CFG.k + args.eps)[:, None]
     if args.scales is not None and not CFG.int4:

@@ -1,6 +1,6 @@
 """Choosing a GEMM's path and tile sizes from its shape.
 
-The rules come from timing the candidates inside whole forward passes of a 135M and an 8B model on
+The rules come from timing the candidates inside whole forward passes of models from 135M to 8B on
 an H200, so nothing is autotuned at start-up.
 """
 
@@ -14,7 +14,8 @@ from drafthead.kernels.fused.runtime.hardware import NUM_SMS
 from drafthead.kernels.modes import INVARIANT
 
 SMALL_WEIGHT = 8_000_000  # elements; up to here a GEMM is bound by latency, not by bandwidth
-INVARIANT_M = 64  # batch invariance: every GEMM is planned for this M, so it sums in one order
+INVARIANT_M = 64  # batch invariance: every GEMM sums in the order that it has at this M
+WIDE = 64 * NUM_SMS  # from this N on, tiles of 64 columns outnumber the SMs
 
 # mainloop.py has a loop for the first four. "epilogue" is the pass after cuBLAS or split-K.
 Path = Literal["gemv", "packed_gemv", "skinny", "tiled", "cublas", "epilogue"]
@@ -34,6 +35,7 @@ class Plan:
     swap_ab: bool = False  # make the weight the left operand, to enable WGMMA at a small M
     sliced_k: bool = False  # each warp takes a slice of K
     early_launch: bool = False  # let the next kernel start, and compete for SMs, before the wait
+    exact_norm: bool = False  # add a norm's squares in fp64, where their order changes no bit
 
 
 class Problem(NamedTuple):
@@ -49,17 +51,29 @@ class Problem(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        return self.n * self.k <= SMALL_WEIGHT
+        is_long = min(self.n, self.k) >= 2048 and not self.quantization
+        return self.n * self.k <= SMALL_WEIGHT and not is_long
 
 
 CUBLAS = Plan("cublas")
 
 
 def choose_plan(problem: Problem) -> Plan:
-    plan = _plan(problem._replace(m=INVARIANT_M) if INVARIANT else problem)
+    plan = _plan_invariant(problem) if INVARIANT else _plan(problem)
     if plan.path == "skinny" and 0 < problem.head_size * problem.k <= 1 << 16:
         return replace(plan, block_n=max(plan.block_n, problem.head_size), num_warps=8)
     return plan
+
+
+def _plan_invariant(problem: Problem) -> Plan:
+    """A large weight's tiles are as tall as M. Only the split of K decides the order of a sum."""
+    m, n, k = problem[:3]
+    is_special = problem.fp32 or problem.quantization or problem.topk or problem.persistent
+    if problem.is_small or is_special:
+        return _plan(problem._replace(m=INVARIANT_M))
+    block_m = min(next_pow2(m, 16), 128)
+    plan = _plan_wide(block_m, 128) if n > WIDE else _plan_split(block_m, n, k)
+    return replace(plan, swap_ab=True, exact_norm=True)
 
 
 def _plan(problem: Problem) -> Plan:
@@ -100,8 +114,10 @@ def _plan_gemv(problem: Problem) -> Plan:
     block_n, block_k, warps = 4, 2048, 4
     if k <= 1024:
         block_k, warps = 1024, 1 if n >= 2048 else 2
-    elif problem.is_small and k <= 2048:
+    elif n * k <= SMALL_WEIGHT and k <= 2048:
         block_n = 8
+    elif k <= 2048 and n > WIDE:
+        block_k = 1024
     elif k <= 4096:
         block_k, warps = (4096, 8) if n >= 16384 else (2048 if n > 4096 else 1024, 4)
     block_k = min(block_k, next_pow2(k, 16))
@@ -184,23 +200,40 @@ def _plan_small(m: int, n: int, k: int) -> Plan:
 def _plan_16_row_tiles(m: int, n: int, k: int) -> Plan:
     if cdiv(m, 16) * cdiv(n, 16) <= NUM_SMS and k >= 4096:
         return Plan("tiled", 16, 16, 256, num_stages=10, prefetch_k=2048, sliced_k=True)
+    if 16 * NUM_SMS < n <= 4096 and k == 2048:
+        return Plan("tiled", 16, 32, 256, num_stages=8, prefetch_k=2048, sliced_k=True)
     if n <= 4096:
         return Plan("tiled", 16, 16, 256, num_stages=6, prefetch_k=1024, sliced_k=True)
-    plan = Plan("tiled", 16, 64, 128, num_stages=4, prefetch_k=512, swap_ab=True)
+    plan = Plan("tiled", 16, 64, 128, num_stages=5, prefetch_k=512, swap_ab=True)
     one_wave = cdiv(n, 64) <= NUM_SMS
     return replace(plan, num_stages=8, fuse_norm=True) if one_wave else plan
 
 
 def _plan_large(m: int, n: int, k: int) -> Plan:
+    block_m = next_pow2(m, 16)
+    if m <= 16 and n * k <= 2048 * 2048:
+        return Plan("skinny", 16, 32, num_warps=8, fuse_norm=True)
     if m <= 16:
         return _plan_16_row_tiles(m, n, k)
-    if m > 64:
-        wide = m <= 128 and n >= 16384
-        return Plan("tiled", 128, 128, 64, num_warps=8, num_stages=6) if wide else CUBLAS
-    if n >= 16384:
-        return Plan("tiled", 64, 128, 128, num_warps=8, num_stages=4, swap_ab=True)
-    if n > 4096:
-        return Plan("tiled", 64, 64, 128, num_stages=6, prefetch_k=512)
-    if k <= 2 * n:
-        return Plan("tiled", 64, 32, 256, num_stages=4, prefetch_k=512)
-    return Plan("tiled", 64, 64, 128, num_stages=6, split_k=2, swap_ab=True)
+    if n <= WIDE:
+        return _plan_split(block_m, n, k) if m <= 64 else CUBLAS
+    tiles = cdiv(n, 128)
+    fills_waves = tiles >= 0.8 * NUM_SMS * cdiv(tiles, NUM_SMS)
+    block_n = 128 if fills_waves else 64 if m <= 64 else 256
+    return _plan_wide(block_m, block_n) if m <= 128 else CUBLAS
+
+
+def _plan_wide(block_m: int, block_n: int) -> Plan:
+    if block_n == 64:  # three programs fit on an SM
+        return Plan("tiled", block_m, 64, 64, num_stages=4, prefetch_k=512, swap_ab=True)
+    if block_m == 128:
+        return Plan("tiled", 128, block_n, 64, 8, num_stages=6, prefetch_k=512 * (block_n == 256))
+    warps, stages = (8, 4) if block_m == 64 else (4, 5)
+    return Plan("tiled", block_m, 128, 128, warps, stages, swap_ab=True)
+
+
+def _plan_split(block_m: int, n: int, k: int) -> Plan:
+    """Split-K up to one program for each SM. Narrower tiles would each read all of x."""
+    split_k = max(min(NUM_SMS // cdiv(n, 64), k // 512), 1)
+    stages = 8 if block_m <= 32 else 6
+    return Plan("tiled", block_m, 64, 128, 4, stages, split_k, prefetch_k=512, swap_ab=True)

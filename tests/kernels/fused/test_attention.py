@@ -5,7 +5,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from drafthead.kernels import ops
 from drafthead.kernels.modes import INVARIANT
 from drafthead.kernels.structs import KVSpan
-from tests.helpers import DEVICE
+from tests.helpers import DEVICE, needs_gpu
 from tests.kernels.compare import (
     assert_near,
     assert_same_gradients,
@@ -36,6 +36,17 @@ def random_tree(batch, nodes):
         (70, 1, 1, 16, 100, [9], "dense"),
         (3, 4, 4, 16, 100, [70, *range(7)], "dense"),  # a batch gets smaller KV tiles
         (5, 2, 1, 64, 2100, [2090, 1], "dense"),  # split over the context, with empty splits
+        *[
+            pytest.param(*case, "dense", marks=needs_gpu)
+            for case in [
+                (64, 16, 4, 128, 1024, [700]),
+                (128, 32, 32, 64, 512, [300]),
+                (64, 16, 4, 128, 5120, [5000]),
+                (8, 9, 3, 64, 5120, [5000, 9]),
+                (4, 32, 32, 64, 384, [300] * 8),
+                (4, 32, 8, 128, 384, [300] * 20),
+            ]
+        ],
     ],
 )
 def test_tree_attention_agrees_with_its_twin(
@@ -123,7 +134,6 @@ def test_wide_heads_agree_with_the_twin_in_the_tiles_of_a_small_gpu(dtype, monke
     for module in (tree_attention, backward):
         monkeypatch.setattr(module, "shared_memory", lambda device: 99 << 10)
     monkeypatch.setattr(tree_attention, "NUM_SMS", 0)  # so that a small problem gets large tiles
-    monkeypatch.setattr(tree_attention, "TARGET_PROGRAMS", 0)
     q, (keys, values) = randn(1, 20, 2, 144, dtype=dtype), randn(2, 1, 1, 60, 144, dtype=dtype)
     span = fused(ops.tree_kv_span, random_tree(1, 20), torch.tensor([40], device=DEVICE), 8)
     args = (q, keys, values, span)

@@ -2,15 +2,17 @@ import pytest
 import torch
 
 from drafthead.kernels import ops
-from drafthead.kernels.structs import Affine, Norm
+from drafthead.kernels.structs import Affine, NGrams, Norm
 from tests.helpers import DEVICE
 from tests.kernels.compare import (
     assert_near,
     assert_same_gradients,
+    every_backend,
     every_dtype,
     fused,
     randint,
     randn,
+    row,
     twin,
 )
 
@@ -45,6 +47,16 @@ def test_norm_concat_and_its_gradients_agree_with_the_twin(dtype, first_normed):
 
     assert_near(fused(concat, *args), twin(concat, *args), dtype)
     assert_same_gradients(concat, args, (), dtype)
+
+
+@every_backend
+@every_dtype
+def test_norm_concat_appends_the_rows_of_each_token_and_its_bigram(dtype, backend):
+    a, b, table = randn(1, 2, 7, dtype=dtype), randn(1, 2, 9, dtype=dtype), randn(1001, 6).to(dtype)
+    with ops.using(backend):
+        got = ops.norm_concat(a, b, ngrams=NGrams(table, row(0, 128_255), row(5, 70_000)))
+    rows = 20 * table[[1, 10, 128, 230]].view(1, 2, 12)  # which stored heads rely on
+    assert_near(got, torch.cat([a, b, rows], dim=-1).float(), dtype)
 
 
 def test_write_kv_writes_only_the_given_slots():

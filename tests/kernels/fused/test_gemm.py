@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from drafthead import linear, quantize
 from drafthead.kernels import ops
-from drafthead.kernels.modes import INVARIANT
+from drafthead.kernels.modes import FROZEN_WEIGHTS, INVARIANT
 from drafthead.kernels.structs import Norm
 from tests.helpers import DEVICE, needs_gpu
 from tests.kernels.compare import (
@@ -213,6 +213,32 @@ def test_an_invariant_row_does_not_depend_on_the_others(dtype, backend, kind):
         together = ops.linear(x, weight, **options)
         for rows in (slice(0, 1), slice(37, 38), slice(50, 70)):
             assert torch.equal(ops.linear(x[rows], weight, **options), together[rows])
+
+
+# QKV, out, gate and up, and down, of SmolLM3-3B, SmolLM2-1.7B and Qwen3-8B
+LARGE = [(3072, 2048), (2048, 2048), (22016, 2048), (2048, 11008), (16384, 2048), (6144, 4096)]
+
+
+@needs_gpu
+@pytest.mark.parametrize(("outputs", "inputs"), LARGE)
+def test_the_plans_for_large_weights_agree_with_pytorch_and_can_be_invariant(outputs, inputs):
+    x, weight, _, residual = random_inputs(DTYPES[-1], (300,), outputs, inputs)
+    parts = x.float().square().unflatten(1, (4, -1)).sum(2)
+
+    def layer(count):
+        norm = Norm(None, 1e-5, parts[:count])
+        total, squares = ops.add_linear(x[:count], weight, None, residual[:count])
+        return ops.linear(x[:count], weight, norm=norm), total, squares
+
+    normed = F.rms_norm(x.float(), (inputs,), eps=1e-5) @ weight.float().T
+    with FROZEN_WEIGHTS.on(), INVARIANT.on():
+        whole = layer(300)
+    for count in (1, 16, 24, 64, 128):
+        with FROZEN_WEIGHTS.on():
+            assert_near(layer(count)[0], normed[:count], x.dtype)
+            with INVARIANT.on():
+                assert all(map(torch.equal, layer(count), (y[:count] for y in whole)))
+    assert_near(whole[0], normed, x.dtype)
 
 
 def test_swiglu_saves_only_its_input_for_the_backward_pass():
