@@ -54,7 +54,9 @@ class DFlash(Drafter):
     step = None  # type: ignore[assignment]  # all depths come from one pass
     lm_head: Tensor
     embedding: Tensor | None
-    frequency_bits: Tensor | None  # as `ScaledRope`'s, once it is frozen, if RoPE can be fused
+    # Once it is frozen. As integers, which follow the head to a device but not to half precision
+    calibration_bits: Tensor | None
+    frequency_bits: Tensor | None  # if RoPE can be fused
 
     def __init__(
         self,
@@ -135,7 +137,7 @@ class DFlash(Drafter):
             self.specs.append(LayerSpec(*sizes, eps, index, own_window, is_causal))
         self.blocks: Any = nn.ModuleList(map(BlockLayer, self.specs))
         self.norm = RMSNorm(hidden, eps)
-        self._tables: dict[tuple[Any, ...], Tensor] = {}  # see `calibration_table`
+        self.register_buffer("calibration_bits", None, persistent=False)
         self.register_buffer("frequency_bits", None, persistent=False)
         table = torch.zeros(base.vocab_size, hidden) if own_embedding else None
         self.register_buffer("embedding", table)
@@ -189,12 +191,11 @@ class DFlash(Drafter):
         return self.norm(x[:, :, self.first_slot : self.first_slot + depth])
 
     def calibration_table(self, depth: int) -> Tensor:
-        """[3, depth]. It is kept, since a CUDA graph can copy nothing from the host."""
-        device, rows = self.lm_head.device, tuple(map(self.calibration_at, range(depth)))
-        if (device, rows) not in self._tables:
-            table = torch.tensor(rows, dtype=torch.float32, device=device)
-            self._tables[device, rows] = table.T.contiguous()
-        return self._tables[device, rows]
+        """[3, depth]. A frozen head keeps it, since a CUDA graph can copy nothing from the host."""
+        if self.calibration_bits is not None:
+            return self.calibration_bits.view(torch.float32)[:, :depth]
+        rows = [self.calibration_at(d) for d in range(depth)]
+        return torch.tensor(rows, dtype=torch.float32, device=self.lm_head.device).T.contiguous()
 
     def best_tokens(self, states: Tensor, roots: Roots, k: int) -> tuple[Tensor, Tensor]:
         """Log-probabilities and tokens [B, R, depth, k]: `top_tokens` for all depths at once."""
@@ -254,6 +255,8 @@ class DFlash(Drafter):
         return whole, replace(each, output=0, cached=0)
 
     def freeze(self) -> None:
+        depth = self.block_size - self.first_slot
+        self.calibration_bits = self.calibration_table(depth).view(torch.int32)
         if (size := self.specs[0].head_size).bit_count() == 1:  # as fused QK norms need
             unscaled = frequencies(self.theta, size, self.lm_head.device).view(torch.int32)
             self.frequency_bits = self.scaled_rope.frequency_bits if self.scaled_rope else unscaled

@@ -72,7 +72,7 @@ def test_all_depths_at_once_give_the_search_by_depth(tiny, kind, width, temperat
     search = DepthByDepth(roots, partial(top_tokens, head), width, width, 3)
     head.propose_candidates(embed, roots, search)
     monkeypatch.delattr(ops, "grow_tree")
-    got = expand(head, embed, roots, width, 3)
+    got = expand(head.for_decoding(tiny.model), embed, roots, width, 3)
     torch.testing.assert_close(got, (search.pool, search.frontier), atol=2e-4, rtol=0)
 
 
