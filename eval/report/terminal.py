@@ -85,7 +85,7 @@ def _cost(results: Mapping[str, Any]) -> str:
 def _remarks(results: Mapping[str, Any]) -> Iterator[str]:
     if rates := results["acceptance_by_depth"][:10]:
         yield "Acceptance by depth: " + ", ".join(_shown(rate, "{:.2f}") for rate in rates) + "."
-    if ends := results["step_ends"]:
+    if ends := results.get("step_ends"):
         yield (
             "Why steps ended: "
             + "; ".join(
