@@ -34,7 +34,8 @@ def test_a_block_drafter_runs_its_backbone_once_a_step(tiny, monkeypatch):
     calls, block = [], decoder.head._block
     monkeypatch.setattr(decoder.head, "_block", lambda *a: calls.append(1) or block(*a))
     result = decoder.generate("ab", max_new_tokens=12, trace=True)
-    assert 0 <= len(calls) - result.steps <= (DEVICE.type == "cuda")  # a GPU runs one step ahead
+    drafts = len(calls) / 2  # a trace drafts again, for the rank of the base model's token
+    assert 0 <= drafts - result.steps <= (DEVICE.type == "cuda")  # a GPU runs one step ahead
 
 
 def whole_text_probabilities(head, ids):
