@@ -5,7 +5,7 @@ PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadfile
 # One fast file or two for each folder: real decoding, training and kernels, on tiny models.
 QUICK_TESTS := \
 	tests/test_layout.py \
-	tests/kernels/fused/test_tree.py \
+	tests/kernels/fused/drafting/test_tree.py \
 	tests/kernels/fused/test_verify.py \
 	tests/models/native/test_model.py \
 	tests/drafters/test_layers.py \

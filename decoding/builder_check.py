@@ -6,7 +6,7 @@ import torch
 
 from drafthead.classes import path_of
 from drafthead.decoding.batch import Request
-from drafthead.decoding.prefill import prefilled
+from drafthead.decoding.prefill.prefiller import prefilled
 from drafthead.decoding.runner import Runner
 from drafthead.decoding.sampling import SamplingMode
 from drafthead.errors import InputError

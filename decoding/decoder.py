@@ -12,14 +12,14 @@ import torch
 
 from drafthead.decoding.batch import Request
 from drafthead.decoding.builder_check import try_builder
-from drafthead.decoding.planner import Planner
+from drafthead.decoding.planning.planner import Planner
 from drafthead.decoding.result import Result, make_result
 from drafthead.decoding.runner import Runner
-from drafthead.decoding.sampled_drafts import check_can_sample
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.scheduler import Scheduler, SequenceOutput
 from drafthead.decoding.trees import TreeBuilder, is_automatic, make_tree
-from drafthead.decoding.verifiers import VerifierSettings, make_verifier
+from drafthead.decoding.verification.sampled_drafts import check_can_sample
+from drafthead.decoding.verification.verifiers import VerifierSettings, make_verifier
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.kernels import ops

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from drafthead.decoding import notebook_html
 from drafthead.decoding.batch import Request
-from drafthead.decoding.causes import CAUSES, count_causes
 from drafthead.decoding.scheduler import SequenceOutput
-from drafthead.decoding.trace import Verified
+from drafthead.decoding.tracing import notebook_html
+from drafthead.decoding.tracing.causes import CAUSES, count_causes
+from drafthead.decoding.tracing.tracer import Verified
 from drafthead.models.chat.detokenizer import INCOMPLETE, Detokenizer
 from drafthead.models.chat.tokenizer import Chat
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from drafthead.decoding.batch import GREEDY, Batch, DraftInputs, Request
-from drafthead.decoding.sampled_drafts import sample_tree
 from drafthead.decoding.sampling import SamplingMode
-from drafthead.decoding.scored_tree import Samples, ScoredTree
 from drafthead.decoding.trees import TreeBuilder, root_only
-from drafthead.decoding.verifiers import EXACT, Verifier, checked_choice
+from drafthead.decoding.verification.sampled_drafts import sample_tree
+from drafthead.decoding.verification.scored_tree import Samples, ScoredTree
+from drafthead.decoding.verification.verifiers import EXACT, Verifier, checked_choice
 from drafthead.drafters.base import Drafter, call_begin
 from drafthead.drafters.search import Roots, State, reorder
 from drafthead.kernels import ops

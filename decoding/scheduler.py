@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from drafthead.decoding.batch import Batch, Request, sampling_mode
-from drafthead.decoding.bulk_prefill import BulkPrefiller, can_prefill_ahead
 from drafthead.decoding.graph_pool import STEP, GraphPool, StaticBatch, capture_missing
-from drafthead.decoding.prefill import STAGING_SEQ_LEN, Prefiller, uses_graphs
-from drafthead.decoding.prefix_cache import CachedText, PrefixCache
+from drafthead.decoding.prefill.bulk import BulkPrefiller, can_prefill_ahead
+from drafthead.decoding.prefill.prefiller import STAGING_SEQ_LEN, Prefiller, uses_graphs
+from drafthead.decoding.prefill.prefix_cache import CachedText, PrefixCache
 from drafthead.decoding.runner import Runner
-from drafthead.decoding.trace import Tracer, Verified
+from drafthead.decoding.tracing.tracer import Tracer, Verified
 from drafthead.kernels.cuda_graphs import Work
 from drafthead.models.hardware import clock
 

@@ -10,7 +10,7 @@ from drafthead.drafters.search import Embed, State
 from drafthead.errors import InputError, require_count, require_number
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Affine, KVSpan, Norm
-from drafthead.kernels.twins.gather_scatter import affine
+from drafthead.kernels.twins.drafting.gather_scatter import affine
 from drafthead.kernels.twins.norm import fold_gain
 from drafthead.models.base import ModelSpec
 from drafthead.models.cache import KVCache

@@ -14,7 +14,7 @@ from torch import Tensor
 from drafthead.drafters.dflash import DFlash
 from drafthead.drafters.search import BeamSearch, Embed, Roots, State
 from drafthead.kernels import ops
-from drafthead.kernels.twins.block_tree import add_gains
+from drafthead.kernels.twins.drafting.block_tree import add_gains
 from drafthead.models.base import BaseModel
 
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from drafthead.data.readers.conversations import read_conversations
     from drafthead.decoding.expansion import expand
     from drafthead.decoding.trees import TreeBuilder
-    from drafthead.decoding.verifiers import Verifier
+    from drafthead.decoding.verification.verifiers import Verifier
     from drafthead.drafters.base import Drafter
     from drafthead.errors import InputError
     from drafthead.kernels.linear import linear
@@ -44,7 +44,7 @@ _HOMES = {
     "InputError": "drafthead.errors",
     "Loss": "drafthead.training.losses",
     "TreeBuilder": "drafthead.decoding.trees",
-    "Verifier": "drafthead.decoding.verifiers",
+    "Verifier": "drafthead.decoding.verification.verifiers",
     "check_drafter": "drafthead.testing.conformance",
     "evaluate": "drafthead.commands.python_api",
     "expand": "drafthead.decoding.expansion",

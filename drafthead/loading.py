@@ -7,9 +7,9 @@ from typing import Any, Self
 import torch
 
 from drafthead.decoding.decoder import TreeDecoder
-from drafthead.decoding.sampled_drafts import check_can_sample
 from drafthead.decoding.trees import BestFirst, make_tree
-from drafthead.decoding.verifiers import VerifierSettings, make_verifier
+from drafthead.decoding.verification.sampled_drafts import check_can_sample
+from drafthead.decoding.verification.verifiers import VerifierSettings, make_verifier
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.language_model import LanguageModelDrafter, is_language_model
 from drafthead.drafters.storage import loading

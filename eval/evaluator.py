@@ -9,7 +9,7 @@ from drafthead.data.readers.conversations import Conversation
 from drafthead.data.token_cache import cached_date, hash_key
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling
-from drafthead.decoding.verifiers import Verifier
+from drafthead.decoding.verification.verifiers import Verifier
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError
 from drafthead.eval.live import diagnostics

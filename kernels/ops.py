@@ -20,23 +20,25 @@ from drafthead.kernels.modes import ONE_OFF_TREE
 from drafthead.kernels.triton_support import load_triton_driver, triton_runs_on
 from drafthead.kernels.twins import (
     attention,
-    block,
-    block_tree,
     conv,
     delta_rule,
     experts,
     gate,
-    gather_scatter,
     gemm,
-    lookup,
     loss,
     norm,
-    redrafter,
     rope,
     topk,
-    tree,
     truncation,
     verify,
+)
+from drafthead.kernels.twins.drafting import (
+    block,
+    block_tree,
+    gather_scatter,
+    lookup,
+    redrafter,
+    tree,
 )
 
 if TYPE_CHECKING:

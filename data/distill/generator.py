@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from drafthead.data.distill.journal import Journal
 from drafthead.decoding.batch import Request
 from drafthead.decoding.decoder import TreeDecoder
-from drafthead.decoding.prefill import MAX_GROUP_TOKENS
+from drafthead.decoding.prefill.prefiller import MAX_GROUP_TOKENS
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.scheduler import Scheduler
 from drafthead.models.distributed import ALONE, Processes

@@ -68,7 +68,7 @@ def main() -> None:
 
 def check(config: Config) -> tuple["BenchSettings", list["Conversation"], "Sampling"]:
     """All that can be found wrong without a model or a head."""
-    from drafthead.decoding.verifiers import make_verifier
+    from drafthead.decoding.verification.verifiers import make_verifier
     from drafthead.eval.evaluator import check_replayable
 
     check_keys(config, KEYS)
@@ -84,9 +84,9 @@ def check(config: Config) -> tuple["BenchSettings", list["Conversation"], "Sampl
 
 
 def check_decoding(config: Config) -> tuple["BenchSettings", list["Conversation"], "Sampling"]:
-    from drafthead.decoding.sampled_drafts import check_can_sample
     from drafthead.decoding.trees import make_tree
-    from drafthead.decoding.verifiers import make_verifier
+    from drafthead.decoding.verification.sampled_drafts import check_can_sample
+    from drafthead.decoding.verification.verifiers import make_verifier
     from drafthead.eval.prompts import BenchSettings, load_prompts
     from drafthead.models.hardware import pick_device
 

@@ -13,7 +13,7 @@ from drafthead.data.corpus import Corpus
 from drafthead.decoding.batch import Batch, Request
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.expansion import expand
-from drafthead.decoding.prefill import prefilled
+from drafthead.decoding.prefill.prefiller import prefilled
 from drafthead.decoding.runner import Runner
 from drafthead.decoding.sampling import SamplingMode
 from drafthead.decoding.trees import BestFirst

@@ -10,10 +10,10 @@ import torch
 
 from drafthead.data.corpus import Corpus
 from drafthead.decoding.batch import Request, sampling_mode
-from drafthead.decoding.causes import cause_of, count_causes
 from drafthead.decoding.decoder import TreeDecoder
-from drafthead.decoding.draft_ranks import draft_vocabulary
 from drafthead.decoding.sampling import Sampling, penalize, truncate
+from drafthead.decoding.tracing.causes import cause_of, count_causes
+from drafthead.decoding.tracing.draft_ranks import draft_vocabulary
 from drafthead.drafters.base import Drafter, call_begin
 from drafthead.drafters.search import Roots, reorder
 from drafthead.eval.live.benchmark import Trial

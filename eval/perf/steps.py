@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from drafthead.decoding.batch import Batch
-from drafthead.decoding.planner import Planner
+from drafthead.decoding.planning.planner import Planner
 from drafthead.decoding.runner import Runner
 from drafthead.decoding.sampling import Sampling, SamplingMode
 from drafthead.decoding.trees import is_automatic, make_tree

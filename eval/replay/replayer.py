@@ -10,8 +10,8 @@ from torch import Tensor
 
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import Packed, pack
-from drafthead.decoding.draft_ranks import draft_ranks
 from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.tracing.draft_ranks import draft_ranks
 from drafthead.decoding.trees import TreeBuilder
 from drafthead.drafters.base import Drafter, call_begin
 from drafthead.drafters.search import Roots, State, reorder

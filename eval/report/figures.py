@@ -12,7 +12,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from drafthead.decoding.causes import CAUSES
+from drafthead.decoding.tracing.causes import CAUSES
 from drafthead.eval.report.intervals import Estimate
 from drafthead.eval.report.runs import TREE_KEYS, Run, best_runs, group_runs, ranking_metric
 

@@ -10,7 +10,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from drafthead.decoding.causes import CAUSES
+from drafthead.decoding.tracing.causes import CAUSES
 from drafthead.eval.report.runs import (
     Run,
     Settings,

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from drafthead.decoding.causes import CAUSES
+from drafthead.decoding.tracing.causes import CAUSES
 
 NOISE = 0.03  # a speedup this near 1 is within the spread between runs
 LIVE_TITLES = ["tokens/s", "plain\ntokens/s", "speedup\nover plain", "over\ntransformers"]

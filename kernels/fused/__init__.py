@@ -1,21 +1,26 @@
 """The Triton implementation of each op, with the name and the signature of its twin."""
 
 from drafthead.kernels.fused.attention.tree_attention import tree_attention
-from drafthead.kernels.fused.block import convolve, gated_message
-from drafthead.kernels.fused.block_tree import grow_block, rerank_tokens
 from drafthead.kernels.fused.conv import causal_conv, commit_conv
 from drafthead.kernels.fused.delta_rule import chunk_delta_rule, commit_delta_rule, tree_delta_rule
+from drafthead.kernels.fused.drafting.block import convolve, gated_message
+from drafthead.kernels.fused.drafting.block_tree import grow_block, rerank_tokens
+from drafthead.kernels.fused.drafting.gather_scatter import (
+    gather_nodes,
+    norm_concat,
+    window_span,
+    write_kv,
+)
+from drafthead.kernels.fused.drafting.lookup import find_chains, offer_chains
+from drafthead.kernels.fused.drafting.redrafter import res_block, rnn_cell
+from drafthead.kernels.fused.drafting.tree import grow_tree, select_tree, tree_kv_span
 from drafthead.kernels.fused.experts.grouped import add_experts
 from drafthead.kernels.fused.gate import gate_heads
-from drafthead.kernels.fused.gather_scatter import gather_nodes, norm_concat, window_span, write_kv
 from drafthead.kernels.fused.gemm.linear import add_linear, linear
-from drafthead.kernels.fused.lookup import find_chains, offer_chains
 from drafthead.kernels.fused.loss import vocab_loss
 from drafthead.kernels.fused.norm import rms_norm
-from drafthead.kernels.fused.redrafter import res_block, rnn_cell
 from drafthead.kernels.fused.rope import apply_rope, qkv_rope_cache, rope_cos_sin
 from drafthead.kernels.fused.topk import top_tokens
-from drafthead.kernels.fused.tree import grow_tree, select_tree, tree_kv_span
 from drafthead.kernels.fused.truncation import truncation_threshold
 from drafthead.kernels.fused.verify import accept_path, append_tokens, commit_kv
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from drafthead import Decoder, Drafter
 from drafthead.decoding.batch import Request
-from drafthead.decoding.prefill import prefilled
+from drafthead.decoding.prefill.prefiller import prefilled
 from drafthead.decoding.sampling import SamplingMode
 from tests.helpers import random_prompts
 

@@ -5,8 +5,8 @@ import pytest
 
 from drafthead import Decoder
 from drafthead.data.distill.generator import TextGenerator
-from drafthead.decoding import bulk_prefill
 from drafthead.decoding.batch import Request
+from drafthead.decoding.prefill import bulk
 from drafthead.decoding.runner import Runner
 from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.scheduler import Scheduler
@@ -23,9 +23,9 @@ def test_a_bulk_run_shares_the_prefix_and_writes_the_same_texts(tiny, monkeypatc
     want = ChainMap(*usual.run(requests, batch_size))
     offsets, write = [], Runner.write_requests
     monkeypatch.setattr(Runner, "write_requests", lambda *a: (offsets.append(a[3]), write(*a)))
-    monkeypatch.setattr(bulk_prefill, "MAX_GROUP_TOKENS", 7 * (len(SYSTEM) + 5))
-    bulk = Scheduler(usual.runner, bulk=True)
-    assert ChainMap(*bulk.run(requests, batch_size)) == want
+    monkeypatch.setattr(bulk, "MAX_GROUP_TOKENS", 7 * (len(SYSTEM) + 5))
+    ahead = Scheduler(usual.runner, bulk=True)
+    assert ChainMap(*ahead.run(requests, batch_size)) == want
     first, *later, last = offsets  # of each pass, which is full however few batch slots are free
     assert {len(each) for each in (first, *later)} == {min(batch_size, 7)}
     assert set(first) == {0}

@@ -91,7 +91,9 @@ def test_only_the_fit_sees_a_bias_that_plain_decoding_shares(checker, monkeypatc
 
 
 def test_a_token_that_top_k_rules_out_fails_the_fit(checker, monkeypatch):
-    monkeypatch.setattr("drafthead.decoding.scored_tree.truncate", lambda logits, _: logits)
+    monkeypatch.setattr(
+        "drafthead.decoding.verification.scored_tree.truncate", lambda logits, _: logits
+    )
     fit = checker.fit(Sampling(1.0, top_k=20), replace(SETTINGS, significance=1e-300), 0)
     assert fit["impossible_tokens"] > 0
     assert not fit["passed"]

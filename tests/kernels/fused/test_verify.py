@@ -4,7 +4,7 @@ import torch
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Sequences
 from tests.kernels.compare import every_backend, randn, row
-from tests.kernels.fused.test_tree import small_tree
+from tests.kernels.fused.drafting.test_tree import small_tree
 
 
 @every_backend

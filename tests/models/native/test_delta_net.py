@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from drafthead import Decoder, InputError
-from drafthead.decoding import prefill
+from drafthead.decoding.prefill import prefiller
 from drafthead.decoding.runner import Runner
 from drafthead.kernels import ops
 from drafthead.models.loading.pretrained import load_pretrained
@@ -133,7 +133,7 @@ def test_the_triton_kernels_prefill_verify_and_commit(folder):
 def test_ragged_prompts_refill_a_batch_under_a_wide_tree(dense, monkeypatch, chunk):
     (base, reference, head), prompts = dense, random_prompts(31, 1, 26, 25, 2, 30, 3)
     monkeypatch.setattr(base.model, "prefill_chunk", chunk)
-    monkeypatch.setattr(prefill, "MAX_CAPTURED_PROMPTS", 0)  # so that they share a prefill
+    monkeypatch.setattr(prefiller, "MAX_CAPTURED_PROMPTS", 0)  # so that they share a prefill
     asked = {"max_new_tokens": 14, "batch_size": 4, "stop_token_ids": [7, 11]}
     results = Decoder(base, head, WIDE).generate(prompts, **asked)
     assert_greedy(reference, prompts, results)
@@ -176,7 +176,7 @@ def test_a_bucket_pads_a_prefill_and_never_moves_its_start(dense, monkeypatch, o
     """The second leaves no room for a bucket's padding before the context ends."""
     (base, reference, head), prompts = dense, random_prompts(length)
     if DEVICE.type == "cpu":
-        monkeypatch.setattr(prefill, "uses_graphs", lambda *_: True)
+        monkeypatch.setattr(prefiller, "uses_graphs", lambda *_: True)
         monkeypatch.setattr("drafthead.decoding.scheduler.capture_missing", lambda *_: None)
     decoder = Decoder(base, head, TREE)
     turns = [prompts[0] + decoder.generate(prompts, max_new_tokens=5)[0].token_ids + [7]]

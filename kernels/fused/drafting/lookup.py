@@ -8,7 +8,7 @@ from drafthead.kernels.fused.common import Int, next_pow2
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
 from drafthead.kernels.structs import Candidates, History
-from drafthead.kernels.twins.lookup import LEAST_SHARE, MAX_NGRAM
+from drafthead.kernels.twins.drafting.lookup import LEAST_SHARE, MAX_NGRAM
 
 BLOCK = 512
 

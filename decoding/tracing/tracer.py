@@ -6,12 +6,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from drafthead.decoding.batch import Batch
-from drafthead.decoding.causes import cause_of
-from drafthead.decoding.draft_ranks import draft_ranks, draft_vocabulary
 from drafthead.decoding.runner import Runner
 from drafthead.decoding.sampling import SamplingMode
-from drafthead.decoding.scored_tree import ScoredTree
+from drafthead.decoding.tracing.causes import cause_of
+from drafthead.decoding.tracing.draft_ranks import draft_ranks, draft_vocabulary
 from drafthead.decoding.trees import MAX_WIDTH
+from drafthead.decoding.verification.scored_tree import ScoredTree
 from drafthead.drafters.search import Roots
 
 

@@ -16,9 +16,9 @@ from drafthead.classes import path_of
 from drafthead.decoding.batch import Batch
 from drafthead.decoding.expansion import propose
 from drafthead.decoding.sampling import SamplingMode, scaled, truncate
-from drafthead.decoding.scored_tree import Samples
 from drafthead.decoding.trees import Beam, BestFirst, TreeBuilder
-from drafthead.decoding.verifiers import Verifier
+from drafthead.decoding.verification.scored_tree import Samples
+from drafthead.decoding.verification.verifiers import Verifier
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.search import BeamSearch, Roots
 from drafthead.errors import InputError

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from drafthead.decoding.causes import CAUSES
+from drafthead.decoding.tracing.causes import CAUSES
 
 GREEN, BLUE, GREY = "34,160,90", "50,120,220", "128,128,128"  # they suit light and dark themes
 ROW, CHARACTER, GAP = 22, 7.3, 24  # pixels; the font is monospace, 12 high

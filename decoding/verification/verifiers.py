@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.classes import TARGET, construct, import_class, path_of
-from drafthead.decoding.scored_tree import ScoredTree
+from drafthead.decoding.verification.scored_tree import ScoredTree
 from drafthead.errors import InputError, require_number
 
 DRAFTS = ("coupled", "greedy", "sampled")

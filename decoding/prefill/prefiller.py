@@ -9,7 +9,7 @@ import torch
 
 from drafthead.decoding.batch import Batch, Request, sampling_mode
 from drafthead.decoding.graph_pool import StaticBatch
-from drafthead.decoding.prefix_cache import Prefix
+from drafthead.decoding.prefill.prefix_cache import Prefix
 from drafthead.decoding.runner import Runner
 from drafthead.decoding.sampling import SamplingMode
 from drafthead.models.cache import KVCache

@@ -7,10 +7,10 @@ import itertools
 import logging
 import math
 
-from drafthead.decoding.acceptance import LOOKUP_ALONE, Acceptance
-from drafthead.decoding.step_cost import StepCost
+from drafthead.decoding.planning.acceptance import LOOKUP_ALONE, Acceptance
+from drafthead.decoding.planning.step_cost import StepCost
+from drafthead.decoding.planning.tuned_trees import SHORT_TEXT, tuned_sizes
 from drafthead.decoding.trees import FIXED_BUDGET, BestFirst, Lookup, TreeBuilder, make_tree
-from drafthead.decoding.tuned_trees import SHORT_TEXT, tuned_sizes
 from drafthead.drafters.base import Drafter
 from drafthead.models.base import BaseModel
 

@@ -1,8 +1,8 @@
 import pytest
 
 from drafthead import Decoder
-from drafthead.decoding import prefill
-from tests.decoding.test_prefix_cache import SETTINGS, TREE, assert_same
+from drafthead.decoding.prefill import prefiller
+from tests.decoding.prefill.test_prefix_cache import SETTINGS, TREE, assert_same
 from tests.helpers import random_head, random_prompts, without_stops
 
 
@@ -33,6 +33,6 @@ def test_a_padded_bucket_fits_at_the_end_of_the_cache(tiny, head):
     base, (prompt,) = without_stops(tiny), random_prompts(370)
     decoder = Decoder(base, head, TREE)
     decoder.generate([prompt[:365]], **SETTINGS)
-    assert base.model.context_length < 365 + prefill.BUCKETS[0]
+    assert base.model.context_length < 365 + prefiller.BUCKETS[0]
     got = decoder.generate([prompt], trace=True, **SETTINGS)
     assert_same(got, Decoder(base, head, TREE).generate([prompt], trace=True, **SETTINGS))

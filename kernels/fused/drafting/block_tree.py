@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from drafthead.kernels.fused.common import Int, as_rows, next_pow2, unit_stride
+from drafthead.kernels.fused.drafting.tree import count_better
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
-from drafthead.kernels.fused.tree import count_better
 from drafthead.kernels.structs import Candidates
 
 KEY_TILE = 8192  # elements of the candidates' keys that a program reads at a time

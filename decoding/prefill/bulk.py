@@ -10,8 +10,8 @@ from os.path import commonprefix
 import torch
 
 from drafthead.decoding.batch import Batch, Request
-from drafthead.decoding.prefill import MAX_GROUP_TOKENS, MIN_CPU_SHARE, Prefiller
-from drafthead.decoding.prefix_cache import Prefix
+from drafthead.decoding.prefill.prefiller import MAX_GROUP_TOKENS, MIN_CPU_SHARE, Prefiller
+from drafthead.decoding.prefill.prefix_cache import Prefix
 from drafthead.decoding.runner import Runner
 from drafthead.decoding.sampling import SamplingMode
 from drafthead.kernels.structs import Sequences

@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 from drafthead import Decoder, load_head
-from drafthead.decoding import planner as planning
-from drafthead.decoding.acceptance import UNKNOWN_HEAD, Acceptance
-from drafthead.decoding.planner import Planner
-from drafthead.decoding.step_cost import H200, StepCost
+from drafthead.decoding.planning import planner as planning
+from drafthead.decoding.planning.acceptance import UNKNOWN_HEAD, Acceptance
+from drafthead.decoding.planning.planner import Planner
+from drafthead.decoding.planning.step_cost import H200, StepCost
 from drafthead.decoding.trees import FIXED_BUDGET
 from drafthead.models.layer_weights import LayerWeights
 from drafthead.models.workload import Workload

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.kernels.structs import Candidates
-from drafthead.kernels.twins.tree import argsort_descending, grow_tree
+from drafthead.kernels.twins.drafting.tree import argsort_descending, grow_tree
 
 
 def add_gains(log_probs: Tensor, gains: Tensor) -> Tensor:

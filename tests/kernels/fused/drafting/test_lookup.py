@@ -7,7 +7,7 @@ from drafthead.kernels import ops
 from drafthead.kernels.structs import Candidates, History
 from tests.helpers import DEVICE
 from tests.kernels.compare import every_backend, fused, randint, row, twin
-from tests.kernels.fused.test_tree import grown
+from tests.kernels.fused.drafting.test_tree import grown
 
 
 @every_backend

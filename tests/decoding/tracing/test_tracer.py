@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from drafthead import Decoder, Drafter
-from drafthead.decoding.causes import CAUSES
-from drafthead.decoding.notebook_html import _layout
 from drafthead.decoding.result import Result, Step
 from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.tracing.causes import CAUSES
+from drafthead.decoding.tracing.notebook_html import _layout
 from drafthead.eval.live.exactness import reference_probs
 from tests.helpers import DEVICE, random_prompts, with_stops, without_stops
 

@@ -13,7 +13,7 @@ from drafthead.kernels.fused.norm import rms_norm
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
 from drafthead.kernels.structs import Affine, NGrams, Norm
-from drafthead.kernels.twins import gather_scatter as twin
+from drafthead.kernels.twins.drafting import gather_scatter as twin
 
 GATHER_BLOCK = 1024
 SPAN_BLOCK = 128

@@ -7,7 +7,7 @@ from torch import Tensor
 from drafthead.kernels.fused.common import Int, as_rows, needs_grad
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
-from drafthead.kernels.twins import block as twin
+from drafthead.kernels.twins.drafting import block as twin
 
 BLOCK = 1024
 

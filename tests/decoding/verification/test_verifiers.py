@@ -6,10 +6,10 @@ import torch
 
 from drafthead import Decoder, InputError, Verifier, load_head, select_tree
 from drafthead.decoding.batch import Request, sampling_mode
-from drafthead.decoding.prefill import prefilled
+from drafthead.decoding.prefill.prefiller import prefilled
 from drafthead.decoding.sampling import Sampling, SamplingMode
-from drafthead.decoding.scored_tree import Samples, ScoredTree
-from drafthead.decoding.verifiers import Rejection, Typical, make_verifier
+from drafthead.decoding.verification.scored_tree import Samples, ScoredTree
+from drafthead.decoding.verification.verifiers import Rejection, Typical, make_verifier
 from drafthead.eval.live.exactness import reference_probs
 from drafthead.kernels import ops
 from drafthead.kernels.host_syncs import HostSyncs

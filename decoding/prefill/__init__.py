@@ -1,0 +1,1 @@
+"""Prefill: in chunks, ahead of the batch for bulk generation, and after a cached prefix."""

@@ -1,0 +1,1 @@
+"""Each step's tree, and why the step ended."""

@@ -1,0 +1,1 @@
+"""Acceptance rules, and the trees that they are given."""

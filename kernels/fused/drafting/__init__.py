@@ -1,0 +1,1 @@
+"""The kernels of the drafters, of lookup, and of growing a tree from their candidates."""
