@@ -30,7 +30,7 @@ def test_a_bulk_run_shares_the_prefix_and_writes_the_same_texts(tiny, monkeypatc
     assert {len(each) for each in (first, *later)} == {min(batch_size, 7)}
     assert set(first) == {0}
     assert set(chain(*later, last)) == {len(SYSTEM) - 1}
-    assert not bulk.latest.batch.text.lengths.any()  # so that no step reads a finished one's cache
+    assert not ahead.latest.batch.text.lengths.any()  # so that no step reads a finished one's cache
 
 
 def test_host_work_is_done_once_and_between_steps(tiny):
