@@ -16,8 +16,6 @@ Nodes do not attend to each other, and all of them query from position t. So a n
 vector, however deep it lies, and drafting writes to no cache.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
@@ -36,8 +34,7 @@ from drafthead.drafters.layers import (
 from drafthead.drafters.search import State
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.kernels import ops
-from drafthead.kernels.structs import NGrams, Norm
-from drafthead.kernels.twins.rope import frequencies
+from drafthead.kernels.structs import NGrams
 from drafthead.models.base import BaseModel, ModelSpec
 from drafthead.models.cache import KVCache
 
@@ -47,7 +44,6 @@ ROPE_THETA = 100_000.0
 
 class ReDrafterAttn(Drafter):
     usual_depth = 6
-    frequency_bits: Tensor  # RoPE's, as integers, which no change of dtype rounds
 
     def __init__(
         self,
@@ -107,7 +103,7 @@ class ReDrafterAttn(Drafter):
         return self.layer_norm(features.unflatten(-1, (-1, self.base.hidden_size))).flatten(-2)
 
     def _inputs(
-        self, s: Tensor, embeddings: Tensor, tokens: Tensor | None, previous: Tensor | None
+        self, s: Tensor, embeddings: Tensor, tokens: Tensor | None, previous: Tensor | None = None
     ) -> Tensor:
         """[s, e]."""
         ngrams = None
@@ -125,16 +121,11 @@ class ReDrafterAttn(Drafter):
         next_tokens: Tensor | None = None,
     ) -> tuple[State, Context]:
         f = self.read_norm(self.read(self.scale_features(self._normed_layers(features))))
-        x, rope = self._inputs(f, next_embeddings, next_tokens, tokens), self._rope(positions)
-        if self.is_frozen and cache is not None:
-            rest = (rope[0], rope[1]), cache.data[0], cache.lengths, self._qk_norms
-            ops.qkv_rope_cache(x, self.key_value.weight, None, None, *rest)
-            context = cache.data[0, 0], cache.data[0, 1]
-        else:
-            keys, values = self.key_value(x).unflatten(-1, (2, self.heads, HEAD_SIZE)).unbind(2)
-            keys = ops.apply_rope(keys, positions, ROPE_THETA, norm=self.key_norm.inline)
-            context = store_kv(keys, values, positions, cache)
-        state = (f, self.anchor(f), *causal_span(positions, cache), *rope)
+        entries = self.key_value(self._inputs(f, next_embeddings, next_tokens, tokens))
+        keys, values = entries.unflatten(-1, (2, self.heads, HEAD_SIZE)).unbind(2)
+        keys = ops.apply_rope(keys, positions, ROPE_THETA, norm=self.key_norm.inline)
+        context = store_kv(keys, values, positions, cache)
+        state = (f, self.anchor(f), positions, *causal_span(positions, cache))
         return state if tokens is None else (*state, tokens), context
 
     def step(
@@ -145,33 +136,16 @@ class ReDrafterAttn(Drafter):
         context: Context,
         tokens: Tensor | None = None,
     ) -> tuple[State, Tensor]:
-        fixed, previous = (state[1:], None) if tokens is None else (state[1:-1], state[-1])
-        anchor, end, first, *rope = fixed
-        x = self.recur(self._inputs(state[0], embeddings, tokens, previous), residual=anchor)
+        s, anchor, positions, end, first, *previous = state
+        x = self.recur(self._inputs(s, embeddings, tokens, *previous), residual=anchor)
         x = self.first_mlp(x, self.first_norm)
-        attended = attention(self._queries(x, rope), context, (end, first))
+        q = self.query(x, norm=self.attention_norm.inline).unflatten(-1, (self.heads, HEAD_SIZE))
+        q = ops.apply_rope(q, positions, ROPE_THETA, norm=self.query_norm.inline)
+        attended = attention(q, context, (end, first))
         x = self.last_mlp(self.attention_out(attended.flatten(2), residual=x), self.last_norm)
         s = self.state_norm(x)
-        state = (s, *fixed) if tokens is None else (s, *fixed, tokens)
+        state = (s, anchor, positions, end, first, *([] if tokens is None else [tokens]))
         return state, s if self.frozen_bias is not None else self.to_hidden(s)
-
-    def _rope(self, positions: Tensor) -> State:
-        """The positions; or if frozen, their cosines and sines, for RoPE inside a GEMM."""
-        if not self.is_frozen:
-            return (positions,)
-        return ops.rope_cos_sin(positions, self.frequency_bits.view(torch.float32))
-
-    @property
-    def _qk_norms(self) -> tuple[Norm, Norm]:
-        return self.query_norm.inline, self.key_norm.inline
-
-    def _queries(self, x: Tensor, rope: Sequence[Tensor]) -> Tensor:
-        norm = self.attention_norm.inline
-        if self.is_frozen:
-            weight, cos_sin = self.query.weight, (rope[0], rope[1])
-            return ops.qkv_rope_cache(x, weight, None, norm, cos_sin, qk_norms=self._qk_norms)
-        q = self.query(x, norm=norm).unflatten(-1, (self.heads, HEAD_SIZE))
-        return ops.apply_rope(q, rope[0], ROPE_THETA, norm=self.query_norm.inline)
 
     def output(self, depth: int) -> Tensor:
         return self.lm_head
@@ -187,8 +161,6 @@ class ReDrafterAttn(Drafter):
             self.lm_head = model.output.restricted_to(self.token_ids).weight
 
     def freeze(self) -> None:
-        bits = frequencies(ROPE_THETA, HEAD_SIZE, self.read.weight.device).view(torch.int32)
-        self.register_buffer("frequency_bits", bits, persistent=False)
         self.first_norm.fold_into(self.first_mlp.gate_up)
         self.attention_norm.fold_into(self.query)
         self.last_norm.fold_into(self.last_mlp.gate_up)

@@ -5,6 +5,8 @@ defaults:
 
 drafter:
   width: 512
+  layers: null
+  ngram_rows: 0
 optimizer:
   lr: 4.0e-3
 train:

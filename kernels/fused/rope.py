@@ -159,8 +159,7 @@ def _qkv_rope_cache_kernel(
     is_q_or_k = (token < m) & (head < HEADS + KV_HEADS)  # V gets the identity rotation
     c = tl.load(cos + token * HALF + dim, is_q_or_k, 1.0).to(tl.float32)
     s = tl.load(sin + token * HALF + dim, is_q_or_k, 0.0).to(tl.float32)
-    if KV_HEADS:
-        slot = tl.load(lengths + seq * length_stride, token < m, 0) + node
+    slot = tl.load(lengths + seq * length_stride, token < m, 0) + node
     x1, x2 = gemm_tile_pairs(args, preloaded, tile, m, CFG)
     if norms is not None:
         x1, x2 = _norm_heads(x1, x2, head, dim, norms, HEADS, KV_HEADS, CFG)
@@ -170,13 +169,12 @@ def _qkv_rope_cache_kernel(
         offs, is_q = (token * HEADS + head) * (2 * HALF) + dim, (token < m) & (head < HEADS)
         tl.store(out + offs, x1, is_q)
         tl.store(out + offs + HALF, x2, is_q)
-    if KV_HEADS:
-        kv = tl.maximum(head - HEADS, 0).to(tl.int64)
-        offs = kv // KV_HEADS * strides[0] + kv % KV_HEADS * strides[2] + dim
-        offs += seq * strides[1] + slot * strides[3]
-        is_k_or_v = (token < m) & (head >= HEADS) & (head < HEADS + 2 * KV_HEADS)
-        tl.store(cache + offs, x1, is_k_or_v)
-        tl.store(cache + offs + HALF, x2, is_k_or_v)
+    kv = tl.maximum(head - HEADS, 0).to(tl.int64)
+    offs = kv // KV_HEADS * strides[0] + kv % KV_HEADS * strides[2] + dim
+    offs += seq * strides[1] + slot * strides[3]
+    is_k_or_v = (token < m) & (head >= HEADS) & (head < HEADS + 2 * KV_HEADS)
+    tl.store(cache + offs, x1, is_k_or_v)
+    tl.store(cache + offs + HALF, x2, is_k_or_v)
 
 
 def qkv_rope_cache(
@@ -185,12 +183,12 @@ def qkv_rope_cache(
     bias: Tensor | None,
     norm: Norm | None,
     cos_sin: tuple[Tensor, Tensor],
-    cache: Tensor | None = None,
-    lengths: Tensor | None = None,
+    cache: Tensor,
+    lengths: Tensor,
     qk_norms: tuple[Norm, Norm] | None = None,
 ) -> Tensor:
     (batch, nodes, _), half = x.shape, cos_sin[0].shape[-1]
-    args, m, config = prepare_gemm(x, weight, bias, norm, half, head_size=2 * half * bool(qk_norms))
+    args, m, config = prepare_gemm(x, weight, bias, norm, pair_stride=half)
     norms = None
     if qk_norms:
         q_gain, k_gain = (n.weight.contiguous() for n in qk_norms if n.weight is not None)
@@ -199,16 +197,14 @@ def qkv_rope_cache(
             qkv = x.new_empty(m, config.n)
             launch_linear(args, Epilogue(qkv, None, 0), m, replace(config, pair_stride=0))
             args, m, config = prepare_gemm(qkv, None, pair_stride=half)
-    kv_heads, target = (0, None) if cache is None else (cache.shape[2], unit_stride(cache))
+    kv_heads, target = cache.shape[2], unit_stride(cache)
     heads = config.n // (2 * half) - 2 * kv_heads
     out = x.new_empty(batch, nodes, heads, 2 * half)
     launch(
         _qkv_rope_cache_kernel, (config.num_tiles(m),), args, norms,
         *(t.contiguous() for t in cos_sin), target, lengths, out if heads else None, m, nodes,
-        None if target is None else target.stride()[:4],
-        0 if lengths is None else lengths.stride(0), heads, kv_heads, config,
-        **config.launch_options,
+        target.stride()[:4], lengths.stride(0), heads, kv_heads, config, **config.launch_options,
     )  # fmt: skip
-    if cache is not None and target is not None and target is not cache:
+    if target is not cache:
         cache.copy_(target)
     return out

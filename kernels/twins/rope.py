@@ -43,27 +43,26 @@ def qkv_rope_cache(
     bias: Tensor | None,
     norm: Norm | None,
     cos_sin: tuple[Tensor, Tensor],
-    cache: Tensor | None = None,
-    lengths: Tensor | None = None,
+    cache: Tensor,
+    lengths: Tensor,
     qk_norms: tuple[Norm, Norm] | None = None,
 ) -> Tensor:
     """Project x [B, N, H] to q, k and v, and return the rotated q [B, N, heads, D].
 
-    Node n's rotated k and its v go to slot `lengths + n` of `cache` [2, B, KV heads, S, D]. Without
-    a cache, the weight has only q's rows; it may also have none of those. `cos_sin` is the result
-    of `rope_cos_sin`. `qk_norms` apply to each head of q and of k, before RoPE. They have gains and
-    one eps, and need a D that is a power of two.
+    Node n's rotated k and its v go to slot `lengths + n` of `cache` [2, B, KV heads, S, D]. The
+    weight may have no rows for q. `cos_sin` is the result of `rope_cos_sin`. `qk_norms` apply to
+    each head of q and of k, before RoPE. They have gains and one eps, and need a D that is a power
+    of two.
     """
     qkv = linear(x, weight, bias, norm=norm).unflatten(-1, (-1, 2 * cos_sin[0].shape[-1]))
-    kv_heads = 0 if cache is None else cache.shape[2]
+    kv_heads = cache.shape[2]
     heads = qkv.shape[2] - 2 * kv_heads
     qk = qkv[:, :, : heads + kv_heads]
     if qk_norms:
         parts = zip(qk.split([heads, kv_heads], dim=2), qk_norms, strict=True)
         qk.copy_(torch.cat([rms_norm(part, n.weight, n.eps) for part, n in parts], dim=2))
     qk.copy_(_rotate(qk, *cos_sin))
-    if cache is not None and lengths is not None:
-        seqs = torch.arange(x.shape[0], device=x.device)[:, None]
-        slots = lengths[:, None] + torch.arange(x.shape[1], device=x.device)
-        cache[:, seqs, :, slots] = qkv[:, :, heads:].unflatten(2, (2, kv_heads))
+    seqs = torch.arange(x.shape[0], device=x.device)[:, None]
+    slots = lengths[:, None] + torch.arange(x.shape[1], device=x.device)
+    cache[:, seqs, :, slots] = qkv[:, :, heads:].unflatten(2, (2, kv_heads))
     return qk[:, :, :heads]

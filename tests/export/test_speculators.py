@@ -54,7 +54,10 @@ def test_it_has_what_vllm_reads(tiny, exported, tmp_path):
     verifier = {"name_or_path": str(tiny.folder), "architectures": ["LlamaForCausalLM"]}
     assert config["speculators_config"]["verifier"] == verifier
     assert (config["draft_vocab_size"], config["norm_before_residual"]) == (20, False)
-    assert torch.equal(tensors["embed_tokens.weight"], tiny.model.embed(torch.arange(48)).cpu())
+    assert torch.equal(
+        tensors["embed_tokens.weight"],
+        tiny.model.embed(torch.arange(48, device=tiny.model.device)).cpu(),
+    )
     drafted = sorted(load_head(tmp_path / "head").token_ids.tolist())
     assert (tensors["d2t"] + torch.arange(20)).tolist() == drafted
     assert tensors["t2d"].nonzero().flatten().tolist() == drafted

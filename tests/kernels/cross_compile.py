@@ -56,7 +56,9 @@ def attention(head_dim, nodes, recent=0, gqa=4, batch=1, dtype=torch.bfloat16, t
     end = torch.zeros(batch, nodes, dtype=torch.int64)
     slots = torch.zeros(batch, nodes, recent, dtype=torch.int32) if recent else None
     extra_kv = torch.empty(batch, nodes, 2, 2, 8, head_dim, dtype=dtype) if training else None
-    out = ops.tree_attention(q, keys, keys, KVSpan(end, None if recent else end, slots), extra_kv)
+    mask = torch.zeros(batch, nodes, nodes, dtype=torch.bool) if recent else None
+    span = KVSpan(end, None if recent else end, slots, mask)
+    out = ops.tree_attention(q, keys, keys, span, extra_kv)
     if training:
         out.backward(torch.empty_like(out))
 
@@ -88,6 +90,7 @@ def delta_rule(nodes):
 # Each kernel that has a `tl.dot`, at the shapes that give it its largest tiles
 CASES = {
     "tree attention, batched": partial(attention, 128, nodes=8, recent=32, batch=16),
+    "tree attention, Qwen3.5": partial(attention, 256, nodes=16, recent=8),
     "tree attention, batched, Jais": partial(attention, 144, nodes=8, recent=32, batch=16),
     "tree attention, large tree": partial(attention, 128, nodes=256, recent=32),
     "prefill attention, Jais": partial(attention, 144, nodes=512, gqa=1),

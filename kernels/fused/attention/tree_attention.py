@@ -53,13 +53,13 @@ def _choose_tiles(queries: int, batch_heads: int, tree_nodes: int, slots: int, d
 
 
 def _shared_bytes(tiles: Tiles, block_d: int, q: Tensor) -> int:
-    """What Triton allocates: the pipeline's KV tiles, the query tile and the probabilities."""
+    """What Triton allocates: the pipeline's KV tiles, the queries, probabilities and mask."""
     wgmma = has_wgmma(q.device) and tiles.block_q >= 64 and q.dtype != torch.float32
     kv = (tiles.num_stages if wgmma else tiles.num_stages - 1) * 2 * tiles.block_s * block_d
     queries = tiles.block_q * block_d * (tiles.num_warps if tiles.warp_sliced else 1)
     in_registers = wgmma or (tiles.warp_sliced and q.dtype != torch.float32)
     probs = 0 if in_registers else tiles.block_q * tiles.block_s
-    return (kv + queries + probs) * q.element_size()
+    return (kv + queries + probs) * q.element_size() + tiles.block_q * tiles.block_s
 
 
 def _fit_shared_memory(tiles: Tiles, min_block_q: int, block_d: int, q: Tensor) -> Tiles:

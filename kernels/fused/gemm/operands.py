@@ -65,7 +65,6 @@ def prepare_gemm(
     topk: bool = False,
     persistent: bool = False,
     gumbel: bool = False,
-    head_size: int = 0,
 ) -> tuple[Operands, int, GemmConfig]:
     """The operands, M and the config for a kernel that calls `gemm_tile`.
 
@@ -83,7 +82,7 @@ def prepare_gemm(
     else:
         kind, values, scales = None, unit_stride(weight), None
     fp32 = torch.float32 in (x.dtype, values.dtype)
-    problem = Problem(m, len(values), k, fp32, kind, topk, persistent, gumbel, head_size)
+    problem = Problem(m, len(values), k, fp32, kind, topk, persistent, gumbel)
     plan = choose_plan(problem)
     problem = problem._replace(m=0)  # so that every M shares a cached config
 
@@ -101,7 +100,8 @@ def prepare_gemm(
 
     config = _make_config(plan, problem, 0, 0, x.device)
     partials = x.new_empty(plan.split_k, m, problem.n, dtype=torch.float32)
-    k_per_split = triton.cdiv(k, plan.split_k * config.block_k) * config.block_k
+    unit = max(config.block_k, 128)  # the same for each tiling that batch invariance allows
+    k_per_split = triton.cdiv(k, plan.split_k * unit) * unit
     grid = (config.num_tiles(m), plan.split_k)
     bare = args._replace(bias=None, eps=None, squares=None)
     launch(split_k_kernel, grid, bare, partials, m, k_per_split, config, **config.launch_options)

@@ -47,7 +47,6 @@ class Problem(NamedTuple):
     topk: bool  # the epilogue is that of `top_tokens`, which needs whole groups of columns
     persistent: bool
     gumbel: bool = False  # that epilogue draws Gumbel noise, which costs more than the GEMM
-    head_size: int = 0  # if not 0, the epilogue norms each head, so a tile should hold whole ones
 
     @property
     def is_small(self) -> bool:
@@ -59,10 +58,7 @@ CUBLAS = Plan("cublas")
 
 
 def choose_plan(problem: Problem) -> Plan:
-    plan = _plan_invariant(problem) if INVARIANT else _plan(problem)
-    if plan.path == "skinny" and 0 < problem.head_size * problem.k <= 1 << 16:
-        return replace(plan, block_n=max(plan.block_n, problem.head_size), num_warps=8)
-    return plan
+    return _plan_invariant(problem) if INVARIANT else _plan(problem)
 
 
 def _plan_invariant(problem: Problem) -> Plan:
@@ -72,8 +68,14 @@ def _plan_invariant(problem: Problem) -> Plan:
     if problem.is_small or is_special:
         return _plan(problem._replace(m=INVARIANT_M))
     block_m = min(next_pow2(m, 16), 128)
-    plan = _plan_wide(block_m, 128) if n > WIDE else _plan_split(block_m, n, k)
-    return replace(plan, swap_ab=True, exact_norm=True)
+    plan = _plan_wide(block_m, 128)
+    if n <= WIDE:
+        split_k = _num_splits(n, k, 128)
+        if 3 * cdiv(n, 128) * split_k < 2 * NUM_SMS:  # too few programs
+            plan = _plan_split(block_m, n, k)
+        else:
+            plan = replace(plan, split_k=split_k, prefetch_k=512)
+    return replace(plan, exact_norm=True)
 
 
 def _plan(problem: Problem) -> Plan:
@@ -121,7 +123,8 @@ def _plan_gemv(problem: Problem) -> Plan:
     elif k <= 4096:
         block_k, warps = (4096, 8) if n >= 16384 else (2048 if n > 4096 else 1024, 4)
     block_k = min(block_k, next_pow2(k, 16))
-    return Plan("gemv", 1, block_n, block_k, warps, fuse_norm=True, early_launch=True)
+    early_launch = not 1024 < min(n, k) <= 2048
+    return Plan("gemv", 1, block_n, block_k, warps, fuse_norm=True, early_launch=early_launch)
 
 
 def _plan_quantized_gemv(problem: Problem) -> Plan:
@@ -225,7 +228,8 @@ def _plan_large(m: int, n: int, k: int) -> Plan:
 
 def _plan_wide(block_m: int, block_n: int) -> Plan:
     if block_n == 64:  # three programs fit on an SM
-        return Plan("tiled", block_m, 64, 64, num_stages=4, prefetch_k=512, swap_ab=True)
+        stages, prefetch_k = (4, 0) if block_m == 64 else (5, 512)
+        return Plan("tiled", block_m, 64, 64, 4, stages, prefetch_k=prefetch_k, swap_ab=True)
     if block_m == 128:
         return Plan("tiled", 128, block_n, 64, 8, num_stages=6, prefetch_k=512 * (block_n == 256))
     warps, stages = (8, 4) if block_m == 64 else (4, 5)
@@ -234,6 +238,9 @@ def _plan_wide(block_m: int, block_n: int) -> Plan:
 
 def _plan_split(block_m: int, n: int, k: int) -> Plan:
     """Split-K up to one program for each SM. Narrower tiles would each read all of x."""
-    split_k = max(min(NUM_SMS // cdiv(n, 64), k // 512), 1)
-    stages = 8 if block_m <= 32 else 6
+    stages, split_k = 8 if block_m <= 32 else 6, _num_splits(n, k, 64)
     return Plan("tiled", block_m, 64, 128, 4, stages, split_k, prefetch_k=512, swap_ab=True)
+
+
+def _num_splits(n: int, k: int, block_n: int) -> int:
+    return max(min(NUM_SMS // cdiv(n, block_n), k // 512), 1)

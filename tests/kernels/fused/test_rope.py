@@ -74,7 +74,7 @@ def test_qkv_rope_cache_writes_only_past_each_sequences_length(
 
 @every_dtype
 @every_path
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(3, 1, 16), (2, 0, 64), (0, 2, 32)])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(3, 1, 16), (1, 1, 64), (0, 2, 32)])
 def test_qkv_rope_cache_norms_the_heads_of_q_and_k(dtype, path, heads, kv_heads, size):
     x, weight = randn(2, 3, 40, dtype=dtype), randn((heads + 2 * kv_heads) * size, 40, dtype=dtype)
     gains, positions = randn(2, size, dtype=dtype), randint(40, 2, 3)
@@ -87,11 +87,10 @@ def test_qkv_rope_cache_norms_the_heads_of_q_and_k(dtype, path, heads, kv_heads,
     q, k = (twin(ops.apply_rope, y, positions, 1e4, 0, n) for y, n in ((q, q_norm), (k, k_norm)))
     cos_sin = twin(ops.rope_cos_sin, positions, frequencies(1e4, size, DEVICE))
     for backend in ("triton", "twins"):
-        cache = x.new_zeros(2, 2, kv_heads, 5, size) if kv_heads else None
-        lengths = torch.tensor([2, 9, 2], device=DEVICE)[::2] if kv_heads else None
+        cache = x.new_zeros(2, 2, kv_heads, 5, size)
+        lengths = torch.tensor([2, 9, 2], device=DEVICE)[::2]
         with ops.using(backend), forced_path(path):
             norms = q_norm, k_norm
             got = ops.qkv_rope_cache(x, weight, None, None, cos_sin, cache, lengths, norms)
         assert_near(got, q, dtype)
-        if kv_heads:
-            assert_near(cache[..., 2:, :], torch.stack([k, v]).transpose(2, 3), dtype)
+        assert_near(cache[..., 2:, :], torch.stack([k, v]).transpose(2, 3), dtype)
