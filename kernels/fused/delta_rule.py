@@ -18,7 +18,10 @@ from drafthead.kernels.fused.runtime.pdl import pdl_sync, prefetch_l2
 from drafthead.kernels.twins import delta_rule
 
 L2_EPS = tl.constexpr(delta_rule.L2_EPS)
-MAX_TILE = {torch.bfloat16: 64, torch.float16: 32, torch.float32: 16}  # tokens
+# No product here may have 64 rows, or it becomes a WGMMA on Hopper. Where several of those read
+# the same address in shared memory, ptxas 12.8 (Triton 3.6) computes a descriptor from an unrelated
+# register, which gives wrong values or an illegal access. So tiles and columns stay at 32 or fewer.
+MAX_TILE = {torch.bfloat16: 32, torch.float16: 32, torch.float32: 16}  # tokens
 BLOCK_V = 32
 NUM_WARPS = 4
 
@@ -48,6 +51,12 @@ def _dot(a: tl.tensor, b: tl.tensor, qkv: tl.tensor, CFG: tl.constexpr) -> tl.te
     """In bf16 for a model in bf16. fp16 would lack the range of a state."""
     dtype: tl.constexpr = tl.bfloat16 if qkv.dtype.element_ty == tl.bfloat16 else tl.float32
     return tl.dot(a.to(dtype), b.to(dtype), input_precision=CFG.precision)
+
+
+@triton.jit
+def _outer_sum(k: tl.tensor, u: tl.tensor, qkv: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+    """k.T @ u, transposed twice so that the product has few rows: see MAX_TILE."""
+    return _dot(u.T, k, qkv, CFG).T
 
 
 @triton.jit
@@ -179,7 +188,7 @@ def _delta_rule_kernel(
             last = tl.min(sums)
             weights = tl.where(order >= last_first, tl.exp(last - sums), 0.0)[:, None]
             s *= tl.where(last_first < 0, tl.exp(last), 0.0)
-            s += _dot(k.T, weights * u, qkv, CFG)
+            s += _outer_sum(k, weights * u, qkv, CFG)
         else:
             tl.store(updates + rows[:, None] * CFG.v + cols, u, in_tile)
             tl.store(log_decays + rows, sums, exists)  # each block of columns writes the same
@@ -242,7 +251,7 @@ def _commit_delta_rule_kernel(
     sums = tl.load(log_decays + rows, counted, 0.0)
     u = tl.load(updates + rows[:, None] * CFG.v + cols, counted[:, None] & (cols < CFG.v), 0.0)
     last = tl.min(sums)
-    s = s * tl.exp(last) + _dot(k.T, tl.exp(last - sums)[:, None] * u, qkv, CFG)
+    s = s * tl.exp(last) + _outer_sum(k, tl.exp(last - sums)[:, None] * u, qkv, CFG)
     tl.store(state, s, in_state)
 
 

@@ -1,7 +1,8 @@
 """Compiling kernels for a GPU that is not there.
 
 `python -m tests.kernels.cross_compile 89` prints, as JSON, the shared memory that each case needs
-on sm89. It must be a process of its own, since the other tests switch on Triton's interpreter.
+on sm89, and the cases with a WGMMA. It must be a process of its own, since the other tests switch
+on Triton's interpreter.
 """
 
 import json
@@ -85,6 +86,9 @@ def delta_rule(nodes):
     state, mask = torch.empty(1, 32, 128, 128), torch.ones(1, nodes, nodes, dtype=torch.bool)
     record = torch.empty(1, 32, nodes, 128), torch.empty(1, 32, nodes)
     ops.tree_delta_rule(qkv, gates, torch.empty(2, 32), state, mask, *record)
+    path, counts = torch.arange(nodes)[None], torch.tensor([nodes])
+    ops.chunk_delta_rule(qkv, gates, torch.empty(2, 32), state, path, counts)
+    ops.commit_delta_rule(*(x[None] for x in (state, qkv, *record)), path, counts)
 
 
 # Each kernel that has a `tl.dot`, at the shapes that give it its largest tiles
@@ -106,10 +110,12 @@ CASES = {
 }
 
 if __name__ == "__main__":
-    needs = {}
+    needs, wgmma = {}, []
     with compiling_for(int(sys.argv[1])) as kernels:
         for name, case in CASES.items():
             case()
             needs[name] = max(kernel.metadata.shared for kernel in kernels)
+            if any("wgmma.mma_async" in kernel.asm["ptx"] for kernel in kernels):
+                wgmma.append(name)
             kernels.clear()
-    print(json.dumps(needs))
+    print(json.dumps([needs, wgmma]))
