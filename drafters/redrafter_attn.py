@@ -16,6 +16,8 @@ Nodes do not attend to each other, and all of them query from position t. So a n
 vector, however deep it lies, and drafting writes to no cache.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -133,7 +135,7 @@ class ReDrafterAttn(Drafter):
         state: State,
         embeddings: Tensor,
         depth: int,
-        context: Context,
+        context: Context | Callable[[Tensor], Tensor],  # or the attention of an engine
         tokens: Tensor | None = None,
     ) -> tuple[State, Tensor]:
         s, anchor, positions, end, first, *previous = state
@@ -141,7 +143,7 @@ class ReDrafterAttn(Drafter):
         x = self.first_mlp(x, self.first_norm)
         q = self.query(x, norm=self.attention_norm.inline).unflatten(-1, (self.heads, HEAD_SIZE))
         q = ops.apply_rope(q, positions, ROPE_THETA, norm=self.query_norm.inline)
-        attended = attention(q, context, (end, first))
+        attended = context(q) if callable(context) else attention(q, context, (end, first))
         x = self.last_mlp(self.attention_out(attended.flatten(2), residual=x), self.last_norm)
         s = self.state_norm(x)
         state = (s, anchor, positions, end, first, *([] if tokens is None else [tokens]))
