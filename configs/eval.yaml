@@ -12,11 +12,11 @@ defaults:
 
 head: null # a folder or a Hub name; null is the latest one trained, and none is no head
 lookup: false # also draft what followed earlier occurrences of the latest tokens
-invariant: false # plain decoding's output to the bit in half precision too; it costs speed
+invariant: false # batch invariance: plain decoding's output in half precision too, at a cost
 allow_code: false # let the head import a drafter from outside this package
 allow_other_base: false # let it run on other weights of the same sizes, such as a fine-tune
 
-mode: live # replay only counts steps, against answers that are written once
+mode: live # or replay, which only counts steps, against answers that are written once
 cache_dir: outputs/cache # for those answers
 report: true # write report.html and its figures
 

@@ -8,6 +8,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 head: null # a folder or a Hub name; null is the latest one trained, and none is no head
+# As in eval.yaml
 lookup: false
 invariant: false
 allow_code: false

@@ -15,7 +15,7 @@ defaults:
 # On `shape` and `drafter`, with random weights: kernels, step, experts, training.
 # On `model.name` and `head`, with the prompts of `bench`: peers, batches, startup.
 parts: [kernels, step, peers]
-repeats: ${by_device:3,20}
+repeats: ${by_device:3,20} # timings of each thing; the median counts
 
 rows: ${by_device:[1,8],[1,16,64]} # tokens in the kernels' inputs; for experts, nodes
 context: 512 # tokens in the KV cache, for the kernels and the step

@@ -26,7 +26,7 @@ train:
   checks: ${by_device:2,4} # how many validations the run has
   checkpoint_seconds: 300 # besides those at each validation and when stopped; 0 is every step
   capture: true # on a GPU, run the step as a CUDA graph
-  save_dtype: float32
+  save_dtype: float32 # of the saved head
 
 # Evaluations of the new head, each as name: "settings of eval.py". The experiments have some.
 evals: {}

@@ -1,10 +1,10 @@
 path: null # a file, a folder or a Hub data set; null is the built-in prompts
-split: null
-subset: null
-columns: null
+split: null # of a Hub data set, or a word in the paths of a folder's files
+subset: null # likewise
+columns: null # [prompt column, answer column], where they are not recognised
 encoding: null # of a text file that is not Unicode, such as cp1254
 limit: null # only the first so many prompts
-built_in_limit: ${by_device:12,null} # the same for the built-in 60, unless a limit is given
+built_in_limit: ${by_device:12,null} # the limit of the 60 built-in prompts, if limit is null
 turns: 1 # how many turns of a conversation are asked: user messages, and results of tool calls
 instruction: false # true adds usual_instruction; or a text of your own around {prompt}
 usual_instruction: null # what papers put around this benchmark's questions

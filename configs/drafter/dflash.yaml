@@ -1,3 +1,4 @@
+# DFlash: a few Qwen3 layers draft a whole block in one pass.
 defaults:
   - override /loss@_global_.loss: dflash
 

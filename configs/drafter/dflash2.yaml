@@ -1,3 +1,4 @@
+# DFlash2: DFlash with convolutions along the block, and a selector among its candidates.
 defaults:
   - override /loss@_global_.loss: dflash2
 
@@ -9,6 +10,6 @@ mask_token_id: null # null is the vocabulary's last token
 window: null # the positions that a slot attends to; null is the whole text
 conv_kernel_size: 2 # taps
 conv_group_size: 16 # channels that share a tap's dynamic term
-selector_rank: 256
+selector_rank: 256 # of the score that a candidate gets from the previous token
 selector_top_k: 16 # the candidates of each depth that are scored again
 draft_vocab_size: ${by_device:4096,null} # the commonest tokens; null is all, which vLLM needs

@@ -1,3 +1,4 @@
+# DSpark: DFlash with a low-rank bias from the previous token, and a confidence head.
 defaults:
   - override /loss@_global_.loss: dspark
 

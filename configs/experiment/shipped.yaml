@@ -1,5 +1,5 @@
 # @package _global_
-# The head in heads/smollm2-135m-instruct: the flagship, narrowed to fit in 16 MB.
+# The head in heads/smollm2-135m-instruct: the flagship, cut down to fit in 16 MB.
 defaults:
   - override /drafter: redrafter_attn
 

@@ -1,3 +1,4 @@
+# DFlash's published loss: cross-entropy, with its depth weights. kl.yaml explains the keys.
 defaults:
   - kl
   - _self_

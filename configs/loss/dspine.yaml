@@ -1,3 +1,4 @@
+# DSpine's published loss; see docs/drafters.md. kl.yaml explains the keys.
 defaults:
   - kl
   - _self_

@@ -1,4 +1,4 @@
-# Muon trains the attention heads far faster, but its matmuls are too slow on a CPU.
+# Muon trains the drafters with attention far faster, but its matmuls are too slow on a CPU.
 defaults:
   - muon
   - _self_

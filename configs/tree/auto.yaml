@@ -1,4 +1,4 @@
-kind: auto # best_first, with the sizes that are expected to be fastest for each call
+kind: auto # best_first, sized for each call: a tuned tree, or the fastest by a cost model
 nodes: null # setting any of these three fixes the tree, as best_first does
 width: null
 depth: null
