@@ -60,7 +60,7 @@ class Evaluator:
     _cache: dict[str, tuple[object, Any]] = field(default_factory=dict)
     _transcripts: list[tuple[object, Transcript]] = field(default_factory=list)
     _baselines: list[tuple[object, Baseline]] = field(default_factory=list)
-    _rates: list[tuple[object, float | None]] = field(default_factory=list)
+    _of_heads: list[tuple[object, dict[str, Any]]] = field(default_factory=list)
 
     def cached(self, name: str, key: object, make: Callable[[], Value]) -> Value:
         """A cache of one entry for each name: `make` runs again only when the key changes."""
@@ -151,7 +151,7 @@ class Evaluator:
         return collect(trials, decoder, workload.bench.batch_size) | {
             **(dict.fromkeys(COSTS) if decoder.verifier.lossless else cost(trials, decoder.base)),
             "step_ends": diagnostics.step_ends(trials, decoder, workload.sampling, replayer),
-            "rejection_sampling_acceptance": self._rejection_rate(trials, decoder, workload),
+            **self._of_head(trials, decoder, workload, replayer),
             "samples": diagnostics.samples(trials, decoder.base.chat),
             "drawn_tree": diagnostics.drawn_tree(trials, decoder, workload.sampling, replayer),
             "skipped_prompts": count_turns(workload.prompts) - len(trials),
@@ -161,15 +161,19 @@ class Evaluator:
             "processes": self.processes.count,
         }
 
-    def _rejection_rate(
-        self, trials: Sequence[Trial], decoder: TreeDecoder, workload: Workload
-    ) -> float | None:
-        """It does not depend on the tree, so it is computed once for each head and text."""
-        if workload.sampling.greedy or decoder.head is None:
-            return None
+    def _of_head(
+        self,
+        trials: Sequence[Trial],
+        decoder: TreeDecoder,
+        workload: Workload,
+        replayer: Replayer | None,
+    ) -> dict[str, Any]:
+        """What does not depend on the tree, and so is computed once for each head and text."""
         head = self._key_of("head") or object()  # one that was not loaded here is always new
-        key = head, self._key(workload), [trial.speculative.token_ids for trial in trials]
-        if all(known != key for known, _ in self._rates):
+        texts = [trial.speculative.token_ids for trial in trials]
+        key = decoder.head and head, decoder.verifier.lossless, self._key(workload), texts
+        if all(known != key for known, _ in self._of_heads):
             rate = diagnostics.rejection_sampling_acceptance(trials, decoder, workload.sampling)
-            self._rates.append((key, rate))
-        return next(rate for known, rate in self._rates if known == key)
+            found = diagnostics.chains(trials, decoder, workload.sampling, replayer)
+            self._of_heads.append((key, found | {"rejection_sampling_acceptance": rate}))
+        return next(found for known, found in self._of_heads if known == key)

@@ -25,6 +25,10 @@ DEFINITIONS = {
     "accepts one token drawn from the head at depth 1: the sum over the vocabulary of min(p, q), "
     "averaged over the positions of a sample of the answers. Both distributions have the run's "
     "temperature and truncation; only the base model's has the repetition penalty.",
+    "chain_tokens_per_step": "tokens_per_step with a chain of 1, 2, ... greedy drafts, as a "
+    "serving engine verifies, found by replay on the same answers.",
+    "best_chain_length": "The length with the most tokens per second for one sequence on a GPU, "
+    "by an estimate of a step's time.",
     "tokens_per_step_without_loops": "tokens_per_step, leaving out the looping_answers.",
     "looping_answers": "Answers where three quarters of the last 64 8-grams came earlier.",
     "prompts": "How many answers were written: one for each turn of each conversation.",

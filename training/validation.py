@@ -8,7 +8,8 @@ from drafthead.data.corpus import Corpus
 from drafthead.decoding.trees import TreeBuilder
 from drafthead.drafters.base import Drafter
 from drafthead.eval.metrics import acceptance_by_depth, tokens_per_step
-from drafthead.eval.replay.replayer import replay
+from drafthead.eval.replay.chains import chain_metrics
+from drafthead.eval.replay.replayer import Replayer
 from drafthead.models.base import BaseModel
 from drafthead.training.calibrate import calibrate
 
@@ -26,11 +27,13 @@ def split_held_out(corpus: Corpus, held_out: int) -> tuple[Corpus, Corpus]:
 def validate(
     model: BaseModel, head: Drafter, tree: TreeBuilder, held_out: Corpus, depth: int
 ) -> dict[str, Any]:
-    """Sets `head.calibration`, and returns the metrics of greedy decoding with `tree`."""
+    """Sets `head.calibration`, and returns the metrics of greedy decoding: `tree` and chains."""
     as_decoded = copy.deepcopy(head).to(model.dtype).eval()
     head.calibration = as_decoded.calibration = calibrate(model, as_decoded, held_out, depth)
-    runs = [run for example in replay(model, as_decoded, tree, held_out) for run in example]
+    replayer = Replayer(model, held_out, cache_bytes=0)
+    runs = [run for example in replayer.runs(as_decoded, tree).values() for run in example]
     return {
         "tokens_per_step": tokens_per_step(runs),
         "acceptance_by_depth": acceptance_by_depth(runs, tree.depth),
+        **chain_metrics(replayer, as_decoded),
     }

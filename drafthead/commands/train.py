@@ -92,6 +92,7 @@ def _train(
 
     from drafthead.data.settings import DataSettings
     from drafthead.decoding.trees import make_tree
+    from drafthead.eval.report.terminal import chain_remark
     from drafthead.loading import load_head
     from drafthead.models.hardware import pick_device
     from drafthead.training.budget import with_budget
@@ -163,6 +164,8 @@ def _train(
             f"Trained in {time.perf_counter() - prepared:.0f} s. The best head, with "
             f"{best['tokens_per_step']:.2f} tokens per step on held-out text, is in {folder.head}"
         )
+        if "best_chain_length" in best:  # a resumed run's head may be of an earlier release
+            print(chain_remark(best))
     return folder, parameters
 
 

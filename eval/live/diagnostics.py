@@ -18,6 +18,7 @@ from drafthead.drafters.base import Drafter, call_begin
 from drafthead.drafters.search import Roots, reorder
 from drafthead.eval.live.benchmark import Trial
 from drafthead.eval.perf.timer import milliseconds
+from drafthead.eval.replay.chains import KEYS, chain_metrics
 from drafthead.eval.replay.replayer import LIMITS, Replayer, StepEnd
 from drafthead.kernels.cuda_graphs import Work
 from drafthead.kernels.modes import FROZEN_WEIGHTS, ONE_OFF_TREE
@@ -106,6 +107,19 @@ def step_ends(
         ranks = replayer.ranks(head, unclear, max(ends[end][0] for end in unclear))
     causes = [cause_of(*facts, ranks.get(end), sampled) for end, facts in ends.items()]
     return count_causes(causes + ["end" for trial in trials if trial.speculative.runs])
+
+
+def chains(
+    trials: Sequence[Trial], decoder: TreeDecoder, sampling: Sampling, replayer: Replayer | None
+) -> dict[str, Any]:
+    """Of greedy drafts, as a server's are, even where the answers were sampled."""
+    head = decoder.head
+    if head is None or not (head.is_stored and decoder.verifier.lossless):
+        return dict.fromkeys(KEYS)
+    if replayer is None or not sampling.greedy:
+        corpus = Corpus.of((t.question.ids, t.speculative.token_ids) for t in trials)
+        replayer = Replayer(decoder.base.model, corpus, cache_bytes=0)
+    return chain_metrics(replayer, head)
 
 
 @torch.no_grad()

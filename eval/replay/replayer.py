@@ -107,6 +107,19 @@ class Replayer:
         return runs
 
     @torch.no_grad()
+    def accepted(self, head: Drafter, tree: TreeBuilder) -> list[list[int]]:
+        """For each example, the drafts that a step would accept from each token but the last."""
+        found: dict[int, list[int]] = {}
+        for number, batch in enumerate(self._batches):
+            depths: list[int] = []
+            if starts := list(range(sum(map(len, batch.spans.values())))):
+                draft = self._drafter(number, head, tree)
+                chunks = self._chunks(starts, head, tree.nodes, tree.width)
+                depths = torch.cat([draft(chunk)[2] for chunk in chunks]).tolist()
+            found |= {index: depths[span.start : span.stop] for index, span in batch.spans.items()}
+        return list(found.values())
+
+    @torch.no_grad()
     def step(
         self, head: Drafter | None, tree: TreeBuilder, example: int, root: int
     ) -> tuple[Tree, list[int]]:

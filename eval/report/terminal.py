@@ -82,6 +82,15 @@ def _cost(results: Mapping[str, Any]) -> str:
     return line.format(**results)
 
 
+def chain_remark(metrics: Mapping[str, Any]) -> str:
+    """For the metrics of an evaluation or of a validation."""
+    length = metrics["best_chain_length"]
+    return (
+        f"In a server, a chain of {length} is expected to be fastest, with "
+        f"{metrics['chain_tokens_per_step'][length - 1]:.2f} tokens per step."
+    )
+
+
 def _remarks(results: Mapping[str, Any]) -> Iterator[str]:
     if rates := results["acceptance_by_depth"][:10]:
         yield "Acceptance by depth: " + ", ".join(_shown(rate, "{:.2f}") for rate in rates) + "."
@@ -95,6 +104,8 @@ def _remarks(results: Mapping[str, Any]) -> Iterator[str]:
             )
             + "."
         )
+    if results.get("best_chain_length"):
+        yield chain_remark(results)
     if results["lossy"]:
         yield _cost(results)
     if instruction := results.get("instruction"):

@@ -35,6 +35,7 @@ def test_replay_has_the_live_steps_over_two_turns_and_no_times(
         assert column(replayed, key) == column(live, key)
     for key in ("tokens_per_step", "acceptance_by_depth", "tree", "drawn_tree", "samples"):
         assert replayed[key] == live[key]
+    assert replayed["chain_tokens_per_step"] == live["chain_tokens_per_step"]
     for key in ("speedup", "tokens_per_second", "time_to_first_token", "equal_to_plain"):
         assert live[key] > 0
         assert replayed[key] is None

@@ -103,7 +103,7 @@ def test_wandb_gets_each_points_figures_and_the_sweeps_table(tiny_folder, tmp_pa
 def test_a_replayed_sweep_repeats_nothing_that_no_tree_changes(trained_head, tmp_path, monkeypatch):
     trained_head.save_pretrained(tmp_path / "head")
     watched = [(loading, "load_head"), (type(trained_head), "freeze"), (evaluator, "Transcript")]
-    watched.append((diagnostics, "rejection_sampling_acceptance"))
+    watched += [(diagnostics, "rejection_sampling_acceptance"), (diagnostics, "chains")]
     calls = Counter()
 
     def counting(name, function):
@@ -113,7 +113,7 @@ def test_a_replayed_sweep_repeats_nothing_that_no_tree_changes(trained_head, tmp
         monkeypatch.setattr(owner, name, counting(name, getattr(owner, name)))
     points = ["-m", "tree.nodes=4,8", "temperature=0,0.8", "head=head", *EVAL]
     succeed(tmp_path, "eval", *points, "mode=replay", "output_dir=replay")
-    assert [calls[name] for _, name in watched] == [1, 1, 2, 1]
+    assert [calls[name] for _, name in watched] == [1, 1, 2, 2, 2]  # once for each text
 
     succeed(tmp_path, "eval", *points, "output_dir=live")
     for number in range(4):
