@@ -62,7 +62,7 @@ def time_steps(
     }
     times = {name: milliseconds(work, device, repeats) for name, work in works.items()}
     unit = times["plain step"].median
-    text_bytes = batch * context * model.new_cache(1, 1).nbytes
+    text_bytes = batch * model.new_cache(1, context).nbytes
     weights = model.layer_weights.read(batch) + model.output.weight.numel()
     read = weights * model.dtype.itemsize + text_bytes
     floor = read / bytes_per_millisecond(device)
@@ -126,7 +126,7 @@ def time_experts(
     experts, bandwidth, plain = blocks[0].experts, bytes_per_millisecond(device), None
     expert_bytes = len(blocks) * (experts.gate_up[0].nbytes + experts.down[0].nbytes)
     other_bytes = model.layer_weights.dense * model.dtype.itemsize + model.output.weight.nbytes
-    other_bytes += context * model.new_cache(1, 1).nbytes
+    other_bytes += model.new_cache(1, context).nbytes
     for nodes in sorted({1, *sizes}):
         tree = make_tree({"nodes": nodes}, device, head)
         runner = Runner(model, frozen if nodes > 1 else None, tree, [])

@@ -55,6 +55,17 @@ def test_a_hybrids_shape_is_timed_once_it_has_an_attention_layer(tmp_path):
     assert bench(tmp_path, *settings, "shape.num_hidden_layers=4")["step"][0]["plain steps"] == 1
 
 
+def test_the_floor_counts_a_recurrent_state_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("drafthead.eval.perf.steps.bytes_per_millisecond", lambda _: 1)
+    heads = ["shape.linear_num_key_heads=1", "shape.linear_num_value_heads=1", "shape.head_dim=8"]
+    settings = ["shape=qwen3_5_9b", *heads, "shape.num_hidden_layers=4", "model.dtype=float32"]
+    short, long = (
+        bench(tmp_path, *settings, "parts=step", "tree.nodes=1", f"context={n}")["step"][-1]["ms"]
+        for n in (20, 30)
+    )
+    assert long - short == 10 * 2 * 2 * 8 * 4  # keys and values of one layer's two heads, in fp32
+
+
 def test_a_wider_tree_touches_more_experts(tmp_path):
     experts = ["shape.num_experts=16", "shape.moe_intermediate_size=8", "shape.head_dim=8"]
     settings = ["shape=qwen3_30b_a3b", *experts, "parts=experts", "rows=4", "context=20"]
