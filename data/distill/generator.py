@@ -21,7 +21,6 @@ from drafthead.models.loading.pretrained import Pretrained
 
 MAX_BATCH_SIZE = {"cpu": 256, "cuda": 4096}
 CPU_CACHE_BYTES = 3 << 30
-SHORT_PROMPT = 32  # tokens
 
 Item = TypeVar("Item")
 
@@ -120,19 +119,21 @@ class TextGenerator:
             left = left[end:]
 
     def _cache_room(self) -> int:
-        """In bytes. The rest is for the prefills: their own caches, and their activations."""
+        """In bytes. The rest is for the prefills: their keys and values, and their activations."""
         model = self.base.model
         if model.device.type != "cuda":
             return CPU_CACHE_BYTES
-        staged = model.new_cache(1, SHORT_PROMPT).nbytes * MAX_GROUP_TOKENS // SHORT_PROMPT
+        per_token = model.new_cache(1, 1).nbytes - model.new_cache(1, 0).nbytes
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(model.device)[0]
-        return max(3 * free // 4 - 2 * staged, free // 2)
+        return max(3 * free // 4 - 2 * MAX_GROUP_TOKENS * per_token, free // 2)
 
     def _batch_size(self, slots: int, room: int) -> int:
         """How many sequences of so many cache slots fit, with their logits."""
         model = self.base.model
         sequence_bytes = model.new_cache(1, slots).nbytes + 8 * model.spec.vocab_size
+        # A batch of short prompts is prefilled at once, into recurrent states of their own.
+        sequence_bytes += model.new_cache(1, 0).nbytes
         return min(
             max(room // sequence_bytes, 1), self.batch_size or MAX_BATCH_SIZE[model.device.type]
         )

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from drafthead import Decoder, InputError
+from drafthead.data.distill.generator import TextGenerator
 from drafthead.decoding.prefill import prefiller
 from drafthead.decoding.runner import Runner
 from drafthead.kernels import ops
@@ -187,6 +188,12 @@ def test_a_bucket_pads_a_prefill_and_never_moves_its_start(dense, monkeypatch, o
 def test_the_recurrent_state_does_not_grow_with_the_text(dense):
     recurrent, per_token = 2 * (4 * 8 * 12 + 4 * 80), 2 * 2 * 16
     assert dense[0].model.new_cache(1, 100).nbytes == 4 * (recurrent + 100 * per_token)
+
+
+def test_writing_data_leaves_room_for_the_recurrent_states_of_a_prefill(dense):
+    model, room = dense[0].model, 1 << 20
+    size = TextGenerator(dense[0], 0)._batch_size(20, room)
+    assert room / 2 < model.new_cache(size, 20).nbytes + model.new_cache(size, 0).nbytes <= room
 
 
 def test_invariance_and_the_adapter_are_refused(dense):
