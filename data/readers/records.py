@@ -86,7 +86,7 @@ def conversation_of(record: Any, place: str, columns: Sequence[str]) -> Conversa
     _check_unicode([messages, category, tools, kwargs])
     reference = first_filled(fields, ["reference"])  # MT-Bench lists one for each turn
     reference = reference[0] if isinstance(reference, list) else reference
-    reference = reference if isinstance(reference, str) else None
+    reference = str(reference) if type(reference) in (str, int, float) else None
     return Conversation(messages, category, place, tools, kwargs, input_ids, loss_mask, reference)
 
 
