@@ -138,7 +138,9 @@ def _train(
     folder = open_folder(processes)
     if _predates(recorded := processes.on_main(lambda: folder.recorded("drafter")), config):
         log.info("The drafter has new options since this run began, so the run keeps its own.")
-        config["drafter"], head = recorded, make_head(recorded, spec)
+        asked = {k: v for k, v in config["drafter"].items() if k in _drafter_overrides()}
+        config["drafter"] = recorded | asked  # so that asking for another head is still refused
+        head = make_head(config["drafter"], spec)
     config |= with_budget(config, processes.on_main(lambda: _budget(base, data, folder)))
     data, settings, optimizer = read(config)
     record_what_runs(config, head)
@@ -283,11 +285,20 @@ def record_what_runs(config: Config, head: "Drafter") -> None:
 def _drafter_config(head: "Drafter", configured: Mapping[str, Any]) -> Config:
     """The settings that built the head. The command line must not ask for others."""
     own = {TARGET: path_of(type(head)), **head.options}
-    for override in HydraConfig.get().overrides.task if HydraConfig.initialized() else ():
-        group, _, key = override.lstrip("+~").partition("=")[0].partition(".")
-        if group == "drafter" and configured.get(key or "_target_") != own.get(key or "_target_"):
+    for key, override in _drafter_overrides().items():
+        if configured.get(key) != own.get(key):
             raise InputError(f"init_head decides the drafter, so leave out {override}.")
     return own
+
+
+def _drafter_overrides() -> dict[str, str]:
+    """The command line's words about the drafter, by the key that each sets."""
+    found = {}
+    for override in HydraConfig.get().overrides.task if HydraConfig.initialized() else ():
+        group, _, key = override.lstrip("+~").partition("=")[0].partition(".")
+        if group == "drafter":
+            found[key or TARGET] = override
+    return found
 
 
 def _take_weights(head: "Drafter", init_head: "Drafter", config: Config) -> None:

@@ -123,3 +123,7 @@ def test_a_resumed_run_keeps_a_drafter_from_before_its_new_defaults(tiny_folder,
     recorded = yaml.safe_load((tmp_path / "run/config.yaml").read_bytes())
     assert recorded["drafter"]["layers"] == [0]
     assert recorded["train"]["max_steps"] == 9
+    again = [f"model.name={tiny_folder}", *TRAIN, "output_dir=run", "resume=true"]
+    wider = command(tmp_path, "train", *again, "drafter=redrafter_attn", "drafter.width=128")
+    assert wider.status == 1
+    assert "drafter.width=64, not 128" in wider.err
