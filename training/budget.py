@@ -58,6 +58,6 @@ def reasoning_share(chat: Chat, data: DataSettings) -> float:
     """The share of the thinking modes in which the chat template lets the model reason."""
     if (markers := reasoning_format(chat)) is None or not markers.in_template:
         return 0
-    modes = data.thinking_modes or [None]
+    modes = data.thinking_modes or [{}]
     endings = [chat.with_options(None, mode).template.around_question()[1] for mode in modes]
     return sum(markers.state(ending) != "closed" for ending in endings) / len(modes)

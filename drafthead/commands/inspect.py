@@ -59,7 +59,9 @@ def _corpus(
     """Built without the token cache, which does not record what was skipped."""
     from drafthead.data.distill.generator import TextGenerator
     from drafthead.data.prepare import generated_corpus, recorded_corpus
+    from drafthead.data.settings import DataSettings
     from drafthead.models.loading.pretrained import load_chat, load_pretrained
+    from drafthead.training.budget import budget_for, with_budget
 
     model = config["model"]
     name = model["name"] and str(model["name"])
@@ -67,11 +69,13 @@ def _corpus(
         chat, context_length = load_chat(name, model["tokenizer"], model["images"])
         chat = chat.with_options(chat_template_kwargs=model.get("chat_template_kwargs"))
         return recorded_corpus(chat, context_length, data, stats), chat
+    base = load_pretrained(name, model["dtype"], config["device"], **model_options(config))
+    budget = budget_for(base.model.spec, base.chat, data)
+    data = settings_of(DataSettings, with_budget(config, budget), "data")
     if data.path is None:
         count, advice = data.conversations, "data.conversations=N asks for fewer"
     else:
         count, advice = data.limit or SAMPLE, "data.regenerate=false shows their own answers"
     log.info("The model answers up to %s conversations, as in training; %s.", f"{count:,}", advice)
-    base = load_pretrained(name, model["dtype"], config["device"], **model_options(config))
     generator = TextGenerator(base, data.seed, data.batch_size)
     return generated_corpus(generator, data, stats, limit), base.chat

@@ -13,6 +13,7 @@ from drafthead.data.preview import escape
 from drafthead.data.readers.conversations import read_conversations
 from drafthead.eval.prompts import QuestionSet
 from drafthead.models.loading.pretrained import load_chat, load_pretrained
+from drafthead.training import budget
 from tests.commands.running import CHATS, assert_one_sentence, command, succeed, train
 from tests.helpers import chat_of, save_tiny_model, write_jsonl
 from tests.models import families
@@ -67,6 +68,13 @@ def test_it_counts_the_tokens_that_training_takes(tiny_folder, tmp_path, source)
     corpus = Corpus.load(*tmp_path.glob("outputs/cache/*"))
     assert (shown["examples"], shown["tokens"]) == (len(corpus), len(corpus.tokens))
     assert shown["learned tokens"] == corpus.answer_lengths.sum()
+
+
+def test_it_writes_as_many_conversations_as_training_would(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "budget_for", lambda *_: budget.Budget(5, 1, 1e-3))
+    small = ("data.conversations=null", "data.prompt_tokens=4", "data.answer_tokens=4")
+    outcome = succeed(tmp_path, "inspect", f"model.name={tiny_folder}", *small)
+    assert "up to 5 conversations" in outcome.err
 
 
 def test_the_model_answers_only_a_sample_of_a_long_file_unless_told(tiny_folder, tmp_path):
