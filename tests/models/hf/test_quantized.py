@@ -71,8 +71,15 @@ def test_fp8_runs_natively_trains_a_head_and_decodes_as_transformers_does(folder
     torch.testing.assert_close(exported.tensors, rounded.cpu().state_dict())
 
 
-def test_fp8_experts_run_on_the_adapter(folder):
-    rounded = save_quantized(folder, "mixtral", num_local_experts=4)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("mixtral", {"num_local_experts": 4}),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    ],
+)
+def test_fp8_experts_run_on_the_adapter_or_natively(folder, family, changes):
+    rounded = save_quantized(folder, family, **changes)
     check_tree_pass(loaded(folder).model, module_logits(rounded))
 
 
