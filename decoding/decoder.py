@@ -101,14 +101,18 @@ class TreeDecoder:
         """For a command that measures drafts: make them even if they never pay. Not public."""
         if self._planner and self._planner.tree().nodes == 1:
             self._planner.has_fixed_budget = True
-            self.scheduler.runner = self._runner(self._planner.tree())
+            self.use_tree(self._planner.tree())
+
+    def use_tree(self, tree: TreeBuilder) -> None:
+        """One of an automatic tree's sizes, until the next call. Not public."""
+        if self._planner and tree != self.tree:
+            self.scheduler.runner = self._runner(tree)
 
     def _resize_tree(self, requests: Sequence[Request], batch_size: int) -> None:
         """Give an automatic tree the size for this call."""
         if self._planner and requests:
             length = sum(len(r.prompt) for r in requests) // len(requests)
-            if (tree := self._planner.tree(min(batch_size, len(requests)), length)) != self.tree:
-                self.scheduler.runner = self._runner(tree)
+            self.use_tree(self._planner.tree(min(batch_size, len(requests)), length))
 
     @overload
     def generate(self, prompts: str | Messages, **settings: Any) -> Result: ...  # type: ignore[overload-overlap]

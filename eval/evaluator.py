@@ -1,5 +1,6 @@
 """Running an evaluation, live or by replay, and caching what a sweep's points share."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,7 +10,8 @@ from drafthead.data.readers.conversations import Conversation
 from drafthead.data.token_cache import cached_date, hash_key
 from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling
-from drafthead.decoding.verification.verifiers import Verifier
+from drafthead.decoding.trees import TreeBuilder
+from drafthead.decoding.verification.verifiers import Verifier, why_not_replayed
 from drafthead.drafters.base import Drafter
 from drafthead.errors import InputError
 from drafthead.eval.live import diagnostics
@@ -45,11 +47,17 @@ class Workload:
 
 
 def check_replayable(verifier: Verifier) -> None:
-    if not verifier.replayable:
+    if reason := why_not_replayed(verifier):
         raise InputError(
-            f"Replay cannot score the verifier {verifier.name}, whose text depends on the drafts; "
-            "use mode=live."
+            f"Replay cannot score the verifier {verifier.name}, {reason}; use mode=live."
         )
+
+
+def _usual_tree(trials: Sequence[Trial]) -> TreeBuilder:
+    """That of the most answers, which the results describe. An automatic one follows each call."""
+    trees = [trial.tree for trial in trials if trial.tree]
+    counts = Counter(map(repr, trees))  # a builder's options need not be hashable
+    return max(trees, key=lambda tree: counts[repr(tree)])
 
 
 @dataclass
@@ -148,6 +156,7 @@ class Evaluator:
             return None
         if self.processes.count > 1:
             replayer = None  # it has only this rank's answers
+        decoder.use_tree(_usual_tree(trials))
         return collect(trials, decoder, workload.bench.batch_size) | {
             **(dict.fromkeys(COSTS) if decoder.verifier.lossless else cost(trials, decoder.base)),
             "step_ends": diagnostics.step_ends(trials, decoder, workload.sampling, replayer),

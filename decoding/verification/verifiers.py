@@ -126,7 +126,16 @@ def make_verifier(settings: VerifierSettings) -> Verifier:
             f"The drafts of the verifier {verifier.name} must be coupled, greedy or sampled, not "
             f"{verifier.drafts!r}."
         )
+    if verifier.replayable and not verifier.lossless:
+        raise InputError(f"The verifier {verifier.name} is replayable, so it must be lossless too.")
     return verifier
+
+
+def why_not_replayed(verifier: Verifier) -> str | None:
+    """Replay follows plain decoding's text, and drafts with the noise that sampled it."""
+    if not verifier.replayable:
+        return "whose text depends on the drafts"
+    return None if verifier.drafts == "coupled" else f"whose drafts are {verifier.drafts}"
 
 
 def _from_mapping(settings: Mapping[str, Any]) -> Verifier:

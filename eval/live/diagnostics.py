@@ -14,6 +14,7 @@ from drafthead.decoding.decoder import TreeDecoder
 from drafthead.decoding.sampling import Sampling, penalize, truncate
 from drafthead.decoding.tracing.causes import cause_of, count_causes
 from drafthead.decoding.tracing.draft_ranks import draft_vocabulary
+from drafthead.decoding.verification.verifiers import why_not_replayed
 from drafthead.drafters.base import Drafter, call_begin
 from drafthead.drafters.search import Roots, reorder
 from drafthead.eval.live.benchmark import Trial
@@ -55,12 +56,15 @@ def _pieces(trial: Trial, chat: Chat) -> list[str]:
 def drawn_tree(
     trials: Sequence[Trial], decoder: TreeDecoder, sampling: Sampling, replayer: Replayer | None
 ) -> dict[str, Any] | None:
-    """The tree of one step: of the first answer's, one at the upper quartile.
+    """The tree of one step: of the first answer with this tree, one at the upper quartile.
 
     A `replayer` holds the trials' answers, in their order.
     """
-    index = next((i for i, trial in enumerate(trials) if trial.speculative.runs), None)
-    if index is None or not (decoder.tree.reach(decoder.head) and decoder.verifier.replayable):
+    own = repr(decoder.tree)
+    index = next(
+        (i for i, t in enumerate(trials) if t.speculative.runs and repr(t.tree) == own), None
+    )
+    if index is None or not decoder.tree.reach(decoder.head) or why_not_replayed(decoder.verifier):
         return None
     question, answer, chat = trials[index].question, trials[index].speculative, decoder.base.chat
     step = answer.runs.index(sorted(answer.runs)[len(answer.runs) * 3 // 4])

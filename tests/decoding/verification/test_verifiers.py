@@ -151,8 +151,8 @@ def test_typical_acceptance_on_a_tree_worked_by_hand(options, tokens):
 
 
 class Wrong(Verifier):
-    def __init__(self, drafts="coupled"):
-        self.drafts = drafts
+    def __init__(self, drafts="coupled", replayable=False):
+        self.drafts, self.replayable = drafts, replayable
 
     def choose(self, scored):
         return scored.base_probs > 0.1
@@ -168,6 +168,7 @@ class Wrong(Verifier):
         (Verifier, "it lacks choose"),
         (3, "must be a Verifier"),
         (Wrong("best"), "coupled, greedy or sampled"),
+        (Wrong(replayable=True), "must be lossless too"),
     ],
 )
 def test_bad_settings_are_named(settings, words):

@@ -6,11 +6,13 @@ import torch
 from drafthead import Decoder, InputError
 from drafthead.decoding.expansion import expand
 from drafthead.decoding.sampling import Sampling
+from drafthead.decoding.trees import FIXED_BUDGET
+from drafthead.decoding.verification.verifiers import Exact
 from drafthead.eval.evaluator import Evaluator
 from drafthead.eval.live.diagnostics import overlaps
 from drafthead.eval.live.exactness import reference_probs
 from drafthead.eval.replay.replayer import LIMITS, Limits
-from tests.eval.evaluating import PROMPTS, task
+from tests.eval.evaluating import PROMPTS, asking, task
 from tests.helpers import DEVICE, random_head, roots_of, scrambled
 
 PROMPT, ANSWER = [5, 6, 7], [8, 5, 9, 10]
@@ -83,3 +85,22 @@ def test_the_causes_are_those_of_a_trace_and_add_up_to_the_steps(
     else:
         with pytest.raises(InputError, match=f"Replay cannot score the verifier {verifier}"):
             Evaluator().replay(decoder, workload, tmp_path)
+
+
+def test_replay_refuses_a_rule_whose_drafts_lack_the_noise(tiny, trained_head, tmp_path):
+    class Uncoupled(Exact):
+        drafts = "greedy"
+
+    decoder = Decoder(tiny, trained_head, {"nodes": 4}, verifier=Uncoupled())
+    workload = task(Sampling(1.0), PROMPTS[:1])
+    assert Evaluator().live(decoder, workload)["drawn_tree"] is None
+    with pytest.raises(InputError, match="whose drafts are greedy"):
+        Evaluator().replay(decoder, workload, tmp_path)
+
+
+def test_results_describe_the_automatic_tree_of_most_answers(tiny, trained_head, tmp_path):
+    """The last call has one prompt, and so a larger tree."""
+    workload = task(prompts=[asking(str(number)) for number in range(17)], batch_size=2)
+    results = Evaluator().replay(Decoder(tiny, trained_head), workload, tmp_path)
+    assert results["tree"]["nodes"] == FIXED_BUDGET[DEVICE.type] // 2
+    assert len(results["drawn_tree"]["tokens"]) == results["tree"]["nodes"]
