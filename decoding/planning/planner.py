@@ -70,7 +70,11 @@ class Planner:
         best = max(self._candidates(), key=lambda tree: self.speedup(tree, batch, context))
         if self.speedup(best, batch, context) >= LEAST_GAIN:
             return best
-        log.info("Drafting is not expected to be faster than plain decoding at batch %d.", batch)
+        log.info(
+            "Drafting is not expected to be faster than plain decoding at batch %d; to draft "
+            "anyway, set tree.nodes.",
+            batch,
+        )
         return make_tree({"nodes": 1}, self.model.device)
 
     def _candidates(self) -> list[TreeBuilder]:

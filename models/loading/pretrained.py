@@ -26,6 +26,7 @@ from drafthead.models.loading.generation_config import parse_generation_config, 
 from drafthead.models.loading.resolve import cached_folder, canonical_name
 from drafthead.models.loading.tokenizer import find_tokenizer
 from drafthead.models.native.cogvlm import CogVLM
+from drafthead.models.native.experts import ExpertsSpec
 from drafthead.models.native.families import FAMILIES, Family
 from drafthead.models.native.model import NativeModel
 from drafthead.models.native.reading import read_family, text_settings
@@ -101,7 +102,8 @@ def _from_checkpoint(
         args = name, family, config, tensors, dtype, device, quant, fingerprint
         model = CogVLM(*args, images=images) if model_type == "cogvlm" else NativeModel(*args)
     elif quant:
-        raise InputError(f"quant works on one device, for the model types {', '.join(FAMILIES)}.")
+        dense = (kind for kind, f in FAMILIES.items() if type(f.feed_forward) is not ExpertsSpec)
+        raise InputError(f"quant works on one device, for the model types {', '.join(dense)}.")
     else:
         from drafthead.models.hf.load import load_adapter
 

@@ -73,6 +73,8 @@ def test_what_cannot_load_is_refused_by_name(folder):
     make(folder, "qwen3_moe")
     with pytest.raises(InputError, match="quant does not work on a mixture of experts"):
         load_pretrained(folder, quant="int8")
+    with pytest.raises(InputError, match="qwen3, qwen3_5_text, smollm3"):  # and none with experts
+        load_pretrained(folder, quant="int8", device_map="auto")
     with editing_tensors(folder) as tensors:
         del tensors["model.layers.1.mlp.experts.4.up_proj.weight"]
     with pytest.raises(InputError, match=r"lacks the tensor .*experts\.4\.up_proj"):
