@@ -15,6 +15,11 @@ from drafthead.kernels.fused.common import Int, sum_over_warps
 from drafthead.kernels.fused.runtime.pdl import pdl_sync, pdl_wait, prefetch_l2
 
 
+@triton.jit
+def _split_size(slots: Int, splits: Int, FIXED: tl.constexpr, BLOCK_S: tl.constexpr) -> Int:
+    return FIXED if FIXED else tl.cdiv(slots, splits * BLOCK_S) * BLOCK_S
+
+
 @triton.jit(do_not_specialize=["nodes", "num_extra", "end_stride_b", "end_stride_n", "capacity"])
 def attention_kernel(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, ends: tl.tensor, firsts: tl.tensor,
@@ -41,9 +46,11 @@ def attention_kernel(
     values += seq * v_stride_b + kv_head * v_stride_h
     if PREFETCH_SLOTS and PDL:  # since the last step, the weights have evicted the cache from L2
         end_hint = tl.load(ends + seq * end_stride_b, volatile=True)  # may not be written yet
+        end_hint = tl.minimum(tl.maximum(end_hint, 0), capacity).to(tl.int32)
+        own_first = split * _split_size(end_hint, splits, FIXED_SPLIT_SIZE, BLOCK_S)
         prefetched = tl.minimum(
-            tl.arange(0, PREFETCH_SLOTS),
-            tl.minimum(tl.maximum(end_hint, 0) + NUM_RECENT, capacity - 1),
+            own_first + tl.arange(0, PREFETCH_SLOTS),
+            tl.minimum(end_hint + NUM_RECENT, capacity - 1),
         )[:, None]
         lines = tl.arange(0, (BLOCK_D + 63) // 64)[None, :] * 64
         prefetch_l2(keys + prefetched * k_stride_s + lines, PDL)
@@ -82,7 +89,7 @@ def attention_kernel(
     is_tree: tl.constexpr = recent is not None or tree_mask is not None
     queries = tl.load(q + dims + warp * 0, dims < D, 0.0)
     lo, hi = 0 if firsts is None else tl.min(first), tl.max(end)
-    size = FIXED_SPLIT_SIZE if FIXED_SPLIT_SIZE else tl.cdiv(hi - lo, splits * BLOCK_S) * BLOCK_S
+    size = _split_size(hi - lo, splits, FIXED_SPLIT_SIZE, BLOCK_S)
     lo += split * size
     hi = tl.minimum(hi, lo + size)
     tree_tiles = (split == 0).to(tl.int32) if is_tree else 0  # it runs first, at start < lo

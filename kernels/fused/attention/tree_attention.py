@@ -19,7 +19,7 @@ MIN_SPLIT_SLOTS = 128
 MAX_UNSPLIT_SLOTS = 512  # up to here, one pass is faster than a second launch to merge splits
 INVARIANT_SPLIT_SLOTS = 1024
 LONG_SLOTS = 4096
-PREFETCH_SLOTS = 512
+PREFETCH_SLOTS, SPLIT_PREFETCH_SLOTS = 512, 128
 
 
 class Tiles(NamedTuple):
@@ -108,6 +108,7 @@ def _forward(
         tile_queries = gqa * min(block_q // gqa, tiles.block_s // num_recent)
     grid = (batch * kv_heads, triton.cdiv(nodes * gqa, tile_queries))
     splits = 1 if training else _num_splits(math.prod(grid), slots, head_dim)
+    prefetched = PREFETCH_SLOTS if splits == 1 else SPLIT_PREFETCH_SLOTS
 
     partials = out = q.new_empty(q.shape)
     lse = None
@@ -126,7 +127,7 @@ def _forward(
         KV_HEADS=kv_heads, GQA=gqa, D=head_dim, TILE_QUERIES=tile_queries,
         BLOCK_Q=block_q, BLOCK_S=tiles.block_s, BLOCK_D=block_d, PRECISION=dot_precision(q),
         WARP_SLICES=tiles.num_warps if tiles.warp_sliced else 0,
-        PREFETCH_SLOTS=PREFETCH_SLOTS if splits == 1 and grid[0] <= 64 else 0,
+        PREFETCH_SLOTS=prefetched if grid[0] <= 64 else 0,
         num_warps=tiles.num_warps, num_stages=tiles.num_stages,
     )  # fmt: skip
     if splits > 1:
