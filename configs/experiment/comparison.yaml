@@ -9,4 +9,4 @@ train:
   checks: 1
   save_dtype: bfloat16
 evals:
-  greedy: bench.limit=80 bench.transformers_prompts=0
+  greedy: bench.limit=80 bench.transformers_prompts=0 tree=best_first

@@ -1,9 +1,9 @@
 """A step's expected time, from its launches, bytes and FLOPs. Nothing is timed.
 
-    pass = launches · launch · (1 + tokens / doubling) + GEMMs + attention
+    pass = launches · launch · (1 + tokens / doubling) + GEMMs + attention + recurrence
 
-The GEMMs and the attention each take hypot(bytes / bandwidth, FLOPs / rate): a roofline with a
-rounded corner. The constants are fitted to the steps in docs/performance.md.
+The last three each take hypot(bytes / bandwidth, FLOPs / rate): a roofline with a rounded corner.
+The constants are fitted to the steps in docs/performance.md.
 """
 
 import math
@@ -19,6 +19,8 @@ from drafthead.models.workload import Workload
 
 QUANTIZED_BYTES = {"int8": 1.0, "fp8": 1.0, "int4": 0.56}  # of a weight, with its scale
 ATTENTION_EFFICIENCY = 0.25  # its FLOP rate over a GEMM's
+STATE_TRAFFIC = 3  # a pass reads a recurrent state, and the commit reads and writes it
+STATE_MULTIPLICATIONS = 75  # of a GEMM, that take as long as a token takes for each byte of it
 SEARCH = Workload(5, LayerWeights(0))  # at each depth: top-k, growing the pool, gathering states
 LOOKUP = Workload(3, LayerWeights(0))
 
@@ -99,4 +101,6 @@ class StepCost:
         attention = roofline(
             cached * self.itemsize, cached * work.group * size / ATTENTION_EFFICIENCY
         )
-        return launches + layers + output + attention
+        state = work.state * batch
+        recurrence = roofline(state * STATE_TRAFFIC, state * size * STATE_MULTIPLICATIONS)
+        return launches + layers + output + attention + recurrence

@@ -17,6 +17,7 @@ CAPTURED = replace(H200, host=0)
 SMOL_135M = Workload(162, LayerWeights(106_168_320), 49152 * 576, 30 * 2 * 3 * 64, 3)
 LLAMA_8B = Workload(172, LayerWeights(6_979_321_856), 128256 * 4096, 32 * 2 * 8 * 128, 4)
 MOE_30B = Workload(396, LayerWeights(918e6, 28_991e6, 8 / 128), 151936 * 2048, 48 * 2 * 4 * 128, 8)
+HYBRID_9B = Workload(172, LayerWeights(6918e6), 248320 * 4096, 8 * 2 * 4 * 256, 4, state=52e6)
 FLAGSHIP = Workload(6, LayerWeights(57e6)), Workload(9, LayerWeights(85e6), 67e6, 4096)  # at 8B
 
 
@@ -46,6 +47,11 @@ def planner(tiny, trained_head, monkeypatch):
         (LLAMA_8B, (1, 512, 64, 16, 6), 5.16),
         (replace(LLAMA_8B, quant="int8"), (1, 512, 1), 2.54),
         (replace(LLAMA_8B, quant="int4"), (1, 512, 64, 16, 6), 6.21),
+        (HYBRID_9B, (1, 512, 1), 4.16),
+        (HYBRID_9B, (1, 512, 16), 4.58),
+        (HYBRID_9B, (1, 512, 64), 5.59),
+        (MOE_30B, (1, 512, 8), 7.12),
+        (replace(SMOL_135M, is_fused=False), (1, 250, 64), 2.97),
     ],
 )
 def test_estimates_are_near_steps_that_were_measured_on_an_h200(base, step, milliseconds):

@@ -11,6 +11,7 @@ from drafthead.decoding.prefill import prefiller
 from drafthead.decoding.runner import Runner
 from drafthead.kernels import ops
 from drafthead.models.loading.pretrained import load_pretrained
+from drafthead.models.workload import Workload
 from tests.helpers import (
     DEVICE,
     editing_config,
@@ -219,3 +220,9 @@ def test_a_bad_config_is_refused_by_name(folder, changes, message):
         config |= changes
     with pytest.raises(InputError, match=message):
         load_pretrained(folder, "float32", DEVICE)
+
+
+def test_the_cost_model_tells_the_state_from_the_kv_cache(dense, tiny):
+    windows, matrices = 4 * (2 * 2 * 8 + 4 * 12), 4 * 8 * 12
+    assert Workload.of(dense[0].model).state == 2 * (windows + matrices) * 4  # two layers, fp32
+    assert Workload.of(tiny.model).state == 0
