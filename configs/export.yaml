@@ -11,7 +11,7 @@ model:
 output_dir: null # outputs/FORMAT
 overwrite: false # replace an earlier export
 dtype: auto # the base model's own, and float32 for apple; or float16, bfloat16, float32
-depth: 5 # tokens that the engine drafts ahead; a block drafter gives its whole block
+depth: null # drafted tokens: 5, or for vllm the best that training found; a block drafter gives all
 allow_other_base: false # let trtllm join the head to a fine-tune of its base model
 
 trtllm:
@@ -25,8 +25,9 @@ trtllm:
 hydra:
   help:
     template: |
+      drafthead export vllm head=DIR           a head for vLLM, and the command that serves it
       drafthead export apple head=DIR          a ReDrafter head, for Apple's implementation
-      drafthead export speculators head=DIR    EAGLE-3 or a block drafter, for vLLM
+      drafthead export speculators head=DIR    EAGLE-3 or a block drafter, in speculators' format
       drafthead export trtllm head=DIR         Llama or Qwen2 with its ReDrafter head
       drafthead export trtllm model.name=NAME  Llama, Qwen2 or CogVLM alone
       drafthead export gguf model.name=NAME    Llama, Jais or Jais2, for llama.cpp

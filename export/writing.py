@@ -18,6 +18,7 @@ HOLDS = {
     "speculators": ["eagle3", "dflash", "dflash2", "dspark", "dspine"],
     "trtllm": ["redrafter"],
     "gguf": [],
+    "vllm": ["redrafter", "redrafter_attn", "eagle3", "dflash", "dflash2", "dspark", "dspine"],
 }
 _HELD = sorted({kind for kinds in HOLDS.values() for kind in kinds})
 ONLY = f"only {', '.join(_HELD[:-1])} and {_HELD[-1]} heads have outside formats"

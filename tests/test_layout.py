@@ -66,6 +66,7 @@ def test_every_folder_with_code_is_packaged_under_drafthead():
         "drafthead.commands",
         "drafthead.commands.common",
         "drafthead.testing",
+        "drafthead.vllm_plugin",
     }
     assert all((ROOT / "drafthead" / folder).resolve() == ROOT / folder for folder in ALLOWED)
 

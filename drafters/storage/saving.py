@@ -47,6 +47,17 @@ def kind_of(head: Storable) -> str:
     return names.get(type(head), path_of(type(head)))
 
 
+def config_of(head: Storable, training: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "kind": kind_of(head),
+        "options": head.options,
+        "calibration": [at_depth._asdict() for at_depth in head.calibration],
+        "base": asdict(head.base),
+        "training": training,
+    }
+
+
 def save_head(
     head: Storable,
     folder: Path,
@@ -65,16 +76,8 @@ def save_head(
         for name, tensor in head.state_dict().items()
     }
     check_finite(tensors, f"The head to be saved as {folder}")
-    config = {
-        "format_version": FORMAT_VERSION,
-        "kind": kind_of(head),
-        "options": head.options,
-        "calibration": [at_depth._asdict() for at_depth in head.calibration],
-        "base": asdict(head.base),
-        "training": training,
-    }
     with replacing(folder, keep_earlier) as scratch:
-        write_json(scratch / CONFIG, config)
+        write_json(scratch / CONFIG, config_of(head, training))
         write_file(scratch / WEIGHTS, tensors)
 
 

@@ -11,14 +11,16 @@ from drafthead.commands.common.folders import OUTPUTS
 from drafthead.commands.common.launch import run
 from drafthead.errors import InputError, UntrustedCodeError, require_flag
 from drafthead.files import read_json_object, replacing, sync
+from drafthead.vllm_plugin import ARCHITECTURE, SUPPORTED
 
 if TYPE_CHECKING:
     from drafthead.drafters.base import Drafter
 
-FORMATS = ("apple", "speculators", "trtllm", "gguf")
+FORMATS = ("apple", "speculators", "trtllm", "gguf", "vllm")
 KEYS = ["device", "seed", "output_dir", "format", "head", "model", "overwrite", "dtype", "depth"]
 KEYS += ["allow_other_base", "trtllm"]
 TRTLLM_KEYS = ("tp", "pp", "embedding_dim", "quant", "beams", "greedy")
+USUAL_DEPTH = 5
 EXPORTED = re.compile(r"config\.json|model\.gguf|(model|rank\d+)\.safetensors")
 
 
@@ -39,14 +41,25 @@ def job(config: Config) -> Metrics:
         raise InputError(f"The format must be one of {', '.join(FORMATS)}{given}.")
     folder = Path(str(config["output_dir"] or OUTPUTS / name)).expanduser()
     _check_free(folder, config)
-    write = _writer(config, _head(config))
+    write = _writer(config, head := _head(config))
     with replacing(folder.resolve()) as scratch:
         scratch.mkdir()
         write(scratch)
         sync(scratch)
         _check_free(folder, config)  # again: another run may have written there meanwhile
     print(f"The {name} export is in {folder}")
+    if head is not None and name == "vllm":
+        _print_command(config, head, folder)
     return {}
+
+
+def _print_command(config: Config, head: "Drafter", folder: Path) -> None:
+    from drafthead.export import vllm
+
+    length = vllm.chain_length(head, config["depth"])
+    by_plugin = vllm.speculative_config(head, folder, length)["method"] == vllm.PLUGIN
+    print(f"Serve it with vLLM {SUPPORTED}" + ", and drafthead beside it" * by_plugin + ":")
+    print(vllm.serve_command(head, folder, _model_name(config, head), length))
 
 
 def _check_free(folder: Path, config: Config) -> None:
@@ -64,7 +77,9 @@ def _check_free(folder: Path, config: Config) -> None:
     settings = read_json_object(folder / "config.json") if "config.json" in names else {}
     marks = {"speculators_config", "exit_dim", "mapping"}  # which a model or our own head lacks
     is_export = all(map(EXPORTED.fullmatch, names)) and (
-        names == ["model.gguf"] or marks & settings.keys()
+        names == ["model.gguf"]
+        or marks & settings.keys()
+        or settings.get("architectures") == [ARCHITECTURE]
     )
     if not is_export or folder.resolve() in sources:
         raise InputError(f"{folder} holds other files; set output_dir= to a new folder.")
@@ -78,7 +93,7 @@ def _head(config: Config) -> "Drafter | None":
 
     name, source = config["format"], config["head"]
     if source is None or str(source).lower() == "none":
-        if name in ("apple", "speculators"):
+        if name in ("apple", "speculators", "vllm"):
             raise InputError(f"The {name} format holds a head; set head= to its folder.")
         return None
     try:
@@ -101,17 +116,20 @@ def _writer(config: Config, head: "Drafter | None") -> Callable[[Path], None]:
     import torch
 
     from drafthead.drafters.dflash import DFlash
-    from drafthead.export import apple, block_writer, gguf, speculators, trtllm
+    from drafthead.export import apple, block_writer, gguf, speculators, trtllm, vllm
     from drafthead.export.base_weights import read_checkpoint
     from drafthead.export.trtllm_ranks import Layout
     from drafthead.models.hardware import named_dtype
 
-    name, depth = config["format"], config["depth"]
+    name, depth = config["format"], USUAL_DEPTH if config["depth"] is None else config["depth"]
     chosen = None if config["dtype"] in (None, "auto") else named_dtype(config["dtype"])
     if head is not None and name == "apple":
         return lambda folder: apple.write_head(head, folder, chosen or torch.float32)
     source = _model_name(config, head)
-    if isinstance(head, DFlash):  # which only speculators holds
+    if head is not None and name == "vllm":
+        length = vllm.chain_length(head, config["depth"])
+        return lambda folder: vllm.write_head(head, folder, chosen, source, length)
+    if isinstance(head, DFlash):  # so the format is speculators
         return lambda folder: block_writer.write_head(head, folder, chosen, source)
     if head is not None and name == "speculators":
         return lambda folder: speculators.write_head(head, folder, chosen, source, depth)
