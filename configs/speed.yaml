@@ -13,7 +13,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 # On `shape` and `drafter`, with random weights: kernels, step, experts, training.
-# On `model.name` and `head`, with the prompts of `bench`: peers, batches, startup.
+# On `model.name` and `head`, with the prompts of `bench`: peers, batches, startup, vllm.
 parts: [kernels, step, peers]
 repeats: ${by_device:3,20} # timings of each thing; the median counts
 
@@ -33,7 +33,7 @@ peers: ${by_device:[eager,prompt_lookup],[eager,compiled,prompt_lookup]} # also:
 peer_prompts: 4
 assistant: null # for assisted: a smaller model with the same tokenizer
 
-# Sampling, in peers and batches
+# Sampling, in peers, batches and vllm
 temperature: 0.0
 top_k: null
 top_p: null
@@ -46,3 +46,4 @@ ignore_eos: false # continue past the model's own stop tokens
 batch_sizes: ${by_device:[1,4],[1,4,16,64]}
 contexts: [0] # prompts are lengthened to so many tokens; 0 leaves them as they are
 fills: 4 # prompts for each batch slot
+chain_lengths: [0] # that vLLM drafts, each in an engine of its own; 0 is the one that export prints

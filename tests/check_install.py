@@ -19,6 +19,12 @@ from tests.commands.running import EVAL, TRAIN
 from tests.helpers import ROOT
 
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--quiet"]
+FIND_PLUGIN = """
+import importlib.metadata, sys
+register = importlib.metadata.entry_points(group="vllm.general_plugins")["drafthead"].load()
+assert sys.modules[register.__module__].__file__.startswith(sys.prefix)
+print(register.__module__, register.__name__)
+"""
 
 
 def run(*words, cwd):
@@ -67,6 +73,10 @@ def test_an_installed_drafthead_does_the_main_job(source, repository, tiny_folde
     (work := tmp_path / "work").mkdir()
     where = run(home / "bin/python", "-c", "import drafthead; print(drafthead.__file__)", cwd=work)
     assert Path(where.strip()).is_relative_to(packages)
+    assert run(home / "bin/python", "-c", FIND_PLUGIN, cwd=work).split() == [
+        "drafthead.vllm_plugin",
+        "register",
+    ]
     command, waits = home / "bin/drafthead", []
     for _ in range(3):
         started = time.perf_counter()

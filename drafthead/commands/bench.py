@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from drafthead.commands.common.config import (
@@ -20,6 +22,7 @@ from drafthead.commands.common.launch import run
 from drafthead.commands.common.loading import chosen_head
 from drafthead.errors import InputError, require_count, require_flag
 from drafthead.files import write_json
+from drafthead.vllm_plugin import SUPPORTED, is_supported
 
 if TYPE_CHECKING:
     from drafthead.drafters.base import Drafter
@@ -28,10 +31,15 @@ if TYPE_CHECKING:
     from drafthead.models.native.model import NativeModel
 
 FORMAT_VERSION = 1
-PARTS = ("kernels", "step", "experts", "training", "peers", "batches", "startup")
+PARTS = ("kernels", "step", "experts", "training", "peers", "batches", "startup", "vllm")
 COUNTS = {"repeats": 1, "context": 1, "batch_size": 1, "train_tokens": 4, "train_length": 4}
 COUNTS |= {"max_new_tokens": 2, "peer_prompts": 1, "fills": 1, "seed": 0}
-LISTS = {"rows": 1, "batch_sizes": 1, "contexts": 0}  # each with its least value
+LISTS = {
+    "rows": 1,
+    "batch_sizes": 1,
+    "contexts": 0,
+    "chain_lengths": 0,
+}  # each with its least value
 GROUPS = ("shape", "drafter", "loss", "optimizer", "bench")
 FLAGS = ("allow_code", "allow_other_base")
 OTHERS = ("parts", "lookup", "head", "peers", "assistant", *FLAGS)
@@ -50,11 +58,12 @@ def job(config: Config) -> Metrics:
 
     disable_progress_bar()
     bench = Bench(checked(config))
+    libraries = ["torch", "transformers"] + ["vllm"] * ("vllm" in config["parts"])
     results: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "hardware": describe(bench.device),
         "dtype": str(bench.dtype).removeprefix("torch."),
-        "versions": {name: version(name) for name in ("torch", "transformers")},
+        "versions": {name: version(name) for name in libraries},
         "config": config,
     }
     print(
@@ -68,7 +77,7 @@ def job(config: Config) -> Metrics:
             print_rows(part, rows)
             is_first = not results.keys() & set(PARTS)
             results[part] = as_json(rows)
-            if part in ("peers", "batches"):  # which render prompts
+            if part in ("peers", "batches", "vllm"):  # which render prompts
                 results["template_date"] = bench.template_date
             # After each part, so that a later failure loses nothing.
             write_json(path, results, keep_earlier=is_first)
@@ -98,7 +107,20 @@ def checked(config: Config) -> Config:
         raise InputError("The peer assisted needs assistant=, a smaller model with that tokenizer.")
     for flag in FLAGS:
         require_flag(flag, config[flag])
+    if "vllm" in config["parts"]:
+        _check_vllm(config)
     return config
+
+
+def _check_vllm(config: Config) -> None:
+    try:
+        found = version("vllm")
+    except PackageNotFoundError:
+        found = "none"
+    if not is_supported(found):
+        raise InputError(f"parts=vllm needs vLLM {SUPPORTED}.x, and {found} is installed.")
+    if config["model"].get("quant"):
+        raise InputError("vLLM cannot run the weights of model.quant, so leave it unset.")
 
 
 class Bench:
@@ -218,3 +240,21 @@ class Bench:
 
         _, settings = self.source
         return time_startup(settings)
+
+    def vllm(self) -> Iterator["Row"]:
+        from drafthead.eval.perf.vllm_peer import time_vllm
+        from drafthead.export import vllm
+
+        (head, _), base, configs = self.source, self.decoder.base, []
+        if base.files and base.files.lora:
+            raise InputError("vLLM cannot load a LoRA as a base model; name the merged checkpoint.")
+        with TemporaryDirectory() as scratch:
+            if head is not None:
+                lengths = [vllm.chain_length(head, n or None) for n in self.config["chain_lengths"]]
+                vllm.write_head(head, folder := Path(scratch), None, str(base.folder), lengths[0])
+                configs = [vllm.speculative_config(head, folder, n) for n in dict.fromkeys(lengths)]
+            tokens, sizes, fills = self._get("max_new_tokens", "batch_sizes", "fills")
+            prompts = self._prompts(None)
+            yield from time_vllm(
+                self.decoder, prompts, tokens, sizes, fills, self.sampling, configs
+            )

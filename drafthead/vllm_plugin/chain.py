@@ -59,8 +59,8 @@ class Chain:
         """
         next_tokens = next_tokens.long()
         state, context = self._begin(next_tokens, positions)
-        new = [x.transpose(1, 2).flatten(2)[0] for x in context] if context else [None, None]
-        state, vectors = self._step(state, next_tokens, 0, *new)
+        keys, values = [x.transpose(1, 2).flatten(2)[0] for x in context or ()] or (None, None)
+        state, vectors = self._step(state, next_tokens, 0, keys, values)
         last = last[None, : len(next_tokens)]  # a request has at least one token
         ops.gather_nodes(state, last, self._kept(last.shape[1]))
         return vectors
@@ -98,9 +98,9 @@ class Chain:
         return call_begin(self.head, self._embed, features, tokens, *rest)
 
     def _step(
-        self, state: State, tokens: Tensor, depth: int, *new: Tensor | None
+        self, state: State, tokens: Tensor, depth: int, keys: Tensor | None, values: Tensor | None
     ) -> tuple[State, Tensor]:
-        attend = partial(self._attend, *new)
+        attend = partial(self._attend, keys, values)
         state, vectors = call_step(self.head, self._embed, state, tokens[None], depth, attend)
         return state, vectors[0]
 

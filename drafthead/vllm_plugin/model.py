@@ -1,11 +1,14 @@
 """An exported head as a model that vLLM loads and calls, with vLLM's attention and paged cache."""
 
+import copy
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from drafthead.drafters.layers import WINDOW
 from drafthead.drafters.redrafter_attn import HEAD_SIZE, ReDrafterAttn
@@ -14,6 +17,21 @@ from drafthead.drafters.storage.saving import CONFIG, FORMAT_VERSION
 from drafthead.errors import require_version
 from drafthead.vllm_plugin.chain import Chain
 from drafthead.vllm_plugin.config import DraftheadConfig
+
+
+class WindowAttention(Attention):
+    def get_kv_cache_config(self, vllm_config: VllmConfig) -> Any:
+        """Beside full attention alone, it keeps the whole text, in the base model's blocks.
+
+        vLLM would pad a group of its own to as many layers as the base model has, which at least
+        doubles the cache of a short text. But FlashInfer plans a group for a single window.
+        """
+        layers = get_layers_from_vllm_config(vllm_config, AttentionLayerBase).values()
+        is_full = (type(x) is Attention and not x.sliding_window for x in layers if x is not self)
+        cached = copy.copy(self)
+        if all(is_full) and "FLASHINFER" not in self.attn_backend.get_name():
+            cached.sliding_window = None
+        return Attention.get_kv_cache_config(cached, vllm_config)
 
 
 class DraftheadModel(nn.Module):
@@ -26,10 +44,10 @@ class DraftheadModel(nn.Module):
         config, self.source = draft.hf_config, Path(draft.model)
         require_version(self.source / CONFIG, config.format_version, FORMAT_VERSION)
         self.head = built_in_kinds()[config.kind](base_spec(**config.base), **config.options)
-        self.attention = None
+        self.attention: Any = None  # ReDrafter has none
         if isinstance(self.head, ReDrafterAttn):
             layer = vllm_config.model_config.get_total_num_hidden_layers()  # after the base model's
-            self.attention = Attention(
+            self.attention = WindowAttention(
                 self.head.heads,
                 HEAD_SIZE,
                 HEAD_SIZE**-0.5,
@@ -45,7 +63,7 @@ class DraftheadModel(nn.Module):
         check_tensors(tensors, self.head.state_dict(), self.source)
         self.head.load_state_dict(tensors)
 
-    def attach(self, target: nn.Module, last: Tensor, max_tokens: int) -> None:
+    def attach(self, target: Any, last: Tensor, max_tokens: int) -> None:
         """After loading. `last` is the speculator's buffer for `Chain.begin`."""
         self._embed, self._last = target.embed_input_ids, last
         self.chain = Chain(self.head, self._embed, self.attention, max_tokens, len(last))

@@ -102,6 +102,11 @@ def time_peers(
         }
 
 
+def batch_of(prompts: Sequence[list[int]], size: int, fills: int) -> list[list[int]]:
+    """`fills` times as many prompts as there are batch slots, and at least eight."""
+    return list(itertools.islice(itertools.cycle(prompts), max(fills * size, 8)))
+
+
 def time_batches(
     decoder: TreeDecoder,
     prompts: Sequence[list[int]],
@@ -111,10 +116,9 @@ def time_batches(
     fills: int,
     sampling: Sampling,
 ) -> Iterator[Row]:
-    """Each size gets `fills` times as many prompts as it has batch slots, and at least eight."""
     plain = TreeDecoder(decoder.base)
     for size in sizes:
-        asked = list(itertools.islice(itertools.cycle(prompts), max(fills * size, 8)))
+        asked = batch_of(prompts, size, fills)
         ours, baseline = (
             time_decoder(side, asked, tokens, sampling, 0, size) for side in (decoder, plain)
         )

@@ -1,5 +1,8 @@
+import itertools
 import json
+import sys
 from importlib.resources import files
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -139,3 +142,59 @@ def test_every_decoder_gets_the_generation_controls(folder):
     results = bench(folder, *settings, "batch_sizes=1", f"stop_token_ids={list(range(48))}")
     rows = results["peers"] + results["batches"]  # each answer ends at its first token
     assert [row["tokens/s"] for row in rows] == [None] * 4
+
+
+@pytest.mark.parametrize(
+    ("installed", "setting", "words"),
+    [("0.26.0", "seed=0", "0.36.x, and 0.26.0 is"), ("0.36.0", "model.quant=int8", "model.quant")],
+)
+def test_vllm_is_checked_before_anything_runs(tmp_path, monkeypatch, installed, setting, words):
+    monkeypatch.setattr("drafthead.commands.bench.version", lambda name: installed)
+    assert_one_sentence(command(tmp_path, "bench", "parts=[step,vllm]", setting), words)
+
+
+def test_vllm_gets_our_prompts_and_our_head(tiny, trained_head, tmp_path, monkeypatch):
+    """Our decoder stands in for it. tests/vllm_plugin/check_engine.py runs the real one."""
+    started, most = [], []
+
+    class Engine:
+        def __init__(self, model, speculative_config, **settings):
+            config = speculative_config or {}
+            chain = {"kind": "beam", "width": 1, "depth": config.get("num_speculative_tokens")}
+            self.decoder = Decoder.from_pretrained(
+                model, head=config.get("model"), tree=chain if config else None, device="cpu"
+            )
+            self.llm_engine, self.engine_core, self.running = self, Mock(), {}
+            started.append(self)
+
+        def add_request(self, name, prompt, params):
+            (result,) = self.decoder.generate(
+                [prompt["prompt_token_ids"]], max_new_tokens=params.max_tokens
+            )
+            self.running[name] = list(itertools.accumulate(result.runs, initial=1))
+            most.append(len(self.running))
+
+        def has_unfinished_requests(self):
+            return bool(self.running)
+
+        def step(self):
+            outputs = [
+                Mock(
+                    request_id=name, outputs=[Mock(token_ids=range(ends.pop(0)))], finished=not ends
+                )
+                for name, ends in self.running.items()
+            ]
+            self.running = {name: ends for name, ends in self.running.items() if ends}
+            return outputs
+
+    monkeypatch.setitem(sys.modules, "vllm", Mock(LLM=Engine, SamplingParams=Mock))
+    monkeypatch.setattr("drafthead.commands.bench.version", lambda name: "0.36.0")
+    save_head(trained_head, tmp_path / "head")
+    settings = ["head=head", "tree=chain", "chain_lengths=[1,4]", "batch_sizes=3", "fills=1"]
+    results = bench(tmp_path, "parts=vllm", *settings, "max_new_tokens=8", "bench.limit=3")
+    _, ours, plain, short, long = results["vllm"]
+    assert [row["chain"] for row in (plain, short, long)] == [None, 1, 4]
+    assert plain["tokens per step"] == 1 < short["tokens per step"] <= long["tokens per step"]
+    assert long["tokens per step"] == ours["tokens per step"]
+    assert (max(most), results["versions"]["vllm"]) == (3, "0.36.0")
+    assert [engine.engine_core.shutdown.call_count for engine in started] == [1, 1, 1]

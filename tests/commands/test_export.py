@@ -19,11 +19,11 @@ from tests.helpers import (
 @pytest.mark.parametrize(
     ("name", "kind", "advice"),
     [
-        ("apple", "eagle3", "export it as speculators."),
-        ("speculators", "redrafter", "export it as apple or trtllm."),
-        ("gguf", "redrafter", "export it as apple or trtllm."),
-        ("trtllm", "redrafter_attn", "eagle3 and redrafter heads have"),
-        ("apple", "medusa", "eagle3 and redrafter heads have"),
+        ("apple", "eagle3", "export it as speculators or vllm."),
+        ("speculators", "redrafter", "export it as apple or trtllm or vllm."),
+        ("gguf", "redrafter", "export it as apple or trtllm or vllm."),
+        ("trtllm", "redrafter_attn", "export it as vllm."),
+        ("vllm", "medusa", "redrafter and redrafter_attn heads have"),
     ],
 )
 def test_a_head_is_refused_with_the_formats_that_hold_it(tiny, tmp_path, name, kind, advice):
@@ -33,9 +33,11 @@ def test_a_head_is_refused_with_the_formats_that_hold_it(tiny, tmp_path, name, k
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["onnx"], "apple, speculators, trtllm, gguf, not 'onnx'"),
+        (["onnx"], "apple, speculators, trtllm, gguf, vllm, not 'onnx'"),
         (["overwrite=true"], "must be one of apple"),
         (["apple"], "set head="),
+        (["vllm"], "set head="),
+        (["vllm", "head=theirs"], "set model.name="),
         (["gguf"], "set model.name="),
         (["trtllm", "head=theirs"], "set model.name="),
         (["apple", "head=theirs", "dtype=int8"], "dtype must be"),
