@@ -89,10 +89,12 @@ def test_every_chain_is_ours(vllm, base, case, tmp_path, monkeypatch):
     (folder := tmp_path / "export").mkdir()
     export.write_head(head, folder, None, str(base.folder), length)
 
+    # At temperature 0 these too are greedy, but come from the logits.
+    drafts = {"draft_sample_method": "probabilistic"} if case == "wide flagship" else {}
     engine = vllm.LLM(
         str(base.folder),
         dtype="float32",
-        speculative_config=export.speculative_config(head, folder, length),
+        speculative_config=export.speculative_config(head, folder, length) | drafts,
         max_num_seqs=4,
         max_num_batched_tokens=32,
         enable_prefix_caching=True,

@@ -74,10 +74,17 @@ def _platform():
         import_kernels = register_triton_kernel_overrides = answering(None)
         update_block_size_for_backend = answering(None)
         get_global_graph_pool = graph_pool_handle = answering((0, 0))
-        opaque_attention_op, support_static_graph_mode = answering(False), answering(True)
+        support_static_graph_mode = answering(True)
         get_attn_backend_cls = answering(
             "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
         )
+
+        @classmethod
+        def opaque_attention_op(cls):
+            """As on a GPU, unless a recording must see the kernels within."""
+            from vllm.config import get_current_vllm_config
+
+            return get_current_vllm_config().model_config.enforce_eager
 
         @classmethod
         def apply_config_platform_defaults(cls, config):
