@@ -35,7 +35,7 @@ class WindowAttention(Attention):
 
 
 class DraftheadModel(nn.Module):
-    speculator_config_class = DraftheadConfig  # so that no other method takes this checkpoint
+    speculator_config_class = DraftheadConfig  # for a speculative config that names no method
     is_first_pass = True  # over the verified tokens; the speculator sets it
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
