@@ -30,6 +30,11 @@ class Tiles(NamedTuple):
     num_stages: int = 3
 
 
+def _is_split(queries: int, slots: int, d: int) -> bool:
+    """With one tile of queries and wide heads, the merge pays only for twice as many slots."""
+    return slots > MAX_UNSPLIT_SLOTS * (2 if queries <= 16 and 64 < d <= 128 else 1)
+
+
 def _choose_tiles(queries: int, batch_heads: int, tree_nodes: int, slots: int, d: int) -> Tiles:
     """A small problem wants many programs and few iterations; a large one, to read the KV once.
 
@@ -37,7 +42,7 @@ def _choose_tiles(queries: int, batch_heads: int, tree_nodes: int, slots: int, d
     """
     if INVARIANT:
         return Tiles(16, 128, 8, warp_sliced=True)
-    programs, is_split = batch_heads * triton.cdiv(queries, 16), slots > MAX_UNSPLIT_SLOTS
+    programs, is_split = batch_heads * triton.cdiv(queries, 16), _is_split(queries, slots, d)
     block_s = 128 if tree_nodes > 64 else 64  # so that one tile holds the tree
     if queries > 16 and (is_split or programs > NUM_SMS * (1 if tree_nodes else 2)):
         if slots <= LONG_SLOTS or not tree_nodes:
@@ -78,11 +83,11 @@ def _fit_shared_memory(tiles: Tiles, min_block_q: int, block_d: int, q: Tensor) 
     return tiles
 
 
-def _num_splits(programs: int, slots: int, d: int) -> int:
+def _num_splits(programs: int, queries: int, slots: int, d: int) -> int:
     """Enough for one program on each SM, or two if the heads are narrow."""
     if INVARIANT:
         return triton.cdiv(slots, INVARIANT_SPLIT_SLOTS)
-    if slots <= MAX_UNSPLIT_SLOTS:
+    if not _is_split(queries, slots, d):
         return 1
     return max(min(slots // MIN_SPLIT_SLOTS, NUM_SMS * (1 if d > 64 else 2) // programs, 64), 1)
 
@@ -107,7 +112,7 @@ def _forward(
     if num_recent:  # only as many nodes as have their recent slots in one KV tile
         tile_queries = gqa * min(block_q // gqa, tiles.block_s // num_recent)
     grid = (batch * kv_heads, triton.cdiv(nodes * gqa, tile_queries))
-    splits = 1 if training else _num_splits(math.prod(grid), slots, head_dim)
+    splits = 1 if training else _num_splits(math.prod(grid), nodes * gqa, slots, head_dim)
     prefetched = PREFETCH_SLOTS if splits == 1 else SPLIT_PREFETCH_SLOTS
 
     partials = out = q.new_empty(q.shape)
