@@ -16,7 +16,7 @@ from drafthead.data.examples import ExampleBuilder
 from drafthead.data.readers.conversations import Conversation
 from drafthead.data.settings import DataSettings
 from drafthead.data.stats import AT_BUDGET, DataStats, format_counts
-from drafthead.data.token_cache import JOURNAL_SUFFIX, cache_paths, cached_date, find_cache
+from drafthead.data.token_cache import cache_paths, cached_date, find_cache
 from drafthead.errors import InputError
 from drafthead.files import make_folder
 from drafthead.memory import explain_oom
@@ -50,8 +50,7 @@ def prepare_corpus(
     if (cached := processes.on_main(lambda: find_cache(paths, resumed))) is not None:
         return cached
     make_folder(paths.current.parent)  # fail before the work, not after it
-    # A journal's texts are keyed by their exact prompts, so older rules cannot have spoilt them.
-    journal = Journal(*(p.with_suffix(JOURNAL_SUFFIX) for p in (paths.current, paths.older[0])))
+    journal = Journal(*paths.journals)
     stats = DataStats()
     if settings.is_generated:
         generator = TextGenerator(base, settings.seed, settings.batch_size, journal, processes)

@@ -31,6 +31,11 @@ class CachePaths(NamedTuple):
     current: Path
     older: list[Path]  # the same data's under the rules of version 1, the newer key first
 
+    @property
+    def journals(self) -> list[Path]:
+        """A text there is keyed by its exact prompt, so older rules cannot have spoilt it."""
+        return [path.with_suffix(JOURNAL_SUFFIX) for path in (self.current, self.older[0])]
+
 
 def cache_paths(base: Pretrained, settings: DataSettings) -> CachePaths:
     first = _first_key(base, settings)

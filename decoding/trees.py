@@ -34,7 +34,7 @@ SEARCHES = ((4, 2, 0.5), (8, 4, 0.5), (16, 6, 0.8), (32, 10, 1.0), (MAX_NODES, 1
 class Lookup:
     chains: int = 3
     length: int = 24
-    doubt: float = 3.0  # see `offer_chains`; docs/how-it-works.md says how it was fitted
+    doubt: float = 3.0  # the pseudocount of `offer_chains`, fitted as docs/how-it-works.md says
 
     def __post_init__(self) -> None:
         require_count("Lookup's chains", self.chains, most=MAX_CHAINS)

@@ -73,7 +73,7 @@ class _OptimizerStep:
             static, replay = self._graph
             for target, source in zip(static, batch, strict=True):
                 target.copy_(source if source.is_cuda else source.pin_memory(), non_blocking=True)
-            # NVIDIA's driver 580 can crash on launching this graph while it is still running.
+            # Then a GPU fault in the last replay is raised here. The next launch could segfault.
             self._replayed.synchronize()
             replay()
             self._replayed.record(torch.cuda.current_stream(self.device))

@@ -179,10 +179,16 @@ def _predates(recorded: Config, config: Config) -> bool:
 
 def _budget(base: "Pretrained", data: "DataSettings", folder: "RunFolder") -> "Budget":
     """That of the model's size, unless a resumed run has recorded another."""
+    from drafthead.data.token_cache import cache_paths
     from drafthead.training import budget
 
     recorded = {key: folder.recorded(group).get(key) for key, group in budget.GROUPS.items()}
     known = {key: value for key, value in recorded.items() if value is not None}
+    # A run that stopped while it wrote data has recorded nothing. Earlier releases gave every model
+    # the smallest ones' count, which `data` has here.
+    journals = cache_paths(base, data).journals if folder.resume and data.path is None else []
+    if any(journal.exists() for journal in journals):
+        known.setdefault("conversations", data.conversations)
     return budget.budget_for(base.model.spec, base.chat, data)._replace(**known)
 
 

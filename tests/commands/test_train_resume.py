@@ -1,5 +1,6 @@
 import random
 import time
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -114,6 +115,21 @@ def test_a_resumed_run_keeps_the_budget_that_it_recorded(tiny_folder, tmp_path, 
     assert "estimate" not in train(tmp_path, tiny_folder, *nulls, "resume=true").out
     config = yaml.safe_load((tmp_path / "run/config.yaml").read_bytes())
     assert [config[group][key] for key, group in budget.GROUPS.items()] == [12, 2, 1e-3]
+
+
+def test_a_run_stopped_while_writing_keeps_the_count_of_its_journal(
+    tiny_folder, tmp_path, monkeypatch
+):
+    arguments = ["train", f"model.name={tiny_folder}", *TRAIN, "output_dir=run", "resume=true"]
+    with monkeypatch.context() as patch:
+        patch.setattr("drafthead.data.prepare.Corpus.save", Mock(side_effect=KeyboardInterrupt))
+        assert command(tmp_path, *arguments, "data.conversations=12").status == 130
+    monkeypatch.setattr(budget.with_budget, "__defaults__", (budget.Budget(12, 2, 1e-3),))
+    monkeypatch.setattr(budget, "budget_for", lambda *_: budget.Budget(20, 2, 1e-3))
+    assert "Resuming with the" in command(tmp_path, *arguments, "data.conversations=null").err
+    assert (
+        yaml.safe_load((tmp_path / "run/config.yaml").read_bytes())["data"]["conversations"] == 12
+    )
 
 
 def test_a_resumed_run_keeps_a_drafter_from_before_its_new_defaults(tiny_folder, tmp_path):
