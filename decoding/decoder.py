@@ -1,5 +1,6 @@
 """Prompts in, results out: checking what the caller asks for and handing it to the scheduler."""
 
+import logging
 import secrets
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -30,8 +31,14 @@ from drafthead.models.chat.messages import normalize_messages
 from drafthead.models.chat.tokenizer import Chat, Messages
 from drafthead.models.loading.pretrained import Pretrained
 
+log = logging.getLogger(__name__)
+
 Prompt = str | Messages | Sequence[int]
 MAX_SEED = 2**63 - 1
+PLAIN_IS_FASTER = (
+    "Drafting is not expected to be faster than plain decoding at batch %d; to draft anyway, set "
+    "tree.nodes."
+)
 
 
 class TreeDecoder:
@@ -67,6 +74,7 @@ class TreeDecoder:
         if is_automatic(tree) and (head or lookup):
             self._planner = Planner(model, head, lookup, invariant)
             first = self._planner.tree()
+        self._plain_sizes: set[int] = set()  # batch sizes that PLAIN_IS_FASTER has named
         self.scheduler = Scheduler(self._runner(first))
         self._lock = threading.Lock()  # one thread at a time uses the scheduler
         if not self.tree.is_built_in:
@@ -112,7 +120,11 @@ class TreeDecoder:
         """Give an automatic tree the size for this call."""
         if self._planner and requests:
             length = sum(len(r.prompt) for r in requests) // len(requests)
-            self.use_tree(self._planner.tree(min(batch_size, len(requests)), length))
+            size = min(batch_size, len(requests))
+            self.use_tree(self._planner.tree(size, length))
+            if self.tree.nodes == 1 and size not in self._plain_sizes:
+                self._plain_sizes.add(size)
+                log.info(PLAIN_IS_FASTER, size)
 
     @overload
     def generate(self, prompts: str | Messages, **settings: Any) -> Result: ...  # type: ignore[overload-overlap]

@@ -4,7 +4,6 @@ It uses no timings, so the same call always takes the same steps.
 """
 
 import itertools
-import logging
 import math
 
 from drafthead.decoding.planning.acceptance import LOOKUP_ALONE, Acceptance
@@ -13,8 +12,6 @@ from drafthead.decoding.planning.tuned_trees import SHORT_TEXT, tuned_sizes
 from drafthead.decoding.trees import FIXED_BUDGET, BestFirst, Lookup, TreeBuilder, make_tree
 from drafthead.drafters.base import Drafter
 from drafthead.models.base import BaseModel
-
-log = logging.getLogger(__name__)
 
 NODES, WIDTHS = (2, 4, 8, 16, 32, 64, 128), (1, 2, 4, 8, 16)
 MAX_PATH = 15  # tokens after the root; a longer path takes larger tiles, in the head and the model
@@ -68,14 +65,8 @@ class Planner:
 
     def _fastest(self, batch: int, context: int) -> TreeBuilder:
         best = max(self._candidates(), key=lambda tree: self.speedup(tree, batch, context))
-        if self.speedup(best, batch, context) >= LEAST_GAIN:
-            return best
-        log.info(
-            "Drafting is not expected to be faster than plain decoding at batch %d; to draft "
-            "anyway, set tree.nodes.",
-            batch,
-        )
-        return make_tree({"nodes": 1}, self.model.device)
+        pays = self.speedup(best, batch, context) >= LEAST_GAIN
+        return best if pays else make_tree({"nodes": 1}, self.model.device)
 
     def _candidates(self) -> list[TreeBuilder]:
         widest = deepest = 1

@@ -27,7 +27,7 @@ from tests.commands.running import (
         ("eval", "tree=beam tree.nodes=4", "tree.nodes is not a setting of the tree that"),
         ("eval", "tree.nodes=4,8", "add -m for a sweep"),
         ("eval", "outputs/run", "key=value pairs"),
-        ("eval", "tree=16", "tree must be one of auto, beam, best_first, not 16"),
+        ("eval", "tree=16", "tree must be one of auto, beam, best_first, chain, not 16"),
         ("eval", "-m tree=16,32", "tree must be one of"),
         ("eval", "tree=[16]", "tree must be one of"),
         ("eval", 'model.chat_template_kwargs={"a":1}', "no quotes around a name"),

@@ -137,7 +137,8 @@ def test_a_planned_tree_changes_no_token(tiny, trained_head):
     assert sum(r.steps for r in results) < sum(r.steps for r in plain)
 
 
-def test_a_useless_head_drafts_only_for_one_who_insists(tiny, monkeypatch):
+def test_a_useless_head_drafts_only_for_one_who_insists(tiny, monkeypatch, caplog):
+    caplog.set_level("INFO", "drafthead")
     monkeypatch.setattr(planning, "TOY_WEIGHTS", 0)
     head = random_head(tiny)
     head._history = {"tokens_per_step": 1.0, "tree": {"nodes": 8, "width": 4, "depth": 3}}
@@ -146,6 +147,11 @@ def test_a_useless_head_drafts_only_for_one_who_insists(tiny, monkeypatch):
     decoder.insist_on_drafts()
     decoder.size_tree([[5, 6]], 1)
     assert decoder.tree.nodes == FIXED_BUDGET[DEVICE.type]
+    assert "set tree.nodes" not in caplog.text
+    plain = Decoder(tiny, head)
+    for _ in range(2):
+        plain.size_tree([[5, 6]], 1)
+    assert caplog.text.count("set tree.nodes") == 1
 
 
 def test_a_toy_models_tree_follows_each_call_and_changes_no_token(tiny, trained_head):
