@@ -3,7 +3,7 @@
 import itertools
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.resources import as_file, files
 from typing import Any
@@ -40,6 +40,7 @@ class BenchSettings:
     encoding: str | None = None
     instruction: bool | str | None = False
     usual_instruction: str | None = None
+    category: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("limit", "built_in_limit"):
@@ -86,13 +87,24 @@ def load_prompts(settings: BenchSettings) -> list[Conversation]:
             columns=settings.columns,
             encoding=None if settings.path is None else settings.encoding,
         )
-        chosen = itertools.islice(conversations, limit)
+        chosen = itertools.islice(_of_category(conversations, settings.category), limit)
         prompts = [_asking_side(found, settings.turns) for found in chosen]
     if settings.added_instruction is not None:
         return [_with_instruction(each, str(settings.added_instruction)) for each in prompts]
     if settings.instruction:
         log.warning("This benchmark has no usual instruction, so none is added.")
     return prompts
+
+
+def _of_category(found: Iterable[Conversation], category: str | None) -> Iterator[Conversation]:
+    seen = set()
+    for conversation in found:
+        seen.add(conversation.category)
+        if category is None or conversation.category == str(category):
+            yield conversation
+    if category is not None and str(category) not in seen:
+        known = ", ".join(sorted(filter(None, seen))[:20]) or "none"
+        raise InputError(f"No prompt has bench.category={category}; the categories are: {known}.")
 
 
 def _with_instruction(conversation: Conversation, instruction: str) -> Conversation:

@@ -3,6 +3,7 @@ split: null # of a Hub data set, or a word in the paths of a folder's files
 subset: null # likewise
 columns: null # [prompt column, answer column], where they are not recognised
 encoding: null # of a text file that is not Unicode, such as cp1254
+category: null # only the prompts of this one, such as math_reasoning
 limit: null # only the first so many prompts
 built_in_limit: ${by_device:12,null} # the limit of the 60 built-in prompts, if limit is null
 turns: 1 # how many turns of a conversation are asked: user messages, and results of tool calls

@@ -28,6 +28,12 @@ def test_a_cpus_short_run_still_has_every_kind_and_a_limit_overrides_it():
     assert len(load(limit=30)) == 30
 
 
+def test_a_category_is_chosen_before_the_limit_and_an_unknown_one_is_refused():
+    assert [prompt.category for prompt in load(category="math", limit=3)] == ["math"] * 3
+    with pytest.raises(InputError, match=r"category=maths; the categories are: code, .*, math"):
+        load(category="maths")
+
+
 def test_the_first_80_prompts_of_spec_bench_are_mt_bench():
     path = str(shared("spec_bench/question.jsonl"))
     prompts = load(path=path, limit=80)

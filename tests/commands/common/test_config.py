@@ -57,7 +57,7 @@ def test_every_config_composes_into_valid_settings(monkeypatch, choice, device):
         check_keys(config, import_module(f"drafthead.commands.{name}").KEYS)
         if name == "train":
             for overrides in config["evals"].values():
-                assert composed("eval", *overrides.split())["head"] is None
+                assert composed("eval", *map(for_hydra, overrides.split()))["head"] is None
             assert issubclass(get_class(config["drafter"]["_target_"]), Drafter)
 
 
