@@ -15,8 +15,9 @@ from drafthead.export import block_writer, speculators
 from drafthead.export.base_weights import read_output
 from drafthead.export.eagle3 import LAYERS_KEY
 from drafthead.export.writing import check_holds
+from drafthead.vllm_plugin import ARCHITECTURE
+from drafthead.vllm_plugin import METHOD as PLUGIN
 
-PLUGIN, ARCHITECTURE = "drafthead", "DraftheadModel"
 METHODS = {
     "redrafter": PLUGIN,
     "redrafter_attn": PLUGIN,

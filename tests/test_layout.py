@@ -11,7 +11,7 @@ from tests.helpers import ROOT, run_python
 
 FOLDERS = ["configs", "kernels", "models", "drafters", "decoding", "data", "eval", "training"]
 ALLOWED = {folder: set(FOLDERS[: i + 1]) for i, folder in enumerate(FOLDERS)}
-ALLOWED["export"] = {"models", "drafters", "export"}
+ALLOWED["export"] = {"models", "drafters", "export", "vllm_plugin"}
 LEAVES = {"classes", "errors", "files", "memory"}
 OPS = {
     name: op.__wrapped__

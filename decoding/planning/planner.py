@@ -69,19 +69,19 @@ class Planner:
         return best if pays else make_tree({"nodes": 1}, self.model.device)
 
     def _candidates(self) -> list[TreeBuilder]:
-        widest = deepest = 1
-        if head := self.head:
-            trained = max(head.usual_depth, len(head.calibration))
-            widest, deepest = (
-                head.vocab_size,
-                min(head.max_depth or trained + EXTRA_DEPTH, MAX_PATH),
-            )
+        widest, deepest = (self.head.vocab_size, useful_depth(self.head)) if self.head else (1, 1)
         chains = {nodes: Lookup(length=min(nodes - 1, MAX_PATH)) for nodes in NODES}
         return [
             BestFirst(nodes, width, depth, chains[nodes] if self.lookup else None)
             for nodes, width, depth in itertools.product(NODES, WIDTHS, range(1, deepest + 1))
             if width <= widest and max(width, depth) < nodes
         ]
+
+
+def useful_depth(head: Drafter) -> int:
+    """The deepest search that is worth considering."""
+    trained = max(head.usual_depth, len(head.calibration))
+    return min(head.max_depth or trained + EXTRA_DEPTH, MAX_PATH)
 
 
 def _round_up(count: int) -> int:

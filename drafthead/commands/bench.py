@@ -34,12 +34,7 @@ FORMAT_VERSION = 1
 PARTS = ("kernels", "step", "experts", "training", "peers", "batches", "startup", "vllm")
 COUNTS = {"repeats": 1, "context": 1, "batch_size": 1, "train_tokens": 4, "train_length": 4}
 COUNTS |= {"max_new_tokens": 2, "peer_prompts": 1, "fills": 1, "seed": 0}
-LISTS = {
-    "rows": 1,
-    "batch_sizes": 1,
-    "contexts": 0,
-    "chain_lengths": 0,
-}  # each with its least value
+LISTS = {"rows": 1, "batch_sizes": 1, "contexts": 0, "chain_lengths": 0}  # their least values
 GROUPS = ("shape", "drafter", "loss", "optimizer", "bench")
 FLAGS = ("allow_code", "allow_other_base")
 OTHERS = ("parts", "lookup", "head", "peers", "assistant", *FLAGS)

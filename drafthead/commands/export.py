@@ -20,7 +20,6 @@ FORMATS = ("apple", "speculators", "trtllm", "gguf", "vllm")
 KEYS = ["device", "seed", "output_dir", "format", "head", "model", "overwrite", "dtype", "depth"]
 KEYS += ["allow_other_base", "trtllm"]
 TRTLLM_KEYS = ("tp", "pp", "embedding_dim", "quant", "beams", "greedy")
-USUAL_DEPTH = 5
 EXPORTED = re.compile(r"config\.json|model\.gguf|(model|rank\d+)\.safetensors")
 
 
@@ -121,7 +120,8 @@ def _writer(config: Config, head: "Drafter | None") -> Callable[[Path], None]:
     from drafthead.export.trtllm_ranks import Layout
     from drafthead.models.hardware import named_dtype
 
-    name, depth = config["format"], USUAL_DEPTH if config["depth"] is None else config["depth"]
+    name = config["format"]
+    depth = vllm.USUAL_LENGTH if config["depth"] is None else config["depth"]
     chosen = None if config["dtype"] in (None, "auto") else named_dtype(config["dtype"])
     if head is not None and name == "apple":
         return lambda folder: apple.write_head(head, folder, chosen or torch.float32)

@@ -57,9 +57,8 @@ class DraftheadModel(nn.Module):
             )
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        tensors = {
-            name: tensor.clone() for name, tensor in weights
-        }  # a loader may reuse its buffer
+        # A loader may reuse its buffer.
+        tensors = {name: tensor.clone() for name, tensor in weights}
         check_tensors(tensors, self.head.state_dict(), self.source)
         self.head.load_state_dict(tensors)
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from drafthead.decoding.planning.planner import EXTRA_DEPTH, MAX_PATH
+from drafthead.decoding.planning.planner import useful_depth
 from drafthead.decoding.planning.step_cost import H200, StepCost
 from drafthead.decoding.trees import Beam
 from drafthead.drafters.base import Drafter
@@ -21,8 +21,7 @@ CONTEXT = 512  # tokens of text in the step whose time is estimated
 @ONE_OFF_TREE.on()
 def chain_metrics(replayer: Replayer, head: Drafter) -> dict[str, Any]:
     """A short chain is the start of a long one, so one chain from every token gives all lengths."""
-    trained = max(head.usual_depth, len(head.calibration))
-    longest = min(head.max_depth or min(trained + EXTRA_DEPTH, MAX_PATH), MAX_DEPTH)
+    longest = min(head.max_depth or useful_depth(head), MAX_DEPTH)
     answers = replayer.accepted(head, Beam(width=1, depth=longest))
     by_length = [
         tokens_per_step([run for accepted in answers for run in _runs(accepted, length)])
