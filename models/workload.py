@@ -30,16 +30,15 @@ class Workload:
     def of(cls, model: BaseModel) -> "Workload":
         spec, weights = model.spec, model.layer_weights
         layer = LAYER_LAUNCHES + EXPERT_LAUNCHES * bool(weights.experts)
-        cached = cached_per_token(model.new_cache, model.dtype)
         return cls(
             OTHER_LAUNCHES + layer * (spec.num_layers or 0),
             weights,
             model.output.weight.numel(),
-            cached,
+            cached_per_token(model.new_cache, model.dtype),
             (spec.heads or 1) / (spec.kv_heads or 1),
             model.quant,
             is_fused=model.module is None,
-            state=model.new_cache(1, 1).nbytes - cached * model.dtype.itemsize,
+            state=model.new_cache(1, 0).nbytes,
         )
 
 
