@@ -32,7 +32,7 @@ class Tiles(NamedTuple):
 
 def _is_split(queries: int, slots: int, d: int) -> bool:
     """With one tile of queries and wide heads, the merge pays only for twice as many slots."""
-    return slots > MAX_UNSPLIT_SLOTS * (2 if queries <= 16 and 64 < d <= 128 else 1)
+    return slots > MAX_UNSPLIT_SLOTS * (2 if queries <= 16 and d > 64 else 1)
 
 
 def _choose_tiles(queries: int, batch_heads: int, tree_nodes: int, slots: int, d: int) -> Tiles:
