@@ -17,6 +17,7 @@ from drafthead.decoding.expansion import top_tokens
 from drafthead.drafters.base import Drafter, call_begin, call_step
 from drafthead.drafters.search import Embed, State
 from drafthead.kernels import ops
+from drafthead.kernels.modes import FROZEN_WEIGHTS
 
 # The engine's attention over its paged cache, from queries, keys and values [T, heads * D]. It
 # first caches the keys and values, unless they are None.
@@ -24,7 +25,10 @@ Attention = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
 
 
 class Chain:
-    """For an exported head, which has its own output rows. `embed` takes tokens [T]."""
+    """For an exported head, which has its own output rows. `embed` takes tokens [T].
+
+    As in our decoder, the weights count as frozen, so that the kernels overlap by PDL.
+    """
 
     @torch.no_grad()
     def __init__(
@@ -52,6 +56,7 @@ class Chain:
         if self.head.uses_token_ids:
             self._tokens[: len(tokens)] = tokens
 
+    @FROZEN_WEIGHTS.on()
     def begin(self, next_tokens: Tensor, positions: Tensor, last: Tensor) -> Tensor:
         """Vectors [T, E] to draft from. `last` has the index of each request's last accepted token.
 
@@ -65,6 +70,7 @@ class Chain:
         ops.gather_nodes(state, last, self._kept(last.shape[1]))
         return vectors
 
+    @FROZEN_WEIGHTS.on()
     def step(self, tokens: Tensor) -> Tensor:
         """Vectors [B, E], after each request's latest draft. Nothing is cached."""
         kept = self._kept(len(tokens))
@@ -74,9 +80,11 @@ class Chain:
                 old.copy_(new)
         return vectors
 
+    @FROZEN_WEIGHTS.on()
     def top_tokens(self, vectors: Tensor) -> Tensor:
         return top_tokens(self.head, vectors[None], 1, None, 0)[1].flatten()
 
+    @FROZEN_WEIGHTS.on()
     def logits(self, vectors: Tensor) -> Tensor:
         """Over the base model's whole vocabulary, for an engine that samples its drafts."""
         head = self.head

@@ -38,23 +38,11 @@ def time_vllm(
         for size in sizes:
             asked = batch_of(prompts, size, fills)
             side(asked, size)  # compiles, and captures
-            started = time.perf_counter()
-            answers = side(asked, size)
-            seconds, runs = time.perf_counter() - started, list(itertools.chain(*answers))
-            yield {
-                "decoder": name,
-                "chain": chain,
-                "batch": size,
-                "tokens per step": tokens_per_step(runs),
-                "tokens/s": (len(answers) + sum(runs)) / seconds,
-            }
+            yield {"decoder": name, "chain": chain} | _time(side, asked, size)
 
-    def ours(side: TreeDecoder, asked: list[list[int]], size: int) -> list[list[int]]:
-        return [answer.runs for answer in time_decoder(side, asked, tokens, sampling, 0, size)]
-
-    yield from rows("plain", partial(ours, TreeDecoder(base)))
+    yield from rows("plain", partial(_ours, TreeDecoder(base), tokens, sampling))
     if decoder.head_parameters or decoder.lookup:
-        yield from rows("speculative", partial(ours, decoder))
+        yield from rows("speculative", partial(_ours, decoder, tokens, sampling))
     params = _sampling_params(sampling, tokens, base.chat.stop_ids)
     for config in (None, *speculative_configs):
         chain = config["num_speculative_tokens"] if config else None
@@ -62,6 +50,20 @@ def time_vllm(
         with _engine(base, config, max(sizes), longest) as engine:
             name = "vLLM, with the head" if config else "vLLM, plain"
             yield from rows(name, partial(decode, engine, params), chain)
+
+
+def _time(side: Side, prompts: list[list[int]], size: int) -> Row:
+    started = time.perf_counter()
+    answers = side(prompts, size)
+    seconds, runs = time.perf_counter() - started, list(itertools.chain(*answers))
+    rate = (len(answers) + sum(runs)) / seconds
+    return {"batch": size, "tokens per step": tokens_per_step(runs), "tokens/s": rate}
+
+
+def _ours(
+    decoder: TreeDecoder, tokens: int, sampling: Sampling, prompts: list[list[int]], size: int
+) -> list[list[int]]:
+    return [answer.runs for answer in time_decoder(decoder, prompts, tokens, sampling, 0, size)]
 
 
 def decode(engine: Any, params: Any, prompts: list[list[int]], size: int) -> list[list[int]]:

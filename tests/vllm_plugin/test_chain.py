@@ -13,6 +13,7 @@ from drafthead.drafters import layers
 from drafthead.drafters.base import call_step
 from drafthead.export import vllm
 from drafthead.kernels import ops
+from drafthead.kernels.modes import FROZEN_WEIGHTS
 from drafthead.vllm_plugin.chain import Chain
 from tests.helpers import DEVICE, random_head, random_prompts, roots_of, scrambled
 
@@ -38,6 +39,7 @@ class Engine:
         self.pages, self.rows = {}, []  # the slots that each row of the batch sees, its own last
 
     def attend(self, queries, keys, values):
+        assert FROZEN_WEIGHTS  # or the kernels would be launched without PDL
         out = torch.full_like(queries, torch.nan)
         if keys is not None:
             for row, slots in enumerate(self.rows):
