@@ -13,13 +13,17 @@ QUINTIC = (3.4445, -4.7750, 2.0315)
 
 
 def orthogonalize(matrix: Tensor) -> Tensor:
-    """Five Newton-Schulz steps, which bring every singular value near 1."""
+    """Five Newton-Schulz steps, which bring every singular value near 1.
+
+    They avoid `addmm`: on a GPU that processes share, cuBLAS's kernel for it can fault. See
+    docs/limits.md.
+    """
     tall, (a, b, c) = matrix.shape[0] > matrix.shape[1], QUINTIC
     x = matrix / matrix.norm().clamp(min=1e-12)
     x = (x.T if tall else x).to(torch.bfloat16 if matrix.is_cuda else torch.float32)
     for _ in range(5):
         gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        x = ((gram @ gram).mul_(c).add_(gram, alpha=b) @ x).add_(x, alpha=a)
     return x.T if tall else x
 
 

@@ -1,7 +1,8 @@
-"""The recipe of the crash in docs/limits.md: several processes decode, then train, on one GPU.
+"""Several processes decode, then train, on one GPU, which shows the fault in docs/limits.md.
 
-It takes minutes, so pytest runs it only when it is named. After a failure, `dmesg` has the GPU's
-Xid error, and with CUDA_ENABLE_COREDUMP_ON_EXCEPTION=1 cuda-gdb can name the kernel.
+With `addmm` in Muon, 3 of 16 tries failed. It takes minutes, so pytest runs it only when it is
+named. With CUDA_ENABLE_COREDUMP_ON_EXCEPTION=1 CUDA_COREDUMP_SHOW_PROGRESS=1, a failing process
+prints the kernel's name.
 """
 
 import math
