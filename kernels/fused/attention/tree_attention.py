@@ -44,6 +44,8 @@ def _choose_tiles(queries: int, batch_heads: int, tree_nodes: int, slots: int, d
         return Tiles(16, 128, 8, warp_sliced=True)
     programs, is_split = batch_heads * triton.cdiv(queries, 16), _is_split(queries, slots, d)
     block_s = 128 if tree_nodes > 64 else 64  # so that one tile holds the tree
+    if 16 < queries <= 32 and is_split and tree_nodes and d <= 64:
+        return Tiles(32, 64, 4, warp_sliced=True)
     if queries > 16 and (is_split or programs > NUM_SMS * (1 if tree_nodes else 2)):
         if slots <= LONG_SLOTS or not tree_nodes:
             return Tiles(64, block_s, 4, warp_sliced=False)

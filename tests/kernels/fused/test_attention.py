@@ -36,6 +36,7 @@ def random_tree(batch, nodes):
         (70, 1, 1, 16, 100, [9], "dense"),
         (3, 4, 4, 16, 100, [70, *range(7)], "dense"),  # a batch gets smaller KV tiles
         (5, 2, 1, 64, 2100, [2090, 1], "dense"),  # split over the context, with empty splits
+        (10, 3, 1, 64, 700, [650], "dense"),  # split, with 17 to 32 queries for a KV head
         *[
             pytest.param(*case, "dense", marks=needs_gpu)
             for case in [
