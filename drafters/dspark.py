@@ -64,7 +64,7 @@ class DSpark(DFlash):
         return iter(torch.cat([states, previous], dim=-1).unbind(2))
 
     def output(self, depth: int) -> Tensor:
-        """Both terms as one matrix. Decoding and `loss=dspark` apply them apart."""
+        """Both terms as one matrix. Decoding and `loss=dspark` take the two apart."""
         return torch.cat([self.lm_head.to(self.markov_out.dtype), self.markov_out], dim=1)
 
     def vocabulary_weights(self, depth: int) -> set[Tensor]:

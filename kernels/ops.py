@@ -142,6 +142,7 @@ rnn_cell = _op(redrafter.rnn_cell, lambda: fused.rnn_cell)
 convolve = _op(block.convolve, lambda: fused.convolve)
 gated_message = _op(block.gated_message, lambda: fused.gated_message)
 vocab_loss = _op(loss.vocab_loss, lambda: fused.vocab_loss)
+distillation_loss = _op(loss.distillation_loss, lambda: fused.distillation_loss)
 
 # Drafting and verification
 truncation_threshold = _op(truncation.truncation_threshold, lambda: fused.truncation_threshold)

@@ -14,7 +14,7 @@ from drafthead.data.packing import Packed
 from drafthead.drafters.base import Drafter
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Teacher
-from drafthead.kernels.twins.loss import CHUNK_LOGITS
+from drafthead.kernels.twins.loss import CHUNK_LOGITS, Read
 from drafthead.models.base import Projection
 
 NO_LABEL = -100  # what `F.cross_entropy` ignores
@@ -120,6 +120,14 @@ class Draft:
         if isinstance(parts[0], Tensor):
             return torch.cat(parts)
         return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+    def _distill(
+        self, labels: Tensor | None, read: Read | None = None, frozen: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """`ops.distillation_loss`, as a `mean`."""
+        teacher, weights = Teacher(self.teacher, self._targets.project), self._row_weights()
+        x, output = self.vectors, self.output
+        return ops.distillation_loss(x, output, teacher, weights, labels, read, frozen)
 
     def _at(self, values: Tensor, offset: int) -> Tensor:
         return values[0, self._targets.batch.after(offset + self.depth)[0]]

@@ -34,7 +34,7 @@ class Loss(ABC):
         return ((vectors, None) for vectors in head.unroll_for_training(embed, roots, tokens))
 
     def _output(self, head: Drafter, depth: int) -> Tensor:
-        """The matrix that projects those vectors."""
+        """The matrix that a `Draft` gets."""
         return head.output(depth)
 
 

@@ -17,7 +17,7 @@ from drafthead.kernels.fused.drafting.tree import grow_tree, select_tree, tree_k
 from drafthead.kernels.fused.experts.grouped import add_experts
 from drafthead.kernels.fused.gate import gate_heads
 from drafthead.kernels.fused.gemm.linear import add_linear, linear
-from drafthead.kernels.fused.loss import vocab_loss
+from drafthead.kernels.fused.loss import distillation_loss, vocab_loss
 from drafthead.kernels.fused.norm import rms_norm
 from drafthead.kernels.fused.rope import apply_rope, qkv_rope_cache, rope_cos_sin
 from drafthead.kernels.fused.topk import top_tokens
@@ -36,6 +36,7 @@ __all__ = [
     "commit_delta_rule",
     "commit_kv",
     "convolve",
+    "distillation_loss",
     "find_chains",
     "gate_heads",
     "gated_message",

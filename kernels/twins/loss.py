@@ -1,5 +1,7 @@
 """The vocabulary projection with its loss, one chunk of rows at a time."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from drafthead.kernels.structs import Teacher
 
 MIX_DECAY = 3.0
+CE_SHARE = 0.1  # the rest is the L1 distance between the two distributions
 CHUNK_LOGITS = 1 << 25
+Read = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
 
 
 def vocab_loss(x: Tensor, weight: Tensor, target: Tensor | Teacher, row_weights: Tensor) -> Tensor:
@@ -53,3 +57,42 @@ def _loss(x: Tensor, weight: Tensor, target: Tensor | Teacher, row_weights: Tens
     else:
         losses = -log_q.gather(-1, target[:, None])[:, 0]
     return (losses * row_weights).sum()
+
+
+def distillation_loss(
+    x: Tensor,
+    weight: Tensor,
+    teacher: Teacher,
+    row_weights: Tensor,
+    labels: Tensor | None,
+    read: Read | None = None,
+    frozen: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """`vocab_loss` for block drafters: the loss, then facts about each row, without gradients.
+
+    With `labels` [R] it is 0.1 CE + 0.9 L1, where a negative label has no CE, and the first facts
+    are CE, L1 and the teacher's log-sum-exp. With None it is KL. The other facts are what
+    `read(logits, teacher's logits)` returns for each chunk, which must not be views of those.
+    `frozen` [V, F] holds columns that come before those of `weight`, and get no gradient.
+    """
+
+    def apply(x: Tensor, rows: slice) -> tuple[Tensor, ...]:
+        logits = F.linear(x[rows, -weight.shape[1] :], weight).float()
+        if frozen is not None:
+            logits = logits + F.linear(x[rows, : frozen.shape[1]], frozen.detach())
+        theirs = teacher.project(teacher.hidden[rows]).detach().float()
+        log_q, log_p, facts = logits.log_softmax(-1), theirs.log_softmax(-1), []
+        if labels is None:
+            losses = (log_p.exp() * (log_p - log_q)).sum(-1)
+        else:
+            ce = F.nll_loss(log_q, labels[rows].clamp(min=-1), ignore_index=-1, reduction="none")
+            l1 = (log_q.exp() - log_p.exp()).abs().sum(-1)
+            losses = CE_SHARE * ce + (1 - CE_SHARE) * l1
+            facts = [ce.detach(), l1.detach(), theirs.logsumexp(-1)]
+        return losses * row_weights[rows], *facts, *(read(logits.detach(), theirs) if read else ())
+
+    size = max(CHUNK_LOGITS // len(weight), 1)
+    chunks = (slice(start, start + size) for start in range(0, len(x), size))
+    parts = [checkpoint(apply, x, c, use_reentrant=False, preserve_rng_state=False) for c in chunks]
+    losses, *facts = map(torch.cat, zip(*parts, strict=True))
+    return losses.sum(), *facts

@@ -1,6 +1,7 @@
 """tests/export/test_block_heads.py compares DSpark's and DFlash2's losses with their makers'."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from drafthead import InputError
 from drafthead.commands.common.config import settings_of
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import pack
+from drafthead.kernels import ops
 from drafthead.models.loading.pretrained import load_pretrained
-from drafthead.training.losses import LossSettings
+from drafthead.training.block_losses import DSpineLoss
+from drafthead.training.losses import Loss, LossSettings
 from drafthead.training.objective import Objective, unroll_inputs
 from tests.helpers import DEVICE, composed, random_head, random_prompts, scrambled
 
@@ -26,6 +29,116 @@ def objective_of(base, kind, loss=None, **options):
 
 def row(answer=12):
     return pack(Corpus.of([random_prompts(4, answer)]), [0]).to(DEVICE)
+
+
+def ce_and_l1(logits, teacher_logits, labels):
+    l1 = (logits.softmax(-1) - teacher_logits.softmax(-1)).abs().sum(-1)
+    return F.cross_entropy(logits, labels, reduction="none"), l1
+
+
+class PlainDSpark(Loss):
+    def __call__(self, drafts):
+        for draft in drafts:
+            ce, l1 = draft.map_chunks(lambda c: ce_and_l1(c.logits, c.teacher_logits, c.labels))
+            logit, accepted = (
+                draft.head.confidence(draft.vectors)[:, 0].float(),
+                1 - l1.detach() / 2,
+            )
+            error = F.binary_cross_entropy_with_logits(logit, accepted, reduction="none")
+            yield draft.mean(0.1 * ce + 0.9 * l1 + error)
+
+
+class PlainDFlash2(Loss):
+    def unroll(self, head, embed, roots, tokens):
+        slots = head.slots(embed, roots, tokens.shape[2])
+        queries = head.queries(slots, tokens[..., None])
+        return zip(slots[0].unbind(2), queries[0].unbind(1), strict=True)
+
+    def __call__(self, drafts):
+        return [d.mean(d.map_chunks(partial(self.terms, d.head), d.extras)) for d in drafts]
+
+    def terms(self, head, chunk, queries):
+        target = chunk.teacher_logits.log_softmax(-1)
+        kl = F.kl_div(chunk.logits.log_softmax(-1), target, reduction="none", log_target=True)
+        best, candidates = target.argmax(-1, keepdim=True), chunk.logits.topk(head.top_k).indices
+        found = (candidates == best).any(-1, keepdim=True)
+        candidates = torch.cat([candidates[:, :-1], candidates[:, -1:].where(found, best)], dim=1)
+        scores = chunk.logits.gather(1, candidates) + head.gains(queries, candidates)[:, 0]
+        place = (candidates == best).byte().argmax(-1)
+        return kl.sum(-1) + F.cross_entropy(scores, place, reduction="none")
+
+
+class PlainDSpine(Loss):
+    """Past the warm-up and the curriculum."""
+
+    def unroll(self, head, embed, roots, tokens):
+        layers = list(head.run_layers(embed, roots, tokens.shape[2]))
+        features = torch.stack([head.readouts[i](x[0]) for i, x in enumerate(layers)], dim=3)
+        states = head.norm(layers[-1][0])
+        queries = head.queries((states, *layers[-1][1:]), tokens[..., None])
+        extras = zip(queries[0].unbind(1), features[0].unbind(1), strict=True)
+        return zip(states.unbind(2), extras, strict=True)
+
+    def __call__(self, drafts):
+        parts, total, count = [], 0, 0
+        for draft in drafts:
+            head, (queries, features) = draft.head, draft.extras
+            ce, loss = draft.map_chunks(partial(self.terms, head), queries)
+            labels = draft.labels.clamp(min=0)
+            codes = head.code(labels if head.token_ids is None else head.token_ids[labels])
+            distance = 1 - F.cosine_similarity(features.float(), codes[:, None], dim=-1)
+            parts.append((draft.mean(loss), draft.mean(distance.sum(1) * (draft.labels >= 0))))
+            total += ce.detach()[draft.mask].sum() * math.exp(-draft.depth / 7)
+            count += draft.mask.sum() * math.exp(-draft.depth / 7)
+        return [loss + 0.5 * total / count * alignment for loss, alignment in parts]
+
+    def terms(self, head, chunk, queries):
+        ce, l1 = ce_and_l1(chunk.logits, chunk.teacher_logits, chunk.labels)
+        candidates = chunk.logits.topk(head.top_k).indices
+        found, place = (candidates == chunk.labels[:, None]).byte().max(-1)
+        teacher = chunk.teacher_logits.log_softmax(-1).gather(1, candidates)
+        scores = chunk.logits.gather(1, candidates) + head.gains(queries, candidates)[:, 0]
+        again_ce, again_l1 = ce_and_l1(scores, teacher, place.where(found > 0, -100))
+        again_l1 = again_l1 * (teacher.exp().sum(-1) > DSpineLoss.LEAST_MASS)
+        return ce, 0.1 * (ce + again_ce) + 0.9 * (l1 + again_l1)
+
+
+PLAIN = {"dspark": PlainDSpark, "dflash2": PlainDFlash2, "dspine": PlainDSpine}
+
+
+def losses_and_gradients(objective, batch, backend="auto"):
+    objective.zero_grad()
+    with ops.using(backend):
+        loss, by_depth = objective(batch)
+        loss.backward()
+    return {"losses": by_depth} | {name: x.grad for name, x in objective.named_parameters()}
+
+
+@pytest.mark.parametrize("draft_vocab_size", [None, 30])
+@pytest.mark.parametrize("kind", PLAIN)
+def test_a_fused_loss_has_its_plain_formulas_values_and_gradients(
+    tiny, kind, draft_vocab_size, monkeypatch
+):
+    monkeypatch.setattr("drafthead.kernels.twins.loss.CHUNK_LOGITS", 200)
+    monkeypatch.setattr(DSpineLoss, "LEAST_MASS", 0.3)  # which some rows' candidates lack
+    objective, batch = objective_of(tiny, kind, draft_vocab_size=draft_vocab_size), row()
+    objective.loss.progress.fill_(0.5)
+    got = losses_and_gradients(objective, batch)
+    objective.loss = PLAIN[kind]()
+    for name, want in losses_and_gradients(objective, batch).items():
+        assert (got[name] - want).norm() <= 1e-4 * want.norm(), name
+
+
+@pytest.mark.parametrize("kind", PLAIN)
+def test_the_kernels_give_the_plain_formulas_too(tiny, kind):
+    pytest.importorskip("triton")
+    objective, batch = objective_of(tiny, kind, num_layers=1, block_size=3), row(4)
+    batch = batch._replace(starts=batch.starts[:, :4], remaining=batch.remaining[:, :4])
+    objective.loss.progress.fill_(0.5)
+    got = losses_and_gradients(objective, batch, "triton")
+    objective.loss = PLAIN[kind]()
+    for name, want in losses_and_gradients(objective, batch, "twins").items():
+        assert (got[name] - want).norm() <= 1e-3 * want.norm(), name
 
 
 def test_a_drafter_brings_its_loss_unless_another_is_named():

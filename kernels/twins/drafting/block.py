@@ -11,9 +11,10 @@ def convolve(x: Tensor, base: Tensor, dynamic: Tensor, residual: Tensor | None =
     A tap's weight is `base` [taps, H] plus `dynamic` [B, R, S, taps, groups of channels].
     """
     weights = (base.to(x.dtype).view(*dynamic.shape[3:], -1) + dynamic[..., None]).flatten(4)
-    out = x * weights[..., 0, :]
-    for tap in range(1, len(base)):
-        out = out.addcmul(F.pad(x, (0, 0, tap, 0))[:, :, :-tap], weights[..., tap, :])
+    own, *earlier = weights.unbind(-2)
+    out = x * own
+    for tap, weight in enumerate(earlier, 1):
+        out = out.addcmul(F.pad(x, (0, 0, tap, 0))[:, :, :-tap], weight)
     return out if residual is None else residual + out
 
 

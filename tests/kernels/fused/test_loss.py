@@ -7,7 +7,15 @@ import torch.nn.functional as F
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Teacher
 from tests.helpers import DEVICE, needs_gpu
-from tests.kernels.compare import assert_same_gradients, every_dtype, fused, randint, randn, twin
+from tests.kernels.compare import (
+    assert_near,
+    assert_same_gradients,
+    every_dtype,
+    fused,
+    randint,
+    randn,
+    twin,
+)
 
 
 def problem(rows, width, vocab, kind, dtype, layout="dense"):
@@ -34,6 +42,37 @@ def test_the_loss_and_its_gradients_agree_with_the_twin(dtype, kind, rows, width
 def test_several_chunks_give_the_result_of_one(side, kind, monkeypatch):
     monkeypatch.setattr(f"drafthead.kernels.{side}.loss.CHUNK_LOGITS", 400)
     assert_same_gradients(ops.vocab_loss, *problem(150, 8, 7, kind, torch.float32), torch.float32)
+
+
+@every_dtype
+@pytest.mark.parametrize("with_labels", [True, False])
+@pytest.mark.parametrize(("rows", "vocab", "frozen_width"), [(131, 7, 0), (5, 5001, 16)])
+def test_distillation_agrees_with_the_twin(
+    dtype, with_labels, rows, vocab, frozen_width, monkeypatch
+):
+    for side in ("fused", "twins"):
+        monkeypatch.setattr(f"drafthead.kernels.{side}.loss.CHUNK_LOGITS", 400)
+    (x, weight), (teacher, row_weights) = problem(rows, 24, vocab, "kl", dtype)
+    # Logits that every dtype holds exactly, since rounding could flip a sign in L1's gradient
+    x, weight = (2 * x).round().clamp(-2, 2) / 2, (8 * weight).round().clamp(-4, 4) / 8
+    frozen = weight[:, :frozen_width] if frozen_width else None
+    labels = randint(vocab, rows).where(torch.arange(rows, device=DEVICE) % 4 > 0, -100)
+    facts = []
+
+    def loss(x, weight, frozen):
+        def read(logits, teacher_logits):
+            return logits.amax(-1), teacher_logits.amin(-1)
+
+        rest = teacher, row_weights, labels if with_labels else None, read, frozen
+        total, *own = ops.distillation_loss(x, weight, *rest)
+        facts.append(own)
+        return total
+
+    assert_same_gradients(loss, (x, weight[:, frozen_width:]), (frozen,), dtype)
+    assert len(facts[0]) == (5 if with_labels else 2)
+    for got, want in zip(*facts, strict=True):
+        assert not got.requires_grad
+        assert_near(got, want, dtype)
 
 
 def test_the_twin_is_pytorchs_cross_entropy_and_kl_divergence():
