@@ -78,6 +78,7 @@ class DSparkLoss(Loss):
             head, x = _require(draft.head, DSpark), draft.vectors
             loss, _, l1, _ = draft._distill(draft.labels, frozen=head.lm_head.to(x.dtype))
             if (layer := head.confidence) is not None:
+                # The bias is added apart, to avoid the `addmm` of docs/limits.md.
                 logit = F.linear(x[:, : layer.in_features], layer.weight)[:, 0].float() + layer.bias
                 accepted = (1 - l1 / 2).clamp(0, 1)
                 error = F.binary_cross_entropy_with_logits(logit, accepted, reduction="none")

@@ -3,6 +3,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from drafthead import InputError
+from drafthead.commands.common.config import settings_of
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import pack
 from drafthead.training.losses import LossSettings
@@ -11,7 +12,7 @@ from drafthead.training.objective import Objective
 from drafthead.training.optimizers import OptimizerSettings, make_optimizers
 from drafthead.training.resuming import check_same
 from drafthead.training.train_step import TrainStep
-from tests.helpers import needs_gpu, random_head, random_prompts
+from tests.helpers import built_in_kinds, composed, needs_gpu, random_head, random_prompts
 from tests.training.runs import CLOSE, CORPUS, SAME, killed_after, last_weights, run
 
 
@@ -30,17 +31,18 @@ def test_muon_moves_a_matrix_as_pytorchs_does(shape):
     assert (ours - theirs).norm() < 0.03 * (theirs - 0.01).norm()  # PyTorch iterates in bf16
 
 
-@pytest.mark.parametrize("kind", ["redrafter_attn", "dspark"])
+@pytest.mark.parametrize("kind", built_in_kinds())
 def test_no_gemm_of_a_training_step_adds_to_a_matrix(tiny, kind):
-    """cuBLAS's kernel for one faults on a shared GPU. A bias has another kernel."""
-    objective = Objective(tiny.model, random_head(tiny, kind), LossSettings("kl", 3, 0.85))
+    """cuBLAS's kernel for one faults on a shared GPU. A bias of several values has another."""
+    loss = settings_of(LossSettings, composed("train", f"drafter={kind}"), "loss")
+    objective = Objective(tiny.model, random_head(tiny, kind), loss)
     step = TrainStep(objective, OptimizerSettings("muon", 0.01, 0, 0, 1), captured=False)
     with torch.profiler.profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profile:
         step(pack(CORPUS, [4, 5]), 0.5)
     calls = [(event.name.rstrip("_"), event.input_shapes) for event in profile.events()]
     addends = [shapes[0] for name, shapes in calls if name in ("aten::addmm", "aten::baddbmm")]
     assert any(name == "aten::mm" for name, _ in calls)
-    assert [shape for shape in addends if len(shape) > 1] == []
+    assert [shape for shape in addends if len(shape) > 1 or shape == [1]] == []
 
 
 def test_muon_leaves_the_output_and_the_vectors_to_adamw(tiny):
