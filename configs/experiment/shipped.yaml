@@ -1,5 +1,5 @@
 # @package _global_
-# The head in heads/smollm2-135m-instruct: the flagship, cut down to fit in 16 MB.
+# A flagship within 16 MB that trains in a minute. `shipped_head` makes the one in heads/.
 defaults:
   - override /drafter: redrafter_attn
 
