@@ -19,6 +19,7 @@ from drafthead.models.workload import Workload
 
 QUANTIZED_BYTES = {"int8": 1.0, "fp8": 1.0, "int4": 0.56}  # of a weight, with its scale
 ATTENTION_EFFICIENCY = 0.25  # its FLOP rate over a GEMM's
+LARGE_LAUNCH = 4e6  # weights; from so many on, a GEMM over several tokens splits K
 STATE_TRAFFIC = 3  # a pass reads a recurrent state, and the commit reads and writes it
 STATE_MULTIPLICATIONS = 75  # of a GEMM, that take as long as a token takes for each byte of it
 SEARCH = Workload(5, LayerWeights(0))  # at each depth: top-k, growing the pool, gathering states
@@ -35,6 +36,8 @@ class Hardware:
     unfused: float  # how many times as long a layer's launches take in transformers' code
     unpacking: float  # a quantized weight costs the FLOPs of so many more tokens
     host: float = 0.0  # seconds more for a launch outside a CUDA graph
+    split_k: float = 0.0  # seconds more for a large launch, to sum its splits
+    child: float = 0.0  # seconds for each round of a top-k
 
     @classmethod
     def of(cls, device: torch.device, dtype: torch.dtype) -> "Hardware":
@@ -49,7 +52,10 @@ class Hardware:
         return replace(H200, bandwidth=H200.bandwidth * scale, flops=flops, launch=launch)
 
 
-H200 = Hardware(4.2e12, 600e12, 2.1e-6, gemv=0.85, doubling=250, unfused=8, unpacking=50, host=3e-5)
+H200 = Hardware(
+    4.2e12, 600e12, 2.1e-6, gemv=0.72, doubling=180, unfused=8, unpacking=50, host=3e-5,
+    split_k=1.1e-6, child=0.3e-6,
+)  # fmt: skip
 H200_MEMORY = 3_201_000 * 6016  # its clock in kHz, times its bus in bits
 CORE = Hardware(14e9, 60e9, 200e-6, gemv=0.65, doubling=64, unfused=1.5, unpacking=30)  # an EPYC's
 
@@ -74,11 +80,14 @@ class StepCost:
     ) -> float:
         """With `context` tokens of text in each sequence. `chain` is the length of lookup's."""
         passes = [(self.base, nodes, 1), (LOOKUP, 1, bool(chain))]  # each with its tokens and count
+        searching = 0.0
         if self.head and depth:
+            searching = depth * width * self.hardware.child
             once, each = self.head
             passes += [(once, max(depth, chain) + 1, 1), (SEARCH, width, depth)]
             passes += [(each, 1, 1), (each, width, depth - 1)]
-        return sum(count * self._pass(work, batch, context, size) for work, size, count in passes)
+        each_pass = (count * self._pass(work, batch, context, size) for work, size, count in passes)
+        return searching + sum(each_pass)
 
     def _pass(self, work: Workload, batch: int, context: int, size: int) -> float:
         hardware, tokens = self.hardware, batch * size
@@ -88,6 +97,8 @@ class StepCost:
 
         launch = hardware.host + hardware.launch * (hardware.gemv if tokens == 1 else 1)
         launch *= 1 if work.is_fused else hardware.unfused
+        if work is self.base and tokens > 1 and work.weights.dense > LARGE_LAUNCH * work.launches:
+            launch += hardware.split_k
         launches = work.launches * (launch + hardware.launch * tokens / hardware.doubling)
         read, used = work.weights.read(tokens), work.weights.read(1) * tokens
         if work.quant:  # whose GEMMs also run at half the rate

@@ -16,6 +16,8 @@ from tests.helpers import DEVICE, ROOT, random_head, random_prompts
 CAPTURED = replace(H200, host=0)
 SMOL_135M = Workload(162, LayerWeights(106_168_320), 49152 * 576, 30 * 2 * 3 * 64, 3)
 LLAMA_8B = Workload(172, LayerWeights(6_979_321_856), 128256 * 4096, 32 * 2 * 8 * 128, 4)
+SMOL_1_7B = Workload(132, LayerWeights(1_610_612_736), 49152 * 2048, 24 * 2 * 32 * 64, 1)
+SMOL_3B = Workload(192, LayerWeights(2_812_280_832), 128256 * 2048, 36 * 2 * 4 * 128, 4)
 MOE_30B = Workload(396, LayerWeights(918e6, 28_991e6, 8 / 128), 151936 * 2048, 48 * 2 * 4 * 128, 8)
 HYBRID_9B = Workload(172, LayerWeights(6918e6), 248320 * 4096, 8 * 2 * 4 * 256, 4, state=52e6)
 FLAGSHIP = Workload(6, LayerWeights(57e6)), Workload(9, LayerWeights(85e6), 67e6, 4096)  # at 8B
@@ -39,12 +41,17 @@ def planner(tiny, trained_head, monkeypatch):
 @pytest.mark.parametrize(
     ("base", "step", "milliseconds"),
     [
-        (SMOL_135M, (1, 250, 1), 0.357),
-        (SMOL_135M, (1, 250, 64), 0.510),
-        (SMOL_135M, (16, 7900, 1), 1.17),
-        (LLAMA_8B, (1, 512, 1), 3.86),
-        (LLAMA_8B, (1, 512, 64), 4.54),
-        (LLAMA_8B, (1, 512, 64, 16, 6), 5.16),
+        (SMOL_135M, (1, 250, 1), 0.312),
+        (SMOL_135M, (1, 250, 64), 0.529),
+        (SMOL_135M, (16, 7900, 1), 1.15),
+        (SMOL_1_7B, (1, 200, 1), 1.03),
+        (SMOL_1_7B, (1, 200, 64, 16, 7), 2.08),
+        (SMOL_3B, (1, 280, 1), 1.78),
+        (SMOL_3B, (1, 280, 64, 16, 5), 2.99),
+        (SMOL_3B, (1, 280, 32, 8, 7), 3.00),
+        (LLAMA_8B, (1, 512, 1), 3.90),
+        (LLAMA_8B, (1, 512, 64), 4.64),
+        (LLAMA_8B, (1, 512, 64, 16, 6), 5.31),
         (replace(LLAMA_8B, quant="int8"), (1, 512, 1), 2.54),
         (replace(LLAMA_8B, quant="int4"), (1, 512, 64, 16, 6), 6.21),
         (HYBRID_9B, (1, 512, 1), 4.16),
@@ -60,7 +67,7 @@ def test_estimates_are_near_steps_that_were_measured_on_an_h200(base, step, mill
 
 
 def test_one_tree_of_a_head_predicts_its_others():
-    """The shipped head's replays on the built-in prompts."""
+    """A 135M flagship's replays on the built-in prompts."""
     acceptance = Acceptance.measured(4.42, 64, 8, 6)
     replayed = {(2, 1, 1): 1.70, (4, 2, 3): 2.58, (8, 4, 4): 3.14, (16, 1, 8): 3.08}
     for sizes, tokens in (replayed | {(32, 4, 6): 4.06, (128, 8, 8): 4.89}).items():
