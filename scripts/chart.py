@@ -23,7 +23,7 @@ def main(target: str, *runs: str) -> None:
     bars = axes.barh(["plain decoding", *results], rates, color=colours)
     axes.bar_label(bars, [f"{r:,.0f}{s}" for r, s in zip(rates, speedups, strict=True)], padding=4)
     setting = f"{last['model'].split('/')[-1]}, {last['dtype']}, {last['hardware']}"
-    axes.set(xlim=(0, 1.3 * max(rates)), xlabel=f"tokens/s; {setting}")
+    axes.set(xlim=(0, 1.4 * max(rates)), xlabel=f"tokens/s; {setting}")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "drafthead"}):

@@ -1,4 +1,6 @@
-"""The head in heads/ is also the proof that a stored head of format version 1 still opens."""
+import json
+
+import yaml
 
 from drafthead import Decoder, load_head
 from tests.helpers import ROOT, reference_greedy, reference_model
@@ -15,4 +17,14 @@ def test_it_writes_transformers_text_in_far_fewer_steps(real):
     prompt = "Why do leaves change colour in autumn?"
     result = decoder.generate(prompt, max_new_tokens=40)
     assert result.token_ids == reference_greedy(reference_model(real), decoder.encode(prompt), 40)
-    assert result.tokens_per_step > 2  # it measures 2.29 here; a head that loaded wrongly gives 1
+    assert result.tokens_per_step > 2  # a head that loaded wrongly gives 1
+
+
+def test_it_is_what_its_experiment_trains():
+    stored = json.loads((FOLDER / "config.json").read_bytes())
+    recorded, recipe = stored["training"]["config"], ROOT / "configs/experiment/shipped_head.yaml"
+    experiment = yaml.safe_load(recipe.read_bytes())
+    for group in ("drafter", "optimizer", "train"):
+        assert experiment[group].items() <= recorded[group].items()
+    assert stored["training"]["step"] == experiment["train"]["max_steps"]
+    assert stored["base"]["name"] == "HuggingFaceTB/SmolLM2-135M-Instruct"
