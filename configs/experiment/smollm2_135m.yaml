@@ -20,4 +20,4 @@ tree:
 evals:
   greedy: bench.limit=80 bench.transformers_prompts=0 tree=best_first tree.depth=7
   deep: bench.limit=80 bench.transformers_prompts=0 tree=best_first tree.depth=11
-  lookup: ${.greedy} tree.width=8 lookup=true
+  lookup: ${.greedy} lookup=true
