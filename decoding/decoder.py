@@ -343,7 +343,7 @@ def _seeds(seed: Any, count: int) -> list[int]:
         require_count("seed", seed, least=0, most=MAX_SEED - count)
         return [int(seed) + i for i in range(count)]
     if len(seed) != count:
-        raise InputError(f"There are {len(seed)} seeds for {count} prompts.")
+        raise InputError(f"Give as many seeds as prompts: {count}, not {len(seed)}.")
     for own in seed:
         require_count("Each seed", own, least=0, most=MAX_SEED)
     return [int(own) for own in seed]

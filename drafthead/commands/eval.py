@@ -123,7 +123,7 @@ def job(config: Config, evaluator: "Evaluator | None" = None, held: InMemory = N
         if results is None:  # the main process has them
             return {}
         results["config"] = config
-        print(printable(f"{results['prompts']} prompts of {bench.path or 'the built-in set'}"))
+        print(printable(f"Prompts from {bench.path or 'the built-in set'}: {results['prompts']}."))
         print_results(results)
         _write(results, config, folder)
     return figures_of(results)

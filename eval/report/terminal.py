@@ -76,9 +76,8 @@ def _cost(results: Mapping[str, Any]) -> str:
     line = "Lossy: the log-likelihood of a token is {log_likelihood:.3f}, against plain decoding's "
     line += "{plain_log_likelihood:.3f}."
     if results["graded_answers"]:
-        line += (
-            " Accuracy on {graded_answers} answers: {accuracy:.1%}, against {plain_accuracy:.1%}."
-        )
+        line += " Answers graded: {graded_answers}."
+        line += " Accuracy: {accuracy:.1%}, against {plain_accuracy:.1%}."
     return line.format(**results)
 
 

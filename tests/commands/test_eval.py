@@ -125,7 +125,7 @@ def test_a_lossy_run_is_marked_in_every_table_with_its_cost(folder):
     write_jsonl(folder / "math.jsonl", [{"question": q, "answer": "#### 7"} for q in "ab"])
     asked = [*EVAL, "report=true", "head=head", "bench.path=math.jsonl", "temperature=1"]
     out = succeed(folder, "eval", "-m", *asked, "verifier=exact,typical", "output_dir=run").out
-    assert out.count("all (lossy)") == out.count("Accuracy on 2 answers") == 1
+    assert out.count("all (lossy)") == out.count("Answers graded: 2. Accuracy: ") == 1
     exact, typical = csv.DictReader((folder / "run/table.csv").open(encoding="utf-8-sig"))
     assert (exact["lossy"], typical["lossy"]) == ("", "1")
     assert float(typical["log_likelihood"]) > float(typical["plain_log_likelihood"])

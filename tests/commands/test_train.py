@@ -72,7 +72,7 @@ def test_a_rerun_that_diverges_leaves_the_earlier_head_in_place(tiny_folder, tmp
 def test_an_experiment_trains_then_evaluates_on_the_questions(tiny_folder, tmp_path):
     (tmp_path / "q.txt").write_text("how far is it?\nwhy not?\n")
     outcome = train(tmp_path, tiny_folder, "experiment=flagship", "questions=q.txt")
-    assert outcome.out.count("2 prompts of q.txt") == 5
+    assert outcome.out.count("Prompts from q.txt: 2.") == 5
     runs = {p.parent.name: json.loads(p.read_bytes()) for p in tmp_path.glob("run/*/results.json")}
     assert (runs["greedy"]["lookup"], runs["lookup"]["lookup"]) == (False, True)
     assert runs["sampled"]["config"]["temperature"] == 0.8
