@@ -118,7 +118,7 @@ def test_a_users_yaml_without_the_generation_controls_runs(folder):
     (folder / "configs").mkdir()  # Hydra would take head/ for a group
     OmegaConf.save(config | {"hydra": {"run": {"dir": "."}}}, folder / "configs/mine.yaml")
     arguments = ["--config-dir", "configs", "--config-name", "mine", "head=head", *EVAL]
-    assert "2 prompts" in succeed(folder, "eval", *arguments).out
+    assert "built-in set: 2." in succeed(folder, "eval", *arguments).out
 
 
 def test_a_lossy_run_is_marked_in_every_table_with_its_cost(folder):

@@ -76,8 +76,10 @@ def test_a_drafters_own_loss_is_its_makers(name):
 def test_a_published_head_can_be_saved_and_exported(name, tmp_path):
     head = load_head(FOLDER / name)
     head.save_pretrained(tmp_path / "ours")
-    for folder in (tmp_path / "ours", written(head, tmp_path)):
-        torch.testing.assert_close(logits_of(load_head(folder), True), logits_of(head, True))
+    expected = logits_of(head, True)
+    assert torch.equal(logits_of(load_head(tmp_path / "ours"), True), expected)
+    exported = load_head(written(head, tmp_path))  # whose layers are sorted, which reorders a sum
+    torch.testing.assert_close(logits_of(exported, True), expected, **CLOSE)
 
 
 @pytest.mark.parametrize(("name", "kept"), [("deepspec_dspark", False), ("deepspec_dflash", True)])
