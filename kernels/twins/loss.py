@@ -1,6 +1,7 @@
 """The vocabulary projection with its loss, one chunk of rows at a time."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ MIX_DECAY = 3.0
 CE_SHARE = 0.1  # the rest is the L1 distance between the two distributions
 CHUNK_LOGITS = 1 << 25
 Read = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
+Part = TypeVar("Part")
 
 
 def vocab_loss(x: Tensor, weight: Tensor, target: Tensor | Teacher, row_weights: Tensor) -> Tensor:
@@ -22,27 +24,29 @@ def vocab_loss(x: Tensor, weight: Tensor, target: Tensor | Teacher, row_weights:
     An adaptive teacher gives `mix * KL + (1 - mix) * TV`. TV is the total variation distance,
     1 - TV is the row's acceptance rate, and `mix = exp(-3 * (1 - TV))` gets no gradient.
     """
-    chunk = max(CHUNK_LOGITS // len(weight), 1)
-    if len(x) <= chunk:
-        return _loss(x, weight, target, row_weights)
-    total = x.new_zeros((), dtype=torch.float32)
-    for start in range(0, len(x), chunk):  # the backward pass recomputes each chunk's logits
-        rows = slice(start, start + chunk)
-        chunk_target = (
+
+    def apply(x: Tensor, rows: slice) -> Tensor:
+        own = (
             target._replace(hidden=target.hidden[rows])
             if isinstance(target, Teacher)
             else target[rows]
         )
-        total = total + checkpoint(
-            _loss,
-            x[rows],
-            weight,
-            chunk_target,
-            row_weights[rows],
-            use_reentrant=False,
-            preserve_rng_state=False,
-        )
-    return total
+        return _loss(x[rows], weight, own, row_weights[rows])
+
+    if len(x) <= _chunk_rows(weight):
+        return _loss(x, weight, target, row_weights)
+    return sum(_each_chunk(apply, x, weight), x.new_zeros((), dtype=torch.float32))
+
+
+def _chunk_rows(weight: Tensor) -> int:
+    return max(CHUNK_LOGITS // len(weight), 1)
+
+
+def _each_chunk(apply: Callable[[Tensor, slice], Part], x: Tensor, weight: Tensor) -> list[Part]:
+    """The backward pass calls `apply` again, so that no chunk's logits are kept."""
+    size = _chunk_rows(weight)
+    chunks = (slice(start, start + size) for start in range(0, len(x), size))
+    return [checkpoint(apply, x, c, use_reentrant=False, preserve_rng_state=False) for c in chunks]
 
 
 def _loss(x: Tensor, weight: Tensor, target: Tensor | Teacher, row_weights: Tensor) -> Tensor:
@@ -91,8 +95,5 @@ def distillation_loss(
             facts = [ce.detach(), l1.detach(), theirs.logsumexp(-1)]
         return losses * row_weights[rows], *facts, *(read(logits.detach(), theirs) if read else ())
 
-    size = max(CHUNK_LOGITS // len(weight), 1)
-    chunks = (slice(start, start + size) for start in range(0, len(x), size))
-    parts = [checkpoint(apply, x, c, use_reentrant=False, preserve_rng_state=False) for c in chunks]
-    losses, *facts = map(torch.cat, zip(*parts, strict=True))
+    losses, *facts = map(torch.cat, zip(*_each_chunk(apply, x, weight), strict=True))
     return losses.sum(), *facts
