@@ -11,7 +11,11 @@ import torch
 
 from drafthead.decoding.batch import Batch, Request, sampling_mode
 from drafthead.decoding.graph_pool import STEP, GraphPool, StaticBatch, capture_missing
-from drafthead.decoding.prefill.bulk import BulkPrefiller, can_prefill_ahead
+from drafthead.decoding.prefill.bulk import (
+    BulkPrefiller,
+    can_prefill_ahead,
+    gains_by_prefilling_ahead,
+)
 from drafthead.decoding.prefill.prefiller import STAGING_SEQ_LEN, Prefiller, uses_graphs
 from drafthead.decoding.prefill.prefix_cache import CachedText, PrefixCache
 from drafthead.decoding.runner import Runner
@@ -74,7 +78,7 @@ class Scheduler:
             batch, mode = static.batch, prefiller.mode
             tracer = Tracer(static.runner, batch, mode) if trace else None
             step = tracer.step if tracer else static.work(mode)
-            waiting = deque(range(len(requests)))
+            waiting = deque(prefiller.order)
             running: dict[int, int] = {}  # the request in each batch slot
             unread: dict[int, int] = {}  # each batch slot's first token that `on_tokens` lacks
             cached: dict[int, CachedText] = {}
@@ -151,7 +155,8 @@ class Scheduler:
         )
         max_stop_ids = runner.stop_ids_for(requests)
         with ExitStack() as borrowed:
-            staging, ahead = None, self.bulk and can_prefill_ahead(runner)
+            wants_ahead = self.bulk or gains_by_prefilling_ahead(runner, len(requests), size)
+            staging, ahead = None, wants_ahead and can_prefill_ahead(runner)
             # First, or the large batch might evict it
             if size > 1 and uses_graphs(runner, size) and not ahead:
                 staging = borrowed.enter_context(
@@ -160,7 +165,7 @@ class Scheduler:
             with self.pool.borrow(runner, size, max_seq_len, max_stop_ids) as static:
                 staging = static if size == 1 else staging
                 prefiller = (
-                    BulkPrefiller(runner, mode, requests)
+                    BulkPrefiller(runner, mode, requests, in_order=self.bulk)
                     if ahead
                     else Prefiller(runner, mode, requests, prefixes, staging)
                 )

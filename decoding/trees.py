@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from drafthead.classes import TARGET, construct, import_class, path_of
+from drafthead.decoding.early_stop import StoppingSearch
 from drafthead.decoding.expansion import expand
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.search import Embed, Roots, new_pool
-from drafthead.errors import InputError, require_count, require_flag
+from drafthead.errors import InputError, require_count, require_flag, require_number
 from drafthead.kernels import ops
 from drafthead.kernels.structs import Tree
 from drafthead.models.cache import MAX_DEPTH
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 AUTO = "auto"
 MAX_NODES, MAX_WIDTH, MAX_CHAINS = 1024, 64, 16
+MAX_PATH = 15  # tokens after the root; a longer path takes larger tiles, in the head and the model
 FIXED_BUDGET = {"cuda": 64, "cpu": 8}  # the nodes of an automatic tree that is not planned
 # Up to so many nodes: the default width, and the share of the head's usual depth. A small tree has
 # no use for the wide, deep search that a large one repays.
@@ -107,20 +109,36 @@ class BestFirst(TreeBuilder):
     width: int
     depth: int
     lookup: Lookup | None = None
+    min_confidence: float = 0.0  # see `StoppingSearch`
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_number("tree.min_confidence", self.min_confidence, most=1, zero=True)
 
     def build(self, head: Drafter | None, embed: Embed, roots: Roots) -> Tree:
         lookup, most = self.lookup, max(self.nodes - 1, 1)  # nothing deeper or wider fits the tree
         spare = lookup.chains * lookup.length if lookup else 0
+        sizes = min(self.width, most), min(self.depth, most), spare
         if head is None:
             pool = new_pool(roots, 1 + spare)
+        elif self.min_confidence:
+            pool = StoppingSearch(head, roots, *sizes, self.min_confidence).run(embed)
         else:
-            pool, _ = expand(
-                head, embed, roots, min(self.width, most), min(self.depth, most), spare
-            )
+            pool, _ = expand(head, embed, roots, *sizes)
         if lookup and roots.history:
             chains, matched = ops.find_chains(roots.history, lookup.chains, lookup.length)
             ops.offer_chains(pool, chains, matched, lookup.doubt)
         return ops.select_tree(pool, min(self.nodes, pool.scores.shape[1]), self.reach(head))
+
+    def fitted_to(self, head: Drafter) -> TreeBuilder:
+        if self.min_confidence and not head.can_stop_early:
+            log.warning("The head has a search of its own, so tree.min_confidence is left out.")
+            return replace(self, min_confidence=0.0).fitted_to(head)
+        return super().fitted_to(head)
+
+    def describe(self) -> dict[str, Any]:
+        stop = {"min_confidence": self.min_confidence} if self.min_confidence else {}
+        return super().describe() | stop
 
 
 @dataclass(frozen=True)
@@ -154,6 +172,11 @@ def root_only(tokens: Tensor) -> Tree:
     return Tree(tokens, zeros, zeros, ones, ones[..., None])
 
 
+def deepest(head: Drafter | None, nodes: int) -> int:
+    """The depth of a search that stops early."""
+    return max(min(nodes - 1, MAX_PATH, (head and head.max_depth) or MAX_PATH), 1)
+
+
 def is_automatic(settings: Mapping[str, Any] | None) -> bool:
     given = {key: value for key, value in (settings or {}).items() if value is not None}
     return given in ({}, {"kind": AUTO})
@@ -175,8 +198,8 @@ def make_tree(
     given = {key: value for key, value in (settings or {}).items() if value is not None}
     if TARGET in given:
         return _from_target(given, head, lookup)
-    kind, sizes = given.pop("kind", AUTO), {"nodes", "width", "depth"}
-    keys = {AUTO: sizes, BestFirst.kind: sizes, Beam.kind: {"width", "depth"}}
+    kind, own = given.pop("kind", AUTO), {"nodes", "width", "depth", "min_confidence"}
+    keys = {AUTO: own, BestFirst.kind: own, Beam.kind: {"width", "depth"}}
     if not isinstance(kind, str) or kind not in keys:
         raise InputError(f"The tree kind must be auto, best_first or beam, not {kind!r}.")
     if kind == AUTO and not given:
@@ -197,9 +220,10 @@ def make_tree(
         require_count("tree.nodes", nodes, most=MAX_NODES)
         width, share = next((w, s) for most, w, s in SEARCHES if nodes <= most)
         chains = Lookup(length=min(Lookup.length, nodes - 1)) if lookup and nodes > 1 else None
-        tree = BestFirst(
-            **{"width": width, "depth": max(round(usual * share), 1)} | given, lookup=chains
-        )
+        depth = max(round(usual * share), 1)
+        if given.get("min_confidence") and (head is None or head.can_stop_early):
+            depth = deepest(head, nodes)
+        tree = BestFirst(**{"width": width, "depth": depth} | given, lookup=chains)
     return tree if head is None else tree.fitted_to(head)
 
 

@@ -107,6 +107,8 @@ class Drafter(nn.Module, ABC):
         """Decoding: call `search.extend` once for each of `search.depth` depths."""
         state = roots.state
         for depth in range(search.depth):
+            if not search.goes_on():
+                break
             if depth:
                 state = search.reorder(state)
             state, vectors = call_step(self, embed, state, search.tokens, depth, roots.context)
@@ -158,6 +160,11 @@ class Drafter(nn.Module, ABC):
     def count_parameters(self) -> int:
         """As it was before it was frozen, which merges some."""
         return self._parameter_count or sum(weight.numel() for weight in self.parameters())
+
+    @property
+    def can_stop_early(self) -> bool:
+        """Whether it drafts a depth at a time, by `step`."""
+        return type(self).propose_candidates is Drafter.propose_candidates
 
     def spare_slots(self, width: int, depth: int) -> int:
         """The slots of its cache, past the longest text, that a search of this size writes."""

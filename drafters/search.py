@@ -56,10 +56,18 @@ class BeamSearch:
         self.extended = 0  # depths so far
         self._roots, self._top_tokens, self._width = roots, top_tokens, width
         self._widths = [min(width, k**d) for d in range(depth + 1)]  # W at each depth
-        self.pool = new_pool(roots, 1 + k * sum(self._widths[:depth]) + spare)
+        self.pool = new_pool(roots, self._size_after(depth) + spare)
         self.frontier = self._origins = self.pool.parents[:, :1]
         # The parts of the state that are still the same for all of a root's nodes
         self._shared: list[Tensor | None] = list(roots.state)
+
+    def _size_after(self, depths: int) -> int:
+        """The candidates that so many depths give, with the root."""
+        return 1 + self.k * sum(self._widths[:depths])
+
+    def goes_on(self) -> bool:
+        """Not public: asked before each depth, by a head that `can_stop_early`."""
+        return True
 
     def top_tokens(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """The best children by `output(depth)`: log-probabilities and tokens, each [B, N, k].
@@ -86,7 +94,7 @@ class BeamSearch:
         With one set of children for each root, all of that root's nodes get them.
         """
         trees, width = len(self.frontier), self._widths[self.extended]
-        start = 1 + self.k * sum(self._widths[: self.extended])
+        start = self._size_after(self.extended)
         log_probs, tokens = (
             x.reshape(trees, -1, self.k).expand(-1, width, -1).contiguous()
             for x in (log_probs.float(), tokens)

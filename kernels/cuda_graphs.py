@@ -3,7 +3,8 @@
 import gc
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,6 +75,34 @@ class Graphs:
 
 def capture(work: Work, device: torch.device) -> Work:
     return Graphs(device).capture(work)
+
+
+def has_conditional_nodes(device: torch.device) -> bool:
+    """PyTorch captures them from 2.12 on. A driver for CUDA 12 may be too old to run them."""
+    if device.type != "cuda" or not hasattr(torch.cuda.CUDAGraph, "begin_capture_to_if_node"):
+        return False
+    is_recent = int((torch.version.cuda or "0").split(".")[0]) >= 13
+    return is_recent and torch.cuda.get_allocator_backend() == "native"
+
+
+@contextmanager
+def needed_if_any(flags: torch.Tensor) -> Iterator[bool]:
+    """For a body that changes no result unless one of the `flags` is true. Yields whether to run.
+
+    A GPU is never waited for. There the body always runs, or becomes a conditional node of the
+    graph that is being captured, which a replay can skip.
+    """
+    if flags.is_cpu:
+        yield bool(flags.any())
+    elif has_conditional_nodes(flags.device) and torch.cuda.is_current_stream_capturing():
+        graph: Any = torch.cuda.CUDAGraph.get_currently_capturing_graph()
+        graph.begin_capture_to_if_node(flags[0] if len(flags) == 1 else flags.any())
+        try:
+            yield True
+        finally:
+            graph.end_capture_to_conditional_node()
+    else:
+        yield True
 
 
 def precompile(works: list[Work], device: torch.device) -> None:

@@ -47,6 +47,7 @@ class Prefiller:
         staging: StaticBatch | None,
     ) -> None:
         self.runner, self.mode, self.requests, self.staging = runner, mode, requests, staging
+        self.order = list(range(len(requests)))  # in which they are admitted
         self._prefixes = prefixes  # each is freed once it is loaded
         self.offsets = [prefixes[i].length if i in prefixes else 0 for i in range(len(requests))]
         self.buckets = [self._bucket(index) for index in range(len(requests))]

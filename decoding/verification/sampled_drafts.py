@@ -34,6 +34,8 @@ def check_can_sample(tree: TreeBuilder, verifier: Verifier) -> None:
         return
     if tree.lookup:
         fault = "lookup copies its tokens; leave out lookup"
+    elif isinstance(tree, BestFirst) and tree.min_confidence:
+        fault = "their search cannot stop early; leave out tree.min_confidence"
     elif type(tree) is Beam and tree.width > 1:
         fault = "a beam keeps a token for what follows it; use tree=best_first or tree.width=1"
     elif type(tree) not in (Beam, BestFirst):

@@ -130,7 +130,10 @@ class _Comparison:
         """The seconds that speculative decoding took to compile and capture."""
         by_length, size = sorted(questions, key=lambda q: len(q.ids)), self.settings.batch_size
         startup, known = 0.0, self._has_baseline(questions)
-        for batch in (by_length[-size:], by_length[:size]):
+        # A long queue is prefilled in passes of other shapes, which have kernels of their own.
+        queues = split_into_calls(questions, size) if 1 < size < len(questions) else []
+        on_gpu = self.decoder.base.model.device.type == "cuda"
+        for batch in (by_length[-size:], by_length[:size], *queues * on_gpu):
             startup += sum(a.setup_seconds for a in self._time(self.decoder, batch, WARM_UP_TOKENS))
             if not known:
                 self._time(self.plain, batch, WARM_UP_TOKENS)

@@ -23,10 +23,10 @@ ROUNDING = 0.01  # between a score in one pass and in another
 
 
 def applies(tree: TreeBuilder, head: Drafter | None) -> bool:
-    """Not with lookup, which may raise a node's score after its children were passed over."""
-    if head is None or type(head).propose_candidates is not Drafter.propose_candidates:
+    """Lookup may raise the score of a node that was passed over, and `min_confidence` sums them."""
+    if head is None or not head.can_stop_early or type(tree) is not BestFirst:
         return False
-    return type(tree) is BestFirst and tree.lookup is None and tree.width > NARROW
+    return tree.lookup is None and not tree.min_confidence and tree.width > NARROW
 
 
 def build(tree: TreeBuilder, head: Drafter, embed: Embed, roots: Roots, text: Tensor) -> Tree:

@@ -16,7 +16,7 @@ from drafthead.eval.report.intervals import (
     tokens_per_step_interval,
 )
 
-TREE_KEYS = ("tree", "tree.nodes", "tree.width", "tree.depth")
+TREE_KEYS = ("tree", "tree.nodes", "tree.width", "tree.depth", "tree.min_confidence")
 SEED_KEYS = ("seed", "data.seed")
 LONG = 24  # characters of a setting's value, beyond which a figure shortens it
 

@@ -45,6 +45,8 @@ def heading(results: Mapping[str, Any]) -> str:
     shape = "{kind} tree of {nodes} nodes".format(**tree) if tree else "no tree"
     if tree and tree["depth"]:
         shape += ", width {width}, depth {depth}".format(**tree)
+    if tree and (least := tree.get("min_confidence")):
+        shape += f", min_confidence {least}"
     shape += ", with lookup" * results["lookup"] + "; invariant" * results["invariant"]
     shape += "; no CUDA graphs" * bool(results.get("why_not_captured"))
     if (kind := results["verifier"]["kind"]) != "exact":

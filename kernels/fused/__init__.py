@@ -13,7 +13,7 @@ from drafthead.kernels.fused.drafting.gather_scatter import (
 )
 from drafthead.kernels.fused.drafting.lookup import find_chains, offer_chains
 from drafthead.kernels.fused.drafting.redrafter import res_block, rnn_cell
-from drafthead.kernels.fused.drafting.tree import grow_tree, select_tree, tree_kv_span
+from drafthead.kernels.fused.drafting.tree import grow_tree, select_tree, stop_unsure, tree_kv_span
 from drafthead.kernels.fused.experts.grouped import add_experts
 from drafthead.kernels.fused.gate import gate_heads
 from drafthead.kernels.fused.gemm.linear import add_linear, linear
@@ -53,6 +53,7 @@ __all__ = [
     "rnn_cell",
     "rope_cos_sin",
     "select_tree",
+    "stop_unsure",
     "top_tokens",
     "tree_attention",
     "tree_delta_rule",

@@ -3,7 +3,7 @@ import gc
 import pytest
 import torch
 
-from drafthead.kernels.cuda_graphs import capture
+from drafthead.kernels.cuda_graphs import capture, has_conditional_nodes, needed_if_any
 from tests.helpers import DEVICE, needs_gpu
 
 
@@ -21,3 +21,27 @@ def test_a_graph_outlives_others_that_were_freed(count):
         out.zero_()
         replay()
         assert torch.equal(out, want)
+
+
+@needs_gpu
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_replay_skips_nested_bodies_that_no_flag_needs(rows):
+    if not has_conditional_nodes(DEVICE):
+        pytest.skip("This PyTorch captures no conditional nodes.")
+    flags = torch.ones(2, rows, dtype=torch.bool, device=DEVICE)
+    ran = torch.zeros(3, device=DEVICE)
+
+    def work():
+        with needed_if_any(flags[0]):
+            ran[0].add_(1)
+            with needed_if_any(flags[1]):
+                ran[1].add_(1)
+        ran[2].add_(1)
+
+    replay = capture(work, DEVICE)
+    for outer, inner, want in [(0, 1, [0, 0, 1]), (1, 0, [1, 0, 1]), (1, 1, [1, 1, 1])]:
+        flags.zero_()
+        ran.zero_()
+        flags[0, -1], flags[1, -1] = outer, inner
+        replay()
+        assert ran.tolist() == want

@@ -81,6 +81,39 @@ def grow_tree(
     return best, best_parents, best_tokens
 
 
+@triton.jit(do_not_specialize=["pool_size", "start", "end"])
+def _stop_unsure_kernel(
+    pool_parents: tl.tensor, pool_scores: tl.tensor, frontier: tl.tensor, kept: tl.tensor,
+    is_sure: tl.tensor, pool_size: Int, start: Int, end: Int, min_confidence: float,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    pdl_sync(PDL)
+    seq, offs = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
+    nodes = tl.load(frontier + seq * WIDTH + offs, offs < WIDTH, 0)
+    scores = tl.load(pool_scores + seq * pool_size + nodes, offs < WIDTH, -float("inf"))
+    sure = tl.sum(tl.exp(scores)) >= min_confidence
+    tl.store(is_sure + seq, sure)
+    tl.store(kept + seq * WIDTH + offs, tl.where(sure, nodes, end - 1), offs < WIDTH)
+    for first in range(start, end, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        tl.store(pool_scores + seq * pool_size + index, -float("inf"), index < end)
+        tl.store(pool_parents + seq * pool_size + index, index, index < end)
+
+
+def stop_unsure(
+    pool: Candidates, start: int, end: int, frontier: Tensor, min_confidence: float
+) -> tuple[Tensor, Tensor]:
+    if not all(field.is_contiguous() for field in pool):
+        raise ValueError("stop_unsure writes to the pool in place, so it must be contiguous.")
+    batch, width = frontier.shape
+    kept, is_sure = frontier.new_empty(batch, width), frontier.new_empty(batch, dtype=torch.bool)
+    launch(
+        _stop_unsure_kernel, (batch,), pool.parents, pool.scores, frontier.contiguous(), kept,
+        is_sure, pool.scores.shape[1], start, end, float(min_confidence), width, 4 * BLOCK_J,
+    )  # fmt: skip
+    return kept, is_sure
+
+
 @triton.jit
 def _rank_kernel(
     scores: tl.tensor, ranks: tl.tensor, order: tl.tensor,

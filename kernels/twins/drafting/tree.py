@@ -31,6 +31,21 @@ def grow_tree(
     return start + best, best // k, tokens.flatten(1).gather(1, best)
 
 
+def stop_unsure(
+    pool: Candidates, start: int, end: int, frontier: Tensor, min_confidence: float
+) -> tuple[Tensor, Tensor]:
+    """End the search of each tree whose `frontier` [B, W] has less than that probability in all.
+
+    The candidates from `start` to `end`, which are not grown yet, are excluded, and become their
+    own parents. A stopped tree gets the last of them as its frontier, so whatever is grown from it
+    is excluded too. Returns the frontiers, and which trees [B] go on.
+    """
+    is_sure = pool.scores.gather(1, frontier).exp().sum(1) >= min_confidence
+    pool.scores[:, start:end] = -math.inf
+    pool.parents[:, start:end] = torch.arange(start, end, device=frontier.device)
+    return frontier.where(is_sure[:, None], end - 1), is_sure
+
+
 def select_tree(pool: Candidates, nodes: int, max_depth: int) -> Tree:
     """The `nodes` best candidates. No child scores above its parent, so they form a tree."""
     order = argsort_descending(pool.scores)

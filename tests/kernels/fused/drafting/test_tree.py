@@ -35,6 +35,22 @@ def test_grow_select_and_accept_agree_with_the_twins(width, depth, nodes):
         torch.testing.assert_close(fused(ops.accept_path, *args), twin(ops.accept_path, *args))
 
 
+@every_backend
+def test_an_unsure_tree_grows_only_excluded_candidates(backend):
+    size, start, end = 1200, 4, 1190  # more than one block is excluded, and the spare places not
+    pool = Candidates(randint(1, 3, size), randint(1, 3, size), 0 * randn(3, size))
+    chances = [[0.3, 0.15, 0.1], [0.3, 0.15, 0.01], [0.9, math.nan, 0.1]]
+    pool.scores[:, 1:start] = torch.tensor(chances).log()
+    with ops.using(backend):
+        frontier, sure = ops.stop_unsure(pool, start, end, row(1, 2, 3).repeat(3, 1), 0.5)
+        assert sure.tolist() == [True, False, False]
+        assert frontier.tolist() == [[1, 2, 3], [end - 1] * 3, [end - 1] * 3]
+        assert pool.scores[0].isinf().nonzero().flatten().tolist() == list(range(start, end))
+        assert pool.parents[1, start - 1 : end + 1].tolist() == [0, *range(start, end), 0]
+        ops.grow_tree(pool, start, frontier, -randn(3, 3, 2).abs(), randint(9, 3, 3, 2), 3)
+    assert pool.scores[:, start:end].isfinite().sum(1).tolist() == [6, 0, 0]
+
+
 def small_tree(nodes):
     #      10
     #   11    12        scores -1 and -2
