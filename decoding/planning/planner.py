@@ -28,9 +28,9 @@ NODES, WIDTHS = (2, 4, 8, 16, 32, 64, 128), (1, 2, 4, 8, 16)
 EXTRA_DEPTH = 3  # a head drafts well for so many depths past those that it was trained for
 LEAST_GAIN = 1.05  # over plain decoding, since the estimates are rough
 LEAST_STOPPING_NODES = 16  # a smaller tree has no room for a deep path
-DEPTH_YIELD = (
-    0.5  # the tokens that a further depth adds, over the chance of reaching the last check
-)
+# Fitted to replays of the shipped head on the built-in prompts:
+DEPTH_YIELD = 0.4  # the tokens that a further depth adds, over the confidence at the last check
+LOOKUP_YIELD = 0.4  # lookup's share of the tokens that a search as deep as its chains would add
 HALF_AN_ANSWER = 128  # tokens
 TOY_WEIGHTS = 10_000_000  # in its layers: such a model serves to try drafting, and gains nothing
 FIXED_BATCH = {"cuda": 64, "cpu": 3}  # the largest that shares a fixed budget of nodes
@@ -50,7 +50,8 @@ class Planner:
         self.model, self.head, self.lookup, self.invariant = model, head, lookup, invariant
         self.cost = StepCost.of(model, head)
         self.acceptance = Acceptance.of(head) if head else None
-        self.stops_early = exact and head is not None and _gains_by_stopping(model, head)
+        # Lookup already drafts deep in most of the places where a head is sure.
+        self.stops_early = exact and not lookup and _gains_by_stopping(model, head)
         self._planned: dict[tuple[int, int], TreeBuilder] = {}
         self.has_fixed_budget = (
             model.layer_weights.dense + model.layer_weights.experts < TOY_WEIGHTS
@@ -92,9 +93,11 @@ class Planner:
         chain = tree.lookup.length if tree.lookup else 0
         tokens = LOOKUP_ALONE.tokens_per_step(tree.nodes, 1, chain)
         if self.acceptance:
-            tokens = max(
-                tokens, self.acceptance.tokens_per_step(tree.nodes, tree.width, tree.depth)
+            own, deep = (
+                self.acceptance.tokens_per_step(tree.nodes, tree.width, depth)
+                for depth in (tree.depth, max(tree.depth, chain))
             )
+            tokens = max(tokens, own + LOOKUP_YIELD * (deep - own))
         step = self.cost.seconds(batch, context, tree.nodes, tree.width, tree.depth, chain)
         return tokens * self.cost.seconds(batch, context, 1) / step
 
@@ -119,10 +122,10 @@ def useful_depth(head: Drafter) -> int:
     return min(head.max_depth or trained + EXTRA_DEPTH, MAX_PATH)
 
 
-def _gains_by_stopping(model: BaseModel, head: Drafter) -> bool:
+def _gains_by_stopping(model: BaseModel, head: Drafter | None) -> bool:
     """The step's graph must be able to skip depths, and the head's probabilities must be fitted."""
     skips = model.can_capture_step and has_conditional_nodes(model.device)
-    return skips and head.can_stop_early and len(head.calibration) > 1
+    return skips and head is not None and head.can_stop_early and len(head.calibration) > 1
 
 
 def _context(batch: int, length: int) -> int:

@@ -56,7 +56,7 @@ class BulkPrefiller(Prefiller):
         self._ready: Batch | None = None  # prefilled, and not yet admitted
 
     def worth_admitting(self, batch_size: int) -> int:
-        return max(batch_size // 16, min(batch_size // 8, 2), 1)  # it takes only a copy
+        return max(batch_size // 16, 1)  # it takes only a copy
 
     def admit(self, batch: Batch, admitted: Mapping[int, int]) -> None:
         batch_slots = list(admitted)

@@ -101,6 +101,7 @@ def test_whatever_makes_a_node_dearer_makes_the_tree_smaller(planner):
 def test_depth_follows_the_heads_quality_and_cost(planner):
     depth = planner().tree().depth
     assert planner(tokens=2.4).tree().depth < depth
+    assert planner(lookup=True).tree().depth < depth
     assert (
         planner(head=(FLAGSHIP[0], replace(LLAMA_8B, weights=LayerWeights(1e9)))).tree().depth
         < depth
@@ -116,20 +117,20 @@ def test_one_sequence_searches_deep_and_stops_sooner_where_a_depth_is_dearer(pla
     fixed, tree = planner(SMOL_3B).tree(), stopping(SMOL_3B).tree()
     assert tree == replace(fixed, depth=15, min_confidence=tree.min_confidence)
     assert stopping().tree().min_confidence < tree.min_confidence
-    assert 0.25 < tree.min_confidence < stopping(SMOL_1_7B).tree().min_confidence < 0.55
+    assert 0.3 < tree.min_confidence < stopping(SMOL_1_7B).tree().min_confidence < 0.65
     assert stopping().tree(batch=2) == planner().tree(batch=2)
     assert stopping(MOE_30B).tree() == planner(MOE_30B).tree()
 
 
 def test_only_a_calibrated_head_stops_early_and_only_under_the_exact_rule(tiny, monkeypatch):
-    def stops(kind="redrafter", depths=3, conditional=True, verifier=None):
+    def stops(kind="redrafter", depths=3, conditional=True, **options):
         monkeypatch.setattr(planning, "has_conditional_nodes", lambda _: conditional)
         head = random_head(tiny, kind)
         head.calibration = list(head.calibration) * depths
-        return Decoder(tiny, head, verifier=verifier)._planner.stops_early
+        return Decoder(tiny, head, **options)._planner.stops_early
 
     assert stops()
-    assert not any([stops("dflash"), stops(depths=1), stops(conditional=False)])
+    assert not any([stops("dflash"), stops(depths=1), stops(conditional=False), stops(lookup=True)])
     assert not any(stops(verifier=rule) for rule in ("typical", "rejection"))
 
 
