@@ -31,6 +31,7 @@ LEAST_STOPPING_NODES = 16  # a smaller tree has no room for a deep path
 # Fitted to replays of the shipped head on the built-in prompts:
 DEPTH_YIELD = 0.4  # the tokens that a further depth adds, over the confidence at the last check
 LOOKUP_YIELD = 0.4  # lookup's share of the tokens that a search as deep as its chains would add
+MOST_CONFIDENCE = 0.7  # asking for more stopped too many searches at the first check
 HALF_AN_ANSWER = 128  # tokens
 TOY_WEIGHTS = 10_000_000  # in its layers: such a model serves to try drafting, and gains nothing
 FIXED_BATCH = {"cuda": 64, "cpu": 3}  # the largest that shares a fixed budget of nodes
@@ -71,7 +72,7 @@ class Planner:
         context, sizes = _context(1, length), (tree.nodes, tree.width)
         step, longer = (self.cost.seconds(1, context, *sizes, tree.depth + i) for i in (0, 1))
         worth = self.acceptance.tokens_per_step(*sizes, tree.depth) * (longer - step) / step
-        least = round(min(worth / DEPTH_YIELD, 1.0), 2)
+        least = round(min(worth / DEPTH_YIELD, MOST_CONFIDENCE), 2)
         return replace(tree, depth=deepest(self.head, tree.nodes), min_confidence=least)
 
     def _sized(self, batch: int, length: int) -> TreeBuilder:
@@ -97,7 +98,7 @@ class Planner:
                 self.acceptance.tokens_per_step(tree.nodes, tree.width, depth)
                 for depth in (tree.depth, max(tree.depth, chain))
             )
-            tokens = max(tokens, own + LOOKUP_YIELD * (deep - own))
+            tokens = max(tokens, own + min(LOOKUP_YIELD * (deep - own), tokens - 1))
         step = self.cost.seconds(batch, context, tree.nodes, tree.width, tree.depth, chain)
         return tokens * self.cost.seconds(batch, context, 1) / step
 

@@ -101,7 +101,7 @@ def test_whatever_makes_a_node_dearer_makes_the_tree_smaller(planner):
 def test_depth_follows_the_heads_quality_and_cost(planner):
     depth = planner().tree().depth
     assert planner(tokens=2.4).tree().depth < depth
-    assert planner(lookup=True).tree().depth < depth
+    assert planner(SMOL_1_7B, lookup=True).tree().depth < planner(SMOL_1_7B).tree().depth
     assert (
         planner(head=(FLAGSHIP[0], replace(LLAMA_8B, weights=LayerWeights(1e9)))).tree().depth
         < depth
