@@ -27,15 +27,17 @@ class StoppingSearch(BeamSearch):
         super().__init__(roots, partial(top_tokens, head), width, k, depth, spare)
         self._head, self._min_confidence = head, min_confidence
         self._branches = ExitStack()  # each holds the rest of the search
+        self._held: list[object] = []  # so that no branch frees a tensor that was made outside it
 
     def run(self, embed: Embed) -> Candidates:
         with self._branches:
             self._head.propose_candidates(embed, self._roots, self)
         return self.pool
 
-    def goes_on(self) -> bool:
+    def goes_on(self, *held: object) -> bool:
         if not self.extended or self.extended % CHECK_EVERY:
             return True
         rest = self._size_after(self.extended), self._size_after(self.depth)
         self.frontier, sure = ops.stop_unsure(self.pool, *rest, self.frontier, self._min_confidence)
+        self._held += [*held, self.frontier, self.tokens, self._origins, self._shared]
         return self._branches.enter_context(needed_if_any(sure))

@@ -18,6 +18,7 @@ from drafthead.drafters.base import Drafter
 from drafthead.drafters.search import Embed, Roots, new_pool
 from drafthead.errors import InputError, require_count, require_flag, require_number
 from drafthead.kernels import ops
+from drafthead.kernels.cuda_graphs import NEEDED_BUILD, has_conditional_nodes
 from drafthead.kernels.structs import Tree
 from drafthead.models.cache import MAX_DEPTH
 
@@ -172,11 +173,6 @@ def root_only(tokens: Tensor) -> Tree:
     return Tree(tokens, zeros, zeros, ones, ones[..., None])
 
 
-def deepest(head: Drafter | None, nodes: int) -> int:
-    """The depth of a search that stops early."""
-    return max(min(nodes - 1, MAX_PATH, (head and head.max_depth) or MAX_PATH), 1)
-
-
 def is_automatic(settings: Mapping[str, Any] | None) -> bool:
     given = {key: value for key, value in (settings or {}).items() if value is not None}
     return given in ({}, {"kind": AUTO})
@@ -222,7 +218,9 @@ def make_tree(
         chains = Lookup(length=min(Lookup.length, nodes - 1)) if lookup and nodes > 1 else None
         depth = max(round(usual * share), 1)
         if given.get("min_confidence") and (head is None or head.can_stop_early):
-            depth = deepest(head, nodes)
+            depth = max(min(nodes - 1, MAX_PATH, (head and head.max_depth) or MAX_PATH), 1)
+            if head and device.type == "cuda" and not has_conditional_nodes(device):
+                log.warning("On a GPU, tree.min_confidence saves time only with %s.", NEEDED_BUILD)
         tree = BestFirst(**{"width": width, "depth": depth} | given, lookup=chains)
     return tree if head is None else tree.fitted_to(head)
 

@@ -105,9 +105,9 @@ class Drafter(nn.Module, ABC):
 
     def propose_candidates(self, embed: Embed, roots: Roots, search: BeamSearch) -> None:
         """Decoding: call `search.extend` once for each of `search.depth` depths."""
-        state = roots.state
+        state, vectors = roots.state, None
         for depth in range(search.depth):
-            if not search.goes_on():
+            if not search.goes_on(state, vectors):
                 break
             if depth:
                 state = search.reorder(state)

@@ -65,8 +65,8 @@ class BeamSearch:
         """The candidates that so many depths give, with the root."""
         return 1 + self.k * sum(self._widths[:depths])
 
-    def goes_on(self) -> bool:
-        """Not public: asked before each depth, by a head that `can_stop_early`."""
+    def goes_on(self, *held: object) -> bool:
+        """Not public: a head that `can_stop_early` asks before each depth, giving its tensors."""
         return True
 
     def top_tokens(self, vectors: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ from drafthead.kernels.ops import uses_triton
 from drafthead.kernels.triton_support import is_known_triton
 
 Work = Callable[[], None]
+NEEDED_BUILD = "torch 2.13 or later for CUDA 13, and its native allocator"  # for conditional nodes
 
 
 @dataclass
@@ -78,8 +79,12 @@ def capture(work: Work, device: torch.device) -> Work:
 
 
 def has_conditional_nodes(device: torch.device) -> bool:
-    """PyTorch captures them from 2.12 on. A driver for CUDA 12 may be too old to run them."""
-    if device.type != "cuda" or not hasattr(torch.cuda.CUDAGraph, "begin_capture_to_if_node"):
+    """A driver for CUDA 12 may be too old to run them.
+
+    PyTorch 2.12 has them too, but takes each body's stream from its pool of 32, and fails when that
+    wraps around to the graph's own (pytorch/pytorch#185836).
+    """
+    if device.type != "cuda" or torch.__version__ < "2.13":
         return False
     is_recent = int((torch.version.cuda or "0").split(".")[0]) >= 13
     return is_recent and torch.cuda.get_allocator_backend() == "native"

@@ -1,8 +1,14 @@
+import weakref
+from contextlib import contextmanager
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from drafthead import Decoder, InputError
 from drafthead.data.corpus import Corpus
+from drafthead.decoding import early_stop
 from drafthead.decoding.trees import BestFirst, make_tree
 from drafthead.eval.replay.replayer import Limits, Replayer
 from drafthead.kernels import ops
@@ -75,6 +81,31 @@ def test_a_cpu_skips_the_depths_after_a_stop(tiny, monkeypatch):
         roots = roots_of(head, tiny.model, [5, 6, 7])
         BestFirst(24, 3, 10, min_confidence=1).build(head, tiny.model.embed, roots)
     assert len(starts) == (3 if DEVICE.type == "cpu" else 10)
+
+
+@pytest.mark.parametrize("kind", ["redrafter", "redrafter_attn", "eagle3"])
+def test_a_branch_frees_no_tensor_that_was_made_before_it(tiny, monkeypatch, kind):
+    head, made, freed = random_head(tiny, kind), [], []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            out = func(*args, **kwargs or {})
+            tensors = (x for x in tree_leaves(out) if isinstance(x, torch.Tensor))
+            made.extend(weakref.ref(x.untyped_storage()) for x in tensors)
+            return out
+
+    @contextmanager
+    def branch(flags):
+        before = [storage for storage in made if storage() is not None]
+        yield True
+        freed.append(sum(storage() is None for storage in before))
+
+    monkeypatch.setattr(early_stop, "needed_if_any", branch)
+    with torch.no_grad():
+        roots = roots_of(head, tiny.model, [5, 6, 7])
+        with Recording():
+            BestFirst(24, 3, 10, min_confidence=0.1).build(head, tiny.model.embed, roots)
+    assert freed == [0, 0, 0]
 
 
 def test_a_stopping_tree_is_deep_by_default_and_says_that_it_stops(tiny, caplog):

@@ -2,6 +2,7 @@ import gc
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from drafthead.kernels.cuda_graphs import capture, has_conditional_nodes, needed_if_any
 from tests.helpers import DEVICE, needs_gpu
@@ -38,10 +39,28 @@ def test_a_replay_skips_nested_bodies_that_no_flag_needs(rows):
                 ran[1].add_(1)
         ran[2].add_(1)
 
-    replay = capture(work, DEVICE)
+    for _ in range(20):  # more bodies than PyTorch's pool has streams
+        replay = capture(work, DEVICE)
     for outer, inner, want in [(0, 1, [0, 0, 1]), (1, 0, [1, 0, 1]), (1, 1, [1, 1, 1])]:
         flags.zero_()
         ran.zero_()
         flags[0, -1], flags[1, -1] = outer, inner
         replay()
         assert ran.tolist() == want
+
+
+@pytest.mark.parametrize(
+    ("version", "cuda", "wanted"),
+    [
+        ("2.11.0+cu130", "13.0", False),
+        ("2.12.1+cu130", "13.0", False),
+        ("2.13.0+cu126", "12.6", False),
+        ("2.13.0+rocm7.2", None, False),
+        ("2.13.0+cu130", "13.0", True),
+    ],
+)
+def test_conditional_nodes_are_used_only_where_they_are_sound(monkeypatch, version, cuda, wanted):
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
+    assert has_conditional_nodes(torch.device("cuda")) == wanted
