@@ -138,8 +138,8 @@ class BestFirst(TreeBuilder):
         return super().fitted_to(head)
 
     def describe(self) -> dict[str, Any]:
-        stop = {"min_confidence": self.min_confidence} if self.min_confidence else {}
-        return super().describe() | stop
+        described = super().describe() | {"min_confidence": self.min_confidence}
+        return {key: value for key, value in described.items() if key != "min_confidence" or value}
 
 
 @dataclass(frozen=True)

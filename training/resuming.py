@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 
 MAY_CHANGE = ("train.max_steps", "train.max_seconds", "optimizer.lr", "optimizer.adamw_lr")
 HASHED = {"model": "another base model", "data": "other data"}
-NULL_IF_ABSENT = ("loss.anchors", "loss._target_", "optimizer._target_")  # in older checkpoints
+# Older checkpoints lack these.
+NULL_IF_ABSENT = ("loss.anchors", "loss._target_", "optimizer._target_", "tree.min_confidence")
 STEP_TOKENS = "train.batch_tokens * train.accumulate * processes"
 
 

@@ -23,6 +23,7 @@ from drafthead.kernels.structs import Sequences
 from drafthead.models.cache import KVCache, KVState
 
 SMALL_BATCH_TOKENS = 8192  # of a pass for a small batch, whose own cache is small too
+BATCHES_AHEAD = 8  # of prompts in such a pass, each of which may need a row of logits
 MIN_GPU_SHARE = 0.5  # of a pass's longest prompt
 
 
@@ -90,7 +91,7 @@ class BulkPrefiller(Prefiller):
         """The requests of one pass, which pads to the longest prompt."""
         most, tokens = batch_size, MAX_GROUP_TOKENS
         if batch_size <= MAX_CAPTURED_PROMPTS and not self._in_order:
-            most, tokens = len(self.order), SMALL_BATCH_TOKENS
+            most, tokens = BATCHES_AHEAD * batch_size, SMALL_BATCH_TOKENS
         on_cpu = self.runner.model.device.type == "cpu"
         least = MIN_CPU_SHARE if on_cpu else 0 if self._in_order else MIN_GPU_SHARE
         indices, longest = list[int](), 0

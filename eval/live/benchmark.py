@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from drafthead.data.readers.conversations import Conversation
 from drafthead.decoding.decoder import TreeDecoder
+from drafthead.decoding.prefill.bulk import gains_by_prefilling_ahead
 from drafthead.decoding.sampling import Sampling, penalize
 from drafthead.decoding.trees import TreeBuilder
 from drafthead.eval.live.timing import Timed, Transformers, time_decoder
@@ -131,9 +132,9 @@ class _Comparison:
         by_length, size = sorted(questions, key=lambda q: len(q.ids)), self.settings.batch_size
         startup, known = 0.0, self._has_baseline(questions)
         # A long queue is prefilled in passes of other shapes, which have kernels of their own.
-        queues = split_into_calls(questions, size) if 1 < size < len(questions) else []
-        on_gpu = self.decoder.base.model.device.type == "cuda"
-        for batch in (by_length[-size:], by_length[:size], *queues * on_gpu):
+        runner, calls = self.decoder.scheduler.runner, split_into_calls(questions, size)
+        queues = [call for call in calls if gains_by_prefilling_ahead(runner, len(call), size)]
+        for batch in (by_length[-size:], by_length[:size], *queues):
             startup += sum(a.setup_seconds for a in self._time(self.decoder, batch, WARM_UP_TOKENS))
             if not known:
                 self._time(self.plain, batch, WARM_UP_TOKENS)

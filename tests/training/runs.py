@@ -32,7 +32,7 @@ class Killed(BaseException):
 
 
 def run(base, folder, head="redrafter", resume=False, corpus=CORPUS, **changes):
-    """`changes` are to the settings under `train`, or `lr`, `optimizer`, `loss` and `seed`."""
+    """`changes` are to the settings under `train`, or `lr`, `optimizer`, `loss`, `tree`, `seed`."""
     torch.manual_seed(1 + resume)  # a resumed run must not depend on it
     head = random_head(base, head) if isinstance(head, str) else head
     kind, lr, seed = (
@@ -45,8 +45,9 @@ def run(base, folder, head="redrafter", resume=False, corpus=CORPUS, **changes):
     loss = LossSettings(loss, 3, 0.85) if isinstance(loss, str) else loss
     usual = {"max_steps": 6, "max_seconds": None, "batch_tokens": 64, "held_out": 1, "checks": 1}
     usual |= {"capture": False, "save_dtype": "float32", "checkpoint_seconds": 0}
+    sizes = {"nodes": 12, "width": 3, "depth": min(head.max_depth or 3, 3)}
+    tree = make_tree(sizes | changes.pop("tree", {}), DEVICE)
     settings = TrainSettings(**usual | changes)
-    tree = make_tree({"nodes": 12, "width": 3, "depth": min(head.max_depth or 3, 3)}, DEVICE)
     output = RunFolder(folder, resume=resume)
     return Trainer(base.model, head, corpus, tree, settings, loss, optimizer, seed, output).train()
 

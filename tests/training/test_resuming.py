@@ -194,6 +194,13 @@ def test_a_finished_run_is_left_as_it_is_until_its_limit_is_raised(tiny, tmp_pat
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-8.safetensors"]
 
 
+@pytest.mark.parametrize(("before", "after"), [(None, 0.5), (0.5, None)])
+def test_a_resumed_run_validates_with_the_same_early_stop(tiny, tmp_path, before, after):
+    run(tiny, tmp_path, max_steps=1, tree={"min_confidence": before})
+    with pytest.raises(InputError, match=r"was started with tree\.min_confidence"):
+        run(tiny, tmp_path, resume=True, tree={"min_confidence": after})
+
+
 def test_a_time_limit_counts_the_time_before_the_kill(tiny, killed):
     path = killed / "checkpoints/step-3.safetensors"
     checkpoint = Checkpoint.load(path)

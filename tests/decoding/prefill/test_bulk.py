@@ -34,3 +34,11 @@ def test_a_long_queue_is_prefilled_ahead_and_takes_the_same_steps(tiny, monkeypa
 
     again = settings | {"batch_size": 14}  # which reuses what that call left in its batch
     assert_same(decoder.generate(prompts, **again), want)
+
+
+def test_a_pass_of_short_prompts_is_bounded_by_the_batch_size(tiny, monkeypatch):
+    sizes, write = [], Runner.write_requests
+    monkeypatch.setattr(Runner, "write_requests", lambda *a: (sizes.append(len(a[2])), write(*a)))
+    monkeypatch.setattr(scheduler, "gains_by_prefilling_ahead", lambda *_: True)
+    Decoder(tiny).generate(random_prompts(*[2] * 40), max_new_tokens=1, batch_size=2)
+    assert sizes == [16, 16, 8]
