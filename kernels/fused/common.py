@@ -1,5 +1,6 @@
 """Type annotations and small helpers that the kernels share."""
 
+from collections.abc import Iterable
 from typing import TypeAlias
 
 import torch
@@ -23,6 +24,12 @@ def next_pow2(size: int, minimum: int = 1) -> int:
 def unit_stride(x: Tensor) -> Tensor:
     """x with a contiguous last axis, copied only if needed."""
     return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def require_in_place(op: str, name: str, fields: Iterable[Tensor]) -> None:
+    """A contiguous copy would take the kernel's writes, and lose them."""
+    if not all(field.is_contiguous() for field in fields):
+        raise ValueError(f"{op} writes to the {name} in place, so it must be contiguous.")
 
 
 def as_rows(x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Int, next_pow2
+from drafthead.kernels.fused.common import Int, next_pow2, require_in_place
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
 from drafthead.kernels.structs import Sequences, Tree
@@ -108,8 +108,7 @@ def _append_tokens_kernel(
 
 
 def append_tokens(text: Sequences, tokens: Tensor, depth: Tensor, stops: Tensor) -> None:
-    if not all(field.is_contiguous() for field in text):
-        raise ValueError("append_tokens writes in place, so the text must be contiguous.")
+    require_in_place("append_tokens", "text", text)
     batch, length = tokens.shape
     # One warp, so that every thread has read the length before one of them writes it.
     launch(

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Int, as_rows, next_pow2, unit_stride
+from drafthead.kernels.fused.common import Int, as_rows, next_pow2, require_in_place, unit_stride
 from drafthead.kernels.fused.drafting.tree import count_better
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
@@ -122,8 +122,7 @@ def _grow_block_kernel(
 def grow_block(
     pool: Candidates, log_probs: Tensor, tokens: Tensor, next_rows: Tensor | None, width: int
 ) -> Tensor:
-    if not all(field.is_contiguous() for field in pool):
-        raise ValueError("grow_block writes to the pool in place, so it must be contiguous.")
+    require_in_place("grow_block", "pool", pool)
     batch, depths, table_rows, k = tokens.shape
     last, block = tokens.new_empty(batch, min(width, k**depths)), next_pow2(max(width, k), 2)
     tables = (x if x is None else x.contiguous() for x in (log_probs, tokens, next_rows))

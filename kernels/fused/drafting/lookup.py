@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Int, next_pow2
+from drafthead.kernels.fused.common import Int, next_pow2, require_in_place
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
 from drafthead.kernels.structs import Candidates, History
@@ -117,8 +117,7 @@ def _offer_chains_kernel(
 def offer_chains(
     pool: Candidates, chains: Tensor, match_lengths: Tensor, pseudocount: float
 ) -> None:
-    if not all(field.is_contiguous() for field in pool):
-        raise ValueError("offer_chains writes to the pool in place, so it must be contiguous.")
+    require_in_place("offer_chains", "pool", pool)
     (trees, num_chains, length), pool_size = chains.shape, pool.tokens.shape[1]
     block = next_pow2(pool_size)
     launch(

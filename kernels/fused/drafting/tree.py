@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Int, next_pow2
+from drafthead.kernels.fused.common import Int, next_pow2, require_in_place
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
 from drafthead.kernels.structs import Candidates, KVSpan, Tree
@@ -66,8 +66,7 @@ def _grow_tree_kernel(
 def grow_tree(
     pool: Candidates, start: int, frontier: Tensor, log_probs: Tensor, tokens: Tensor, width: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if not all(field.is_contiguous() for field in pool):
-        raise ValueError("grow_tree writes to the pool in place, so it must be contiguous.")
+    require_in_place("grow_tree", "pool", pool)
     batch, parents, k = tokens.shape
     children = parents * k
     width = min(width, children)
@@ -103,8 +102,7 @@ def _stop_unsure_kernel(
 def stop_unsure(
     pool: Candidates, start: int, end: int, frontier: Tensor, min_confidence: float
 ) -> tuple[Tensor, Tensor]:
-    if not all(field.is_contiguous() for field in pool):
-        raise ValueError("stop_unsure writes to the pool in place, so it must be contiguous.")
+    require_in_place("stop_unsure", "pool", pool)
     batch, width = frontier.shape
     kept, is_sure = frontier.new_empty(batch, width), frontier.new_empty(batch, dtype=torch.bool)
     launch(
