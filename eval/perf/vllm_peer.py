@@ -116,7 +116,7 @@ def _engine(
         speculative_config=speculative and dict(speculative),
         max_num_seqs=requests,
         max_model_len=min(longest, model.context_length),
-        enable_prefix_caching=False,  # the prompts repeat, and ours prefills each
+        enable_prefix_caching=False,  # the prompts repeat, and ours reuses no whole prompt
         **memory,
     ).llm_engine
     try:
