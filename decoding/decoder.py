@@ -72,7 +72,7 @@ class TreeDecoder:
         first, self._planner = make_tree(tree, model.device, head, lookup), None
         check_can_sample(first, self.verifier)
         if is_automatic(tree) and (head or lookup):
-            self._planner = Planner(model, head, lookup, invariant)
+            self._planner = Planner(model, head, lookup, invariant, self.verifier.replayable)
             first = self._planner.tree()
         self._plain_sizes: set[int] = set()  # batch sizes that PLAIN_IS_FASTER has named
         self.scheduler = Scheduler(self._runner(first))

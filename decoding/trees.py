@@ -173,6 +173,11 @@ def root_only(tokens: Tensor) -> Tree:
     return Tree(tokens, zeros, zeros, ones, ones[..., None])
 
 
+def deepest(head: Drafter | None, nodes: int) -> int:
+    """The depth of a search that stops early."""
+    return max(min(nodes - 1, MAX_PATH, (head and head.max_depth) or MAX_PATH), 1)
+
+
 def is_automatic(settings: Mapping[str, Any] | None) -> bool:
     given = {key: value for key, value in (settings or {}).items() if value is not None}
     return given in ({}, {"kind": AUTO})
@@ -218,7 +223,7 @@ def make_tree(
         chains = Lookup(length=min(Lookup.length, nodes - 1)) if lookup and nodes > 1 else None
         depth = max(round(usual * share), 1)
         if given.get("min_confidence") and (head is None or head.can_stop_early):
-            depth = max(min(nodes - 1, MAX_PATH, (head and head.max_depth) or MAX_PATH), 1)
+            depth = deepest(head, nodes)
             if head and device.type == "cuda" and not has_conditional_nodes(device):
                 log.warning("On a GPU, tree.min_confidence saves time only with %s.", NEEDED_BUILD)
         tree = BestFirst(**{"width": width, "depth": depth} | given, lookup=chains)

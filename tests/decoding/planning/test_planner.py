@@ -108,6 +108,32 @@ def test_depth_follows_the_heads_quality_and_cost(planner):
     )
 
 
+def test_one_sequence_searches_deep_and_stops_sooner_where_a_depth_is_dearer(planner):
+    def stopping(*args):
+        made = planner(*args)
+        made.stops_early = True
+        return made
+
+    fixed, tree = planner(SMOL_3B).tree(), stopping(SMOL_3B).tree()
+    assert tree == replace(fixed, depth=15, min_confidence=tree.min_confidence)
+    assert stopping().tree().min_confidence < tree.min_confidence
+    assert 0.3 < tree.min_confidence < stopping(SMOL_1_7B).tree().min_confidence < 0.65
+    assert stopping().tree(batch=2) == planner().tree(batch=2)
+    assert stopping(MOE_30B).tree() == planner(MOE_30B).tree()
+
+
+def test_only_a_calibrated_head_stops_early_and_only_under_the_exact_rule(tiny, monkeypatch):
+    def stops(kind="redrafter", depths=3, conditional=True, **options):
+        monkeypatch.setattr(planning, "has_conditional_nodes", lambda _: conditional)
+        head = random_head(tiny, kind)
+        head.calibration = list(head.calibration) * depths
+        return Decoder(tiny, head, **options)._planner.stops_early
+
+    assert stops()
+    assert not any([stops("dflash"), stops(depths=1), stops(conditional=False), stops(lookup=True)])
+    assert not any(stops(verifier=rule) for rule in ("typical", "rejection"))
+
+
 def test_a_head_that_cannot_repay_its_cost_is_left_out(planner):
     assert planner(tokens=1.03).tree().nodes == 1
     assert planner(SMOL_135M, head=(FLAGSHIP[0], LLAMA_8B)).tree().nodes == 1
