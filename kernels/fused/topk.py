@@ -106,8 +106,7 @@ def _group_max_kernel(
     x_max = tl.maximum(tl.max(x, 2), MIN_SCORE)
     x_sum = tl.maximum(tl.sum(tl.exp(x - x_max[:, :, None]), 2), 1.0)
     groups: tl.constexpr = (CFG.n + GROUP - 1) // GROUP
-    tiles_n: tl.constexpr = (CFG.n + CFG.block_n - 1) // CFG.block_n
-    group = (tile % tiles_n * tile_groups + tl.arange(0, tile_groups))[None, :]
+    group = (tile % CFG.tiles_n * tile_groups + tl.arange(0, tile_groups))[None, :]
     group_mask = (row < m) & (group < groups)
     tl.store(group_max + row * groups + group, x_max, group_mask)
     tl.store(group_lse + row * groups + group, x_max + tl.log(x_sum), group_mask)

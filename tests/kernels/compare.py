@@ -1,6 +1,7 @@
 """Running an op as its kernel and as its twin."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ PLANS = {
     "skinny": ("skinny", 16, 32),
     "tiled": ("tiled", 16, 32, 64),
     "swap_ab": ("tiled", 16, 64, 64),
+    "idle_n": ("tiled", 16, 32, 64),
     "sliced_k": ("tiled", 16, 32, 64),
     "split_k": ("tiled", 16, 32, 64, 4, 2, 3),
     "cublas": ("cublas",),
@@ -40,12 +42,14 @@ def forced_path(path):
     plan = plans.Plan(
         *PLANS[path],
         prefetch_k=128,
-        fuse_norm=path in ("gemv", "skinny", "swap_ab", "tiled"),
+        fuse_norm=path in ("gemv", "skinny", "swap_ab", "tiled", "idle_n"),
         swap_ab=path == "swap_ab",
         sliced_k=path == "sliced_k",
+        stagger=2 if path == "idle_n" else 1,
     )
+    narrowed = replace(plan, idle_n=20 if path in ("idle_n", "split_k") else 0)
     with pytest.MonkeyPatch.context() as patch, FROZEN_WEIGHTS.on():
-        patch.setattr(operands, "choose_plan", lambda problem: plan)
+        patch.setattr(operands, "choose_plan", lambda problem: plan if problem.topk else narrowed)
         yield
 
 

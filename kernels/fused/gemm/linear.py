@@ -63,10 +63,9 @@ def _linear_tile(
     y = y.to(epilogue.out.dtype.element_ty)
     tl.store(epilogue.out + row * width + col[None, :], y, mask)
     if epilogue.squares is not None:
-        tiles_n: tl.constexpr = (CFG.n + CFG.block_n - 1) // CFG.block_n
         y32 = tl.where(mask, y.to(tl.float32), 0.0)
         squares = sum_squares(y32 * y32, CFG)[:, None]
-        tl.store(epilogue.squares + row * tiles_n + tile % tiles_n, squares, row < m)
+        tl.store(epilogue.squares + row * CFG.tiles_n + tile % CFG.tiles_n, squares, row < m)
 
 
 @triton.jit(do_not_specialize=["m", "num_tiles"])

@@ -25,18 +25,20 @@ from drafthead.kernels.fused.runtime.pdl import (
 @triton.jit
 def tile_indices(tile: Int, CFG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A tile's rows [block_m, 1] and output columns. Where columns are paired, the pairs."""
-    tiles_n: tl.constexpr = (CFG.n + CFG.block_n - 1) // CFG.block_n
-    count: tl.constexpr = CFG.block_n // 2 if CFG.pair_stride else CFG.block_n
-    row = (tile // tiles_n * CFG.block_m + tl.arange(0, CFG.block_m))[:, None].to(tl.int64)
-    return row, tile % tiles_n * count + tl.arange(0, count)
+    group: tl.constexpr = 2 if CFG.pair_stride else 1
+    row = (tile // CFG.tiles_n * CFG.block_m + tl.arange(0, CFG.block_m))[:, None].to(tl.int64)
+    lane, used = tl.arange(0, CFG.block_n // group), (CFG.block_n - CFG.idle_n) // group
+    col = tile % CFG.tiles_n * used + lane
+    if CFG.idle_n:
+        col += tl.where(lane < used, 0, CFG.n)
+    return row, col
 
 
 @triton.jit
 def _weight_rows(tile: Int, CFG: tl.constexpr) -> tl.tensor:
     """The weight rows that a tile reads, with the two of each pair adjacent."""
-    tiles_n: tl.constexpr = (CFG.n + CFG.block_n - 1) // CFG.block_n
     stride: tl.constexpr = CFG.pair_stride
-    col = tile % tiles_n * CFG.block_n + tl.arange(0, CFG.block_n)
+    col = tile % CFG.tiles_n * (CFG.block_n - CFG.idle_n) + tl.arange(0, CFG.block_n)
     if stride:
         col = col // (2 * stride) * (2 * stride) + col // 2 % stride + col % 2 * stride
     return tl.minimum(col, CFG.n - 1).to(tl.int64)
@@ -51,7 +53,10 @@ def _load_weight(
     if CFG.path == "gemv":  # eight elements a thread, as for x, so that the two layouts match
         k = tl.max_contiguous(k, 8)
     k = (k + start)[None, :]
-    w = tl.load(args.weight + col[:, None] * args.weight_stride + k, k < CFG.k, 0.0)
+    mask = k < CFG.k
+    if CFG.idle_n:
+        mask &= tl.arange(0, CFG.block_n)[:, None] < CFG.block_n - CFG.idle_n
+    w = tl.load(args.weight + col[:, None] * args.weight_stride + k, mask, 0.0)
     if args.scales is not None and CFG.path != "gemv":
         w = w.to(args.x.dtype.element_ty)
     return w
@@ -93,7 +98,7 @@ def prologue(
     if CFG.prefetch_k:
         line: tl.constexpr = CACHE_LINE_BYTES * 8 // args.weight.dtype.element_ty.primitive_bitwidth
         lines: tl.constexpr = triton.next_power_of_2((CFG.prefetch_k + line - 1) // line)
-        k = k_start + tl.minimum(tl.arange(0, lines)[None, :] * line, CFG.prefetch_k - 1)
+        k = k_start + tl.program_id(0) % CFG.stagger * CFG.block_k + tl.minimum(tl.arange(0, lines)[None, :] * line, CFG.prefetch_k - 1)
         row_start = args.weight + col[:, None] * args.weight_stride
         prefetch_l2(row_start + tl.minimum(k, CFG.packed_k - 1), PDL)
     if CFG.path == "gemv" or CFG.path == "skinny":
@@ -167,7 +172,11 @@ def _tiled_gemm(
     if CFG.sliced_k:
         acc = tl.full([CFG.num_warps, BLOCK_M, BLOCK_N], 0, tl.float32)
     gram = tl.full([BLOCK_M, BLOCK_M], 0, tl.float32)
-    for offset in range(0, K, CFG.block_k):
+    for place in range(0, K, CFG.block_k):
+        offset = place
+        if CFG.stagger > 1:
+            steps: tl.constexpr = (K + CFG.block_k - 1) // CFG.block_k
+            offset = (place // CFG.block_k + tl.program_id(0) % CFG.stagger) % steps * CFG.block_k
         w = _load_weight(args, col, k_start + offset, CFG.block_k, CFG)
         x = _load_x(args, row, m, k_start + offset, CFG.block_k, CFG).to(w.dtype)
         if CFG.sliced_k:

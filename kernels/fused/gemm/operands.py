@@ -43,8 +43,12 @@ class GemmConfig(Plan):
     use_ptx: bool = False
     precision: str = "ieee"  # by default `tl.dot` would round fp32 inputs to tf32
 
+    @property
+    def tiles_n(self) -> int:
+        return -(-self.n // (self.block_n - self.idle_n))
+
     def num_tiles(self, m: int) -> int:
-        return triton.cdiv(m, self.block_m) * triton.cdiv(self.n, self.block_n)
+        return triton.cdiv(m, self.block_m) * self.tiles_n
 
     @property
     def launch_options(self) -> dict[str, int]:

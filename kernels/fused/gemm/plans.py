@@ -36,6 +36,8 @@ class Plan:
     sliced_k: bool = False  # each warp takes a slice of K
     early_launch: bool = False  # let the next kernel start, and compete for SMs, before the wait
     exact_norm: bool = False  # add a norm's squares in fp64, where their order changes no bit
+    idle_n: int = 0  # columns that a tiled block leaves unread, so that its width is any number
+    stagger: int = 1
 
 
 class Problem(NamedTuple):
