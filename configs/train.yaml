@@ -22,8 +22,6 @@ train:
   max_seconds: null # with a limit, the schedule follows whichever of the two ends first
   batch_tokens: ${by_device:384,12288} # prompts and answers, packed into one micro-batch
   accumulate: 1 # micro-batches in a step, in each process
-  echoes: 0 # further steps on each batch, which reuse the base model's pass; see docs/training.md
-  echo_gap: 64 # new batches between a batch and its next echo
   held_out: ${by_device:8,128} # answers for validation; at most a tenth of the data
   checks: ${by_device:2,4} # how many validations the run has
   checkpoint_seconds: 300 # besides those at each validation and when stopped; 0 is every step

@@ -1,8 +1,7 @@
 """Choosing each step's examples, and splitting them into micro-batches."""
 
 import itertools
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,22 +11,14 @@ from drafthead.data.packing import assign_rows
 MARGIN = 1 / 16  # of a micro-batch, since whole examples never divide quite evenly
 
 
-def shuffled_batches(corpus: Corpus, shape: tuple[int, int], seed: int) -> Iterator[list[int]]:
-    """Endless epochs of batches that pack into `shape`."""
+def shuffled_batches(
+    corpus: Corpus, shape: tuple[int, int], seed: int, skip: int = 0
+) -> Iterator[list[int]]:
+    """Endless epochs of batches that pack into `shape`, after the first `skip` batches."""
     random = np.random.default_rng(seed)
     orders = (random.permutation(len(corpus)).tolist() for _ in itertools.count())
-    return (batch for order in orders for batch in assign_rows(corpus, order, shape))
-
-
-def echoed(batches: Iterable[list[int]], echoes: int, gap: int) -> Iterator[tuple[list[int], bool]]:
-    """Data echoing (Choi et al., 2019): a batch comes `echoes` more times, `gap` new ones apart.
-
-    Each comes with whether it will come again.
-    """
-    recent = deque[list[int]](maxlen=echoes * gap + 1)
-    for batch in batches:
-        recent.appendleft(batch)
-        yield from ((recent[age], age < echoes * gap) for age in range(0, len(recent), gap))
+    batches = (batch for order in orders for batch in assign_rows(corpus, order, shape))
+    return itertools.islice(batches, skip, None)
 
 
 def with_margin(shape: tuple[int, int]) -> tuple[int, int]:

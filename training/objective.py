@@ -15,8 +15,6 @@ from drafthead.models.hardware import has_bf16
 from drafthead.training.draft import NO_LABEL, Draft, Targets
 from drafthead.training.losses import LossSettings
 
-BasePass = tuple[Tensor, ...]  # a batch's final states and features; empty if it is yet to run
-
 
 def unroll_inputs(
     model: BaseModel, head: Drafter, batch: Packed, features: Tensor, depth: int
@@ -76,18 +74,15 @@ class Objective(nn.Module):
             mask &= self.draft_ids[batch.tokens[0, slots]] >= 0
         return mask.sum(1)
 
-    @torch.no_grad()
-    def base_pass(self, batch: Packed) -> BasePass:
-        return self.model.forward(batch.tokens, batch.positions, layers=self.head.layers)
-
-    def forward(
-        self, batch: Packed, token_counts: Tensor | None = None, base_pass: BasePass = ()
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: Packed, token_counts: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The loss, which weighs depth d by `depth_decay ** d`, and each depth's mean loss.
 
         With the `token_counts` of several batches, these are its share of their means.
         """
-        hidden, features = base_pass or self.base_pass(batch)
+        with torch.no_grad():
+            hidden, features = self.model.forward(
+                batch.tokens, batch.positions, layers=self.head.layers
+            )
         features = features.to(torch.bfloat16 if self.mixed else torch.float32)
         targets = Targets(
             batch, hidden, self.project, self.draft_ids, self.loss.needs_labels, token_counts

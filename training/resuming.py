@@ -28,7 +28,7 @@ def dotted(**groups: Mapping[str, Any]) -> dict[str, Any]:
 def check_same(stored: Mapping[str, Any], current: Mapping[str, Any], folder: Path) -> None:
     """Refuse settings under which this would be another run."""
     current = json.loads(json.dumps(current))  # as a checkpoint holds them
-    stored = dict.fromkeys(NULL_IF_ABSENT) | {"train.echoes": 0} | dict(stored)
+    stored = dict.fromkeys(NULL_IF_ABSENT) | dict(stored)
     changed = [key for key in current if key in stored and stored[key] != current[key]]
     changed.sort(key=lambda key: not key.endswith("._target_"))  # which also changes `kind`
     for key in changed:

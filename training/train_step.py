@@ -1,7 +1,6 @@
 """One optimizer step, captured as a CUDA graph on a GPU."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from drafthead.data.packing import Packed
 from drafthead.kernels.cuda_graphs import capture
 from drafthead.models.distributed import ALONE, Processes
-from drafthead.training.objective import BasePass, Objective
+from drafthead.training.objective import Objective
 from drafthead.training.optimizers import (
     OptimizerSettings,
     flatten_state,
@@ -27,7 +26,7 @@ class _OptimizerStep:
         self.lrs = [torch.zeros((), device=self.device) for _ in range(2)]  # Muon's and AdamW's
         self.losses = torch.zeros(1 + objective.depth, device=self.device)  # total, then by depth
         self.optimizers = make_optimizers(objective.head, objective.depth, settings, self.lrs)
-        self._graph: tuple[list[Tensor], Callable[[], None]] | None = None  # static inputs, replay
+        self._graph: tuple[Packed, Callable[[], None]] | None = None  # static inputs, and replay
         if captured:
             self._replayed = torch.cuda.Event()
 
@@ -64,17 +63,15 @@ class _OptimizerStep:
         if self.objective.settings._target_:  # no `kind` reads it
             self.objective.loss.progress.fill_(progress)
 
-    def _run_or_replay(
-        self, work: Callable[[Packed, BasePass], None], batch: Packed, base_pass: BasePass
-    ) -> None:
+    def _run_or_replay(self, work: Callable[[Packed], None], batch: Packed) -> None:
         if not self.captured:
-            work(batch.to(self.device), base_pass)
+            work(batch.to(self.device))
         elif self._graph is None:
-            own = batch.to(self.device), tuple(x.clone() for x in base_pass)
-            self._graph = [*own[0], *own[1]], capture(lambda: work(*own), self.device)
+            static = batch.to(self.device)
+            self._graph = static, capture(lambda: work(static), self.device)
         else:
             static, replay = self._graph
-            for target, source in zip(static, (*batch, *base_pass), strict=True):
+            for target, source in zip(static, batch, strict=True):
                 target.copy_(source if source.is_cuda else source.pin_memory(), non_blocking=True)
             # Then a GPU fault in the last replay is raised here. The next launch could segfault.
             self._replayed.synchronize()
@@ -90,13 +87,13 @@ class _OptimizerStep:
 class TrainStep(_OptimizerStep):
     """Forward, backward and the update on one packed batch, all in one graph."""
 
-    def __call__(self, batch: Packed, progress: float, base_pass: BasePass = ()) -> None:
+    def __call__(self, batch: Packed, progress: float) -> None:
         self._set_progress(progress)
-        self._run_or_replay(self._step, self.objective.sample_anchors(batch), base_pass)
+        self._run_or_replay(self._step, self.objective.sample_anchors(batch))
 
-    def _step(self, batch: Packed, base_pass: BasePass) -> None:
+    def _step(self, batch: Packed) -> None:
         self.objective.zero_grad(set_to_none=True)
-        loss, by_depth = self.objective(batch, base_pass=base_pass)
+        loss, by_depth = self.objective(batch)
         loss.backward()
         self._clip_and_step()
         self.losses.copy_(torch.cat([loss.detach()[None], by_depth]))
@@ -128,9 +125,7 @@ class AccumulatingStep(_OptimizerStep):
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.grad = gradient.view_as(weight)
 
-    def __call__(
-        self, micro_batches: Sequence[Packed], progress: float, *base_passes: BasePass
-    ) -> None:
+    def __call__(self, micro_batches: Sequence[Packed], progress: float) -> None:
         self._set_progress(progress)
         sampled = map(self.objective.sample_anchors, micro_batches)
         micro_batches = [Packed(*map(self._to_device, batch)) for batch in sampled]
@@ -139,8 +134,8 @@ class AccumulatingStep(_OptimizerStep):
             self.token_counts += self.objective.count_tokens(batch)
         self.processes.all_reduce(self.token_counts)
         self.flat_grads.zero_()
-        for batch, base_pass in zip_longest(micro_batches, base_passes, fillvalue=()):
-            self._run_or_replay(self._accumulate, batch, base_pass)
+        for batch in micro_batches:
+            self._run_or_replay(self._accumulate, batch)
         self.processes.all_reduce(self.flat_grads)
         self._clip_and_step()
 
@@ -148,7 +143,7 @@ class AccumulatingStep(_OptimizerStep):
         pinned = tensor.pin_memory() if self.device.type == "cuda" else tensor
         return pinned.to(self.device, non_blocking=True, copy=True)
 
-    def _accumulate(self, batch: Packed, base_pass: BasePass) -> None:
-        loss, by_depth = self.objective(batch, self.token_counts, base_pass)
+    def _accumulate(self, batch: Packed) -> None:
+        loss, by_depth = self.objective(batch, self.token_counts)
         loss.backward()
         self.losses.add_(torch.cat([loss.detach()[None], by_depth]))

@@ -7,14 +7,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
 from drafthead.data.corpus import Corpus
-from drafthead.data.packing import Packed, pack, row_shape, rows_in_order
+from drafthead.data.packing import pack, row_shape, rows_in_order
 from drafthead.decoding.trees import TreeBuilder
 from drafthead.drafters.base import Drafter, Sample
 from drafthead.drafters.storage.saving import kind_of
@@ -25,15 +24,10 @@ from drafthead.models.distributed import ALONE, Processes
 from drafthead.models.hardware import describe, named_dtype
 from drafthead.models.loading.weights import check_shapes
 from drafthead.training import resuming
-from drafthead.training.batches import (
-    echoed,
-    shuffled_batches,
-    split_into_micro_batches,
-    with_margin,
-)
+from drafthead.training.batches import shuffled_batches, split_into_micro_batches, with_margin
 from drafthead.training.checkpoints import Checkpoint
 from drafthead.training.losses import LossSettings
-from drafthead.training.objective import BasePass, Objective
+from drafthead.training.objective import Objective
 from drafthead.training.optimizers import OptimizerSettings
 from drafthead.training.run_folder import RunFolder
 from drafthead.training.settings import TrainSettings
@@ -87,7 +81,7 @@ class Trainer:
             loss=asdict(loss),
             optimizer=asdict(optimizer),
             tree={"min_confidence": None} | tree.describe(),
-            train=settings.recorded(),
+            train={key: getattr(settings, key) for key in ("max_steps", "max_seconds", "held_out")},
         )
         if head.max_depth:  # it overrides `loss.depth`, so skip that when resuming
             del self.run_settings["loss.depth"]
@@ -96,10 +90,7 @@ class Trainer:
 
         self.corpus, self.held_out = split_held_out(corpus, settings.held_out)
         step_shape = row_shape(self.corpus, step_tokens)
-        batches = shuffled_batches(self.corpus, step_shape, seed)
-        steps = echoed(batches, settings.echoes, settings.echo_gap)
-        self.batches = islice(steps, self.state.step, None)
-        self._base_passes: dict[tuple[int, ...], list[BasePass]] = {}  # of batches that will echo
+        self.batches = shuffled_batches(self.corpus, step_shape, seed, skip=self.state.step)
         self._load_weights(checkpoint, fine_tune)
 
         objective = Objective(model, head.train(), loss)
@@ -144,7 +135,7 @@ class Trainer:
         with deferred_stop() as stop, self._progress_bar() as bar:
             while self.progress < 1 and not stop_signal:
                 before = self.progress
-                self.train_step(*next(self.batches))
+                self.train_step(next(self.batches))
                 stop_signal = self._sync_ranks(stop.signal)
 
                 # Validations are evenly spaced, and the last step has one.
@@ -172,36 +163,21 @@ class Trainer:
             self.processes.on_main(self._validate_and_save_best)
         return self.processes.on_main(lambda: self.folder.best)
 
-    def train_step(self, examples: Sequence[int], will_echo: bool = False) -> None:
+    def train_step(self, examples: Sequence[int]) -> None:
         """Forward, backward and one optimizer step, on this rank's share of the examples."""
         corpus, state = self.corpus, self.state
         # The LR schedule is read at the step's midpoint, so that no step has an LR of 0.
         progress = max(self.progress, (state.step + 0.5) / self.settings.max_steps)
         padded = self.shape if self.step_fn.captured else None  # a CUDA graph has static shapes
         if isinstance(self.step_fn, TrainStep):
-            batch = pack(corpus, examples, padded)
-            self.step_fn(batch, progress, *self._passes_for(examples, [batch], will_echo))
+            self.step_fn(pack(corpus, examples, padded), progress)
         else:
             parts = split_into_micro_batches(corpus, examples, self.micro_batches, self.shape)
             own = parts[self.processes.rank :: self.processes.count]
-            batches = [pack(corpus, part, padded) for part in own]
-            self.step_fn(batches, progress, *self._passes_for(examples, batches, will_echo))
+            self.step_fn([pack(corpus, part, padded) for part in own], progress)
         _, answer_start, end = corpus.spans[list(examples)].T
         state.tokens += int((end - answer_start - 1).sum())
         state.step += 1
-
-    def _passes_for(
-        self, examples: Sequence[int], batches: Sequence[Packed], will_echo: bool
-    ) -> list[BasePass]:
-        """Without echoes there are none, since the step's graph runs the base model itself."""
-        if not self.settings.echoes:
-            return []
-        passes = self._base_passes.pop(tuple(examples), None) or [
-            self.step_fn.objective.base_pass(batch.to(self.model.device)) for batch in batches
-        ]
-        if will_echo:
-            self._base_passes[tuple(examples)] = passes
-        return passes
 
     def _sync_ranks(self, signal: int) -> int:
         """Take the main rank's clock, and return the signal that any rank has received."""
