@@ -193,7 +193,7 @@ def qkv_rope_cache(
     if qk_norms:
         q_gain, k_gain = (n.weight.contiguous() for n in qk_norms if n.weight is not None)
         norms = HeadNorms(q_gain, k_gain, float(qk_norms[0].eps))
-        if config.block_n < 2 * half or config.idle_n:  # wider tiles would leave most SMs idle
+        if (config.block_n - config.idle_n) % (2 * half):  # whole heads would leave SMs idle
             qkv = x.new_empty(m, config.n)
             launch_linear(args, Epilogue(qkv, None, 0), m, replace(config, pair_stride=0))
             args, m, config = prepare_gemm(qkv, None, pair_stride=half)

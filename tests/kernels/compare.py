@@ -45,7 +45,7 @@ def forced_path(path):
         fuse_norm=path in ("gemv", "skinny", "swap_ab", "tiled", "idle_n"),
         swap_ab=path == "swap_ab",
         sliced_k=path == "sliced_k",
-        stagger=2 if path == "idle_n" else 1,
+        stagger=path == "idle_n",
     )
     narrowed = replace(plan, idle_n=20 if path in ("idle_n", "split_k") else 0)
     with pytest.MonkeyPatch.context() as patch, FROZEN_WEIGHTS.on():

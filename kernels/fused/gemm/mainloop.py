@@ -21,6 +21,8 @@ from drafthead.kernels.fused.runtime.pdl import (
     prefetch_l2,
 )
 
+STAGGER = tl.constexpr(16)  # the blocks of K at which a staggered loop may start
+
 
 @triton.jit
 def tile_indices(tile: Int, CFG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
@@ -29,7 +31,7 @@ def tile_indices(tile: Int, CFG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     row = (tile // CFG.tiles_n * CFG.block_m + tl.arange(0, CFG.block_m))[:, None].to(tl.int64)
     lane, used = tl.arange(0, CFG.block_n // group), (CFG.block_n - CFG.idle_n) // group
     col = tile % CFG.tiles_n * used + lane
-    if CFG.idle_n:
+    if CFG.idle_n:  # past the end, which every epilogue masks
         col += tl.where(lane < used, 0, CFG.n)
     return row, col
 
@@ -98,7 +100,9 @@ def prologue(
     if CFG.prefetch_k:
         line: tl.constexpr = CACHE_LINE_BYTES * 8 // args.weight.dtype.element_ty.primitive_bitwidth
         lines: tl.constexpr = triton.next_power_of_2((CFG.prefetch_k + line - 1) // line)
-        k = k_start + tl.program_id(0) % CFG.stagger * CFG.block_k + tl.minimum(tl.arange(0, lines)[None, :] * line, CFG.prefetch_k - 1)
+        k = k_start + tl.minimum(tl.arange(0, lines)[None, :] * line, CFG.prefetch_k - 1)
+        if CFG.stagger:
+            k += tl.program_id(0) % STAGGER * CFG.block_k
         row_start = args.weight + col[:, None] * args.weight_stride
         prefetch_l2(row_start + tl.minimum(k, CFG.packed_k - 1), PDL)
     if CFG.path == "gemv" or CFG.path == "skinny":
@@ -174,9 +178,9 @@ def _tiled_gemm(
     gram = tl.full([BLOCK_M, BLOCK_M], 0, tl.float32)
     for place in range(0, K, CFG.block_k):
         offset = place
-        if CFG.stagger > 1:
-            steps: tl.constexpr = (K + CFG.block_k - 1) // CFG.block_k
-            offset = (place // CFG.block_k + tl.program_id(0) % CFG.stagger) % steps * CFG.block_k
+        if CFG.stagger:  # in whole blocks, or the compiler would not see that the loads are aligned
+            blocks: tl.constexpr = (K + CFG.block_k - 1) // CFG.block_k
+            offset = (place // CFG.block_k + tl.program_id(0) % STAGGER) % blocks * CFG.block_k
         w = _load_weight(args, col, k_start + offset, CFG.block_k, CFG)
         x = _load_x(args, row, m, k_start + offset, CFG.block_k, CFG).to(w.dtype)
         if CFG.sliced_k:

@@ -36,8 +36,8 @@ class Plan:
     sliced_k: bool = False  # each warp takes a slice of K
     early_launch: bool = False  # let the next kernel start, and compete for SMs, before the wait
     exact_norm: bool = False  # add a norm's squares in fp64, where their order changes no bit
-    idle_n: int = 0  # columns that a tiled block leaves unread, so that its width is any number
-    stagger: int = 1
+    idle_n: int = 0  # unused columns of a block, so that the tiles divide evenly among the SMs
+    stagger: bool = False  # tiles start at different blocks of K, which changes a sum's order
 
 
 class Problem(NamedTuple):
@@ -186,6 +186,8 @@ def _plan_small(m: int, n: int, k: int) -> Plan:
     if m <= 32 and k <= 640 and n >= 3072:
         plan = Plan("tiled", next_pow2(m, 16), 64, 64, num_stages=8, swap_ab=True)
         return replace(plan, prefetch_k=k, fuse_norm=True)
+    if m <= 16 and 1024 < n <= 12 * NUM_SMS and 1024 < k <= 4096:
+        return _plan_12_columns(k)
     if k <= 2048 and m <= 64 and m * n <= 65536 and n * k <= 2_500_000:
         block_n = 32 if k <= 1024 and cdiv(m, 16) * n > 768 else 16
         return Plan("skinny", 16, block_n, num_warps=4 if k <= 640 else 8, fuse_norm=True)
@@ -202,6 +204,16 @@ def _plan_small(m: int, n: int, k: int) -> Plan:
     )
 
 
+def _plan_12_columns(k: int) -> Plan:
+    """Tiles of 16 columns would leave over a quarter of the SMs idle."""
+    skinny = Plan("skinny", 16, 16, num_warps=8, fuse_norm=True)
+    if k <= 2048:
+        return replace(skinny, early_launch=True, idle_n=4)
+    if k <= 3072:  # all of K fits in shared memory
+        return Plan("tiled", 16, 16, 512, 8, 6, prefetch_k=3072, sliced_k=True, idle_n=4)
+    return skinny  # which 12 columns made slower
+
+
 def _plan_16_row_tiles(m: int, n: int, k: int) -> Plan:
     if cdiv(m, 16) * cdiv(n, 16) <= NUM_SMS and k >= 4096:
         return Plan("tiled", 16, 16, 256, num_stages=10, prefetch_k=2048, sliced_k=True)
@@ -211,7 +223,7 @@ def _plan_16_row_tiles(m: int, n: int, k: int) -> Plan:
         return Plan("tiled", 16, 16, 256, num_stages=6, prefetch_k=1024, sliced_k=True)
     plan = Plan("tiled", 16, 64, 128, num_stages=5, prefetch_k=512, swap_ab=True)
     one_wave = cdiv(n, 64) <= NUM_SMS
-    return replace(plan, num_stages=8, fuse_norm=True) if one_wave else plan
+    return replace(plan, num_stages=8, fuse_norm=True, stagger=k <= 2048) if one_wave else plan
 
 
 def _plan_large(m: int, n: int, k: int) -> Plan:
@@ -220,12 +232,18 @@ def _plan_large(m: int, n: int, k: int) -> Plan:
         return Plan("skinny", 16, 32, num_warps=8, fuse_norm=True)
     if m <= 16:
         return _plan_16_row_tiles(m, n, k)
+    if m > (64 if n <= WIDE else 128):
+        return CUBLAS
     if n <= WIDE:
-        return _plan_split(block_m, n, k) if m <= 64 else CUBLAS
+        return replace(_plan_split(block_m, n, k), stagger=min(n, k) <= 2048)
     tiles = cdiv(n, 128)
-    fills_waves = tiles >= 0.8 * NUM_SMS * cdiv(tiles, NUM_SMS)
-    block_n = 128 if fills_waves else 64 if m <= 64 else 256
-    return _plan_wide(block_m, block_n) if m <= 128 else CUBLAS
+    if tiles >= 0.8 * NUM_SMS * cdiv(tiles, NUM_SMS):  # they fill their waves
+        return _plan_wide(block_m, 128)
+    if m > 64:  # one tile for each SM
+        return replace(_plan_wide(block_m, 256), idle_n=max(256 - 16 * cdiv(n, 16 * NUM_SMS), 0))
+    plan = _plan_wide(block_m, 64)
+    evens_out = 2 * WIDE < n <= 3 * 56 * NUM_SMS  # nearly every SM then gets three tiles
+    return replace(plan, prefetch_k=256, idle_n=8) if evens_out else plan
 
 
 def _plan_wide(block_m: int, block_n: int) -> Plan:
@@ -233,7 +251,7 @@ def _plan_wide(block_m: int, block_n: int) -> Plan:
         stages, prefetch_k = (4, 0) if block_m == 64 else (5, 512)
         return Plan("tiled", block_m, 64, 64, 4, stages, prefetch_k=prefetch_k, swap_ab=True)
     if block_m == 128:
-        return Plan("tiled", 128, block_n, 64, 8, num_stages=6, prefetch_k=512 * (block_n == 256))
+        return Plan("tiled", 128, block_n, 64, 8, num_stages=6)
     warps, stages = (8, 4) if block_m == 64 else (4, 5)
     return Plan("tiled", block_m, 128, 128, warps, stages, swap_ab=True)
 

@@ -103,6 +103,29 @@ def test_the_chosen_path_agrees_with_pytorch_on_awkward_shapes(dtype, rows, outp
     assert_near(got, reference(x, weight, bias, residual), dtype)
 
 
+@pytest.mark.parametrize("inputs", [1100, 2100, 3100])
+def test_the_plans_for_a_head_of_about_1536_agree_with_pytorch(inputs):
+    x, weight, bias, residual = random_inputs(torch.float16, (8,), 1030, inputs)
+
+    def gated(x):
+        return ops.linear(x, weight, bias, norm=Norm(None, 1e-5), activation="swiglu")
+
+    assert_near(fused(gated, x), twin(gated, x), x.dtype)
+    with ops.using("triton"):
+        got = linear(x, weight, bias, activation="silu", residual=residual)
+    assert_near(got, reference(x, weight, bias, residual), x.dtype)
+
+
+def test_an_invariant_plan_sums_in_one_order_for_every_tile():
+    from drafthead.kernels.fused.gemm.plans import Problem, choose_plan
+
+    sizes = itertools.product((1, 16, 32, 64, 128), [*LARGE, (6144, 1536), (576, 2560)])
+    problems = [Problem(m, n, k, False, None, False, False) for m, (n, k) in sizes]
+    assert any(choose_plan(problem).stagger for problem in problems)
+    with INVARIANT.on():
+        assert not any(choose_plan(problem).stagger for problem in problems)
+
+
 @every_path
 def test_half_inputs_with_fp32_weights_give_fp32(path):
     x, weight, bias, residual = random_inputs(torch.float32)
