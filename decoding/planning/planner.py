@@ -28,6 +28,7 @@ NODES, WIDTHS = (2, 4, 8, 16, 32, 64, 128), (1, 2, 4, 8, 16)
 EXTRA_DEPTH = 3  # a head drafts well for so many depths past those that it was trained for
 LEAST_GAIN = 1.05  # over plain decoding, since the estimates are rough
 LEAST_STOPPING_NODES = 16  # a smaller tree has no room for a deep path
+LEAST_STOPPING_SECONDS = 1.1e-3  # of a step, of which each check then takes under 1%
 # Fitted to replays of the shipped head on the built-in prompts:
 DEPTH_YIELD = 0.4  # the tokens that a further depth adds, over the confidence at the last check
 LOOKUP_YIELD = 0.4  # lookup's share of the tokens that a search as deep as its chains would add
@@ -71,6 +72,8 @@ class Planner:
         assert self.acceptance is not None
         context, sizes = _context(1, length), (tree.nodes, tree.width)
         step, longer = (self.cost.seconds(1, context, *sizes, tree.depth + i) for i in (0, 1))
+        if step < LEAST_STOPPING_SECONDS:
+            return tree
         worth = self.acceptance.tokens_per_step(*sizes, tree.depth) * (longer - step) / step
         least = round(min(worth / DEPTH_YIELD, MOST_CONFIDENCE), 2)
         return replace(tree, depth=deepest(self.head, tree.nodes), min_confidence=least)

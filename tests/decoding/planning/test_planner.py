@@ -119,6 +119,9 @@ def test_one_sequence_searches_deep_and_stops_sooner_where_a_depth_is_dearer(pla
     assert stopping().tree().min_confidence < tree.min_confidence
     assert 0.3 < tree.min_confidence < stopping(SMOL_1_7B).tree().min_confidence < 0.65
     assert stopping().tree(batch=2) == planner().tree(batch=2)
+    small = SMOL_135M, 4.9, (Workload(6, LayerWeights(5e6)), Workload(9, LayerWeights(6e6), 19e6))
+    assert stopping(*small).tree() == planner(*small).tree()
+    assert planner(*small).tree().nodes >= 16
     assert stopping(MOE_30B).tree() == planner(MOE_30B).tree()
 
 
