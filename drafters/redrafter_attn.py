@@ -19,6 +19,7 @@ vector, however deep it lies, and drafting writes to no cache.
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from drafthead.drafters.base import Drafter, Sample
@@ -34,7 +35,7 @@ from drafthead.drafters.layers import (
     store_kv,
 )
 from drafthead.drafters.search import State
-from drafthead.errors import InputError, require_count, require_flag
+from drafthead.errors import InputError, require_count, require_flag, require_number
 from drafthead.kernels import ops
 from drafthead.kernels.structs import NGrams
 from drafthead.models.base import BaseModel, ModelSpec
@@ -58,6 +59,7 @@ class ReDrafterAttn(Drafter):
         draft_vocab_size: int | None = None,
         ngram_rows: int = 0,
         ngram_width: int = 128,
+        bigram_dropout: float = 0.0,
     ) -> None:
         hidden = base.hidden_size
         width = min(-(-hidden // HEAD_SIZE) * HEAD_SIZE, 2048) if width is None else width
@@ -66,6 +68,7 @@ class ReDrafterAttn(Drafter):
         require_flag("drafter.train_output", train_output)
         require_count("drafter.ngram_rows", ngram_rows, least=0)
         require_count("drafter.ngram_width", ngram_width)
+        require_number("drafter.bigram_dropout", bigram_dropout, most=1, zero=True)
         if width % HEAD_SIZE:
             raise InputError(f"drafter.width must be a multiple of {HEAD_SIZE}, not {width}.")
         layers = feature_layers(base, layers, from_top=3)
@@ -78,7 +81,9 @@ class ReDrafterAttn(Drafter):
             draft_vocab_size=draft_vocab_size,
             ngram_rows=ngram_rows,
             ngram_width=ngram_width,
+            bigram_dropout=bigram_dropout,
         )
+        self.bigram_dropout = bigram_dropout
         self.uses_token_ids, inputs = ngram_rows > 0, width + hidden
         if self.uses_token_ids:
             self.ngrams = nn.Parameter(torch.zeros(ngram_rows, ngram_width))
@@ -111,7 +116,13 @@ class ReDrafterAttn(Drafter):
         ngrams = None
         if tokens is not None and previous is not None:
             ngrams = NGrams(self.ngrams, tokens, previous)
-        return ops.norm_concat(s, embeddings, None, self.scale_embeddings.inline, ngrams)
+        x = ops.norm_concat(s, embeddings, None, self.scale_embeddings.inline, ngrams)
+        if not (ngrams and self.bigram_dropout and self.training and x.requires_grad):
+            return x
+        # A rare bigram's row would learn its few texts by heart.
+        rest, bigram = x.tensor_split([-self.ngrams.shape[1]], -1)
+        kept = F.dropout(torch.ones_like(bigram[..., :1]), self.bigram_dropout)
+        return torch.cat([rest, bigram * kept], -1)
 
     def begin(
         self,

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from drafthead.classes import construct, import_class
@@ -53,6 +54,26 @@ class KL(Loss):
 class Adaptive(Loss):
     def __call__(self, drafts: Iterator[Draft]) -> Iterable[Tensor]:
         return (draft.kl(adaptive=True) for draft in drafts)
+
+
+class KLWithRegression(Loss):
+    """KL, plus `weight` times the share of the teacher's variance that the vectors miss."""
+
+    def __init__(self, weight: float) -> None:
+        require_number("loss.weight", weight, zero=True)
+        self.weight = weight
+
+    def __call__(self, drafts: Iterator[Draft]) -> Iterable[Tensor]:
+        for draft in drafts:
+            vectors, teacher = draft.vectors, draft.teacher
+            if vectors.shape != teacher.shape:
+                raise InputError(
+                    "loss=regression needs a drafter whose vectors are as wide as the base model's "
+                    f"states, {teacher.shape[1]}, not {vectors.shape[1]}."
+                )
+            error = draft.mean((vectors - teacher).float().square().mean(-1))
+            variance = teacher.float().var(0, correction=0).mean()
+            yield draft.kl() + self.weight * error / variance.where(variance > 0, torch.inf)
 
 
 KINDS: dict[str | None, type[Loss]] = {"ce": CrossEntropy, "kl": KL, "adaptive": Adaptive}

@@ -18,6 +18,7 @@ MAY_CHANGE = ("train.max_steps", "train.max_seconds", "optimizer.lr", "optimizer
 HASHED = {"model": "another base model", "data": "other data"}
 # Older checkpoints lack these.
 NULL_IF_ABSENT = ("loss.anchors", "loss._target_", "optimizer._target_", "tree.min_confidence")
+IF_ABSENT = dict.fromkeys(NULL_IF_ABSENT) | {"drafter.bigram_dropout": 0}
 STEP_TOKENS = "train.batch_tokens * train.accumulate * processes"
 
 
@@ -28,7 +29,7 @@ def dotted(**groups: Mapping[str, Any]) -> dict[str, Any]:
 def check_same(stored: Mapping[str, Any], current: Mapping[str, Any], folder: Path) -> None:
     """Refuse settings under which this would be another run."""
     current = json.loads(json.dumps(current))  # as a checkpoint holds them
-    stored = dict.fromkeys(NULL_IF_ABSENT) | dict(stored)
+    stored = IF_ABSENT | dict(stored)
     changed = [key for key in current if key in stored and stored[key] != current[key]]
     changed.sort(key=lambda key: not key.endswith("._target_"))  # which also changes `kind`
     for key in changed:

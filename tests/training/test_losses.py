@@ -1,4 +1,4 @@
-"""Losses of a user's own, in plain PyTorch."""
+"""Losses that are classes: a user's own in plain PyTorch, and the regression."""
 
 from dataclasses import replace
 
@@ -124,6 +124,32 @@ def test_micro_batches_add_up_and_the_loss_follows_the_progress(tiny, captured):
     assert losses[2] > losses[0]
     assert losses[4] - losses[0] == pytest.approx(2 * (losses[2] - losses[0]), rel=1e-2)
     assert losses[4] - losses[0] == pytest.approx(losses[5] - losses[1], rel=1e-2)
+
+
+def regression(base, weight, kind="redrafter_attn"):
+    torch.manual_seed(1)
+    target = "drafthead.training.losses.KLWithRegression"
+    settings = LossSettings(None, 3, 0.85, None, target, {"weight": weight})
+    return Objective(base.model, random_head(base, kind), settings)
+
+
+def test_the_regression_adds_the_share_of_the_variance_that_the_vectors_miss(tiny):
+    batch = pack(CORPUS, [1, 2, 3]).to(DEVICE)
+    states = tiny.model.forward(batch.tokens, batch.positions)[0][0, batch.starts[0] + 1]
+    kl, both = regression(tiny, 0), regression(tiny, 2)
+    for each in kl, both:  # their vectors are then the mean state, which misses all of it
+        each.head.to_hidden.weight.data.zero_()
+        each.head.to_hidden.bias.data.copy_(states.mean(0))
+    assert (both(batch)[1] - kl(batch)[1])[0].item() == pytest.approx(2, abs=1e-3)
+    assert kl(batch)[0] == Objective(tiny.model, kl.head, LossSettings("kl", 3, 0.85))(batch)[0]
+    assert both(pack(CORPUS, [0]).to(DEVICE))[0].isfinite()  # one row has no variance
+
+
+def test_the_regression_refuses_vectors_of_another_width_and_a_negative_weight(tiny):
+    with pytest.raises(InputError, match="as wide as the base model's states"):
+        regression(tiny, 2, "redrafter")(BATCH)
+    with pytest.raises(InputError, match=r"loss\.weight must be a number of 0 or more"):
+        regression(tiny, -1)
 
 
 def test_a_draft_has_the_token_its_label_and_the_state_that_predicts_it(tiny, monkeypatch):

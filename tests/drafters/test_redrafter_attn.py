@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+from drafthead import InputError, load_head
+from drafthead.data.packing import pack
+from drafthead.training.losses import LossSettings
+from drafthead.training.objective import Objective
+from tests.helpers import DEVICE, random_head, scrambled
+from tests.training.runs import CORPUS, killed_after, last_checkpoint, run
+
+BATCH = pack(CORPUS, [1, 2, 3]).to(DEVICE)
+
+
+def flagship(base, **changes):
+    torch.manual_seed(0)
+    return scrambled(random_head(base, "redrafter_attn", **changes))
+
+
+def loss_of(base, head):
+    return Objective(base.model, head, LossSettings("kl", 3, 0.85))(BATCH)[0]
+
+
+def test_bigram_dropout_hides_only_the_bigrams_and_only_in_training(tiny):
+    whole, dropping, blind = (flagship(tiny, bigram_dropout=p).train() for p in (0, 1, 0))
+    for layer in blind.recur, blind.key_value:
+        layer.weight.data[:, -blind.options["ngram_width"] :] = 0
+    torch.testing.assert_close(loss_of(tiny, dropping), loss_of(tiny, blind))
+    assert not torch.allclose(loss_of(tiny, dropping), loss_of(tiny, whole))
+    with torch.no_grad():
+        assert loss_of(tiny, dropping) == loss_of(tiny, whole)
+    assert loss_of(tiny, dropping.eval()) == loss_of(tiny, whole)
+
+
+def test_a_saved_head_keeps_its_bigram_dropout_for_fine_tuning(tiny, tmp_path):
+    flagship(tiny, bigram_dropout=0.4).save_pretrained(tmp_path)
+    assert load_head(tmp_path).options["bigram_dropout"] == 0.4
+
+
+def test_a_checkpoint_without_bigram_dropout_resumes_only_without_it(tiny, tmp_path):
+    earlier = flagship(tiny)
+    del earlier.options["bigram_dropout"]
+    with killed_after(2):
+        run(tiny, tmp_path, earlier)
+    with pytest.raises(InputError, match=r"drafter\.bigram_dropout=0, not 0\.4"):
+        run(tiny, tmp_path, flagship(tiny, bigram_dropout=0.4), resume=True)
+    run(tiny, tmp_path, flagship(tiny), resume=True)
+    assert last_checkpoint(tmp_path).state.step == 6
+
+
+@pytest.mark.parametrize("chance", [-0.1, 1.5, None, "some"])
+def test_a_bigram_dropout_that_is_no_chance_is_refused(tiny, chance):
+    with pytest.raises(InputError, match=r"drafter\.bigram_dropout must be a number"):
+        flagship(tiny, bigram_dropout=chance)
