@@ -69,6 +69,8 @@ class ReDrafterAttn(Drafter):
         require_count("drafter.ngram_rows", ngram_rows, least=0)
         require_count("drafter.ngram_width", ngram_width)
         require_number("drafter.bigram_dropout", bigram_dropout, most=1, zero=True)
+        if bigram_dropout and not ngram_rows:
+            raise InputError("drafter.bigram_dropout needs a table, so set drafter.ngram_rows.")
         if width % HEAD_SIZE:
             raise InputError(f"drafter.width must be a multiple of {HEAD_SIZE}, not {width}.")
         layers = feature_layers(base, layers, from_top=3)
@@ -81,7 +83,8 @@ class ReDrafterAttn(Drafter):
             draft_vocab_size=draft_vocab_size,
             ngram_rows=ngram_rows,
             ngram_width=ngram_width,
-            bigram_dropout=bigram_dropout,
+            # Stored only if it is set, since an older release could not load the head.
+            **{"bigram_dropout": bigram_dropout} if bigram_dropout else {},
         )
         self.bigram_dropout = bigram_dropout
         self.uses_token_ids, inputs = ngram_rows > 0, width + hidden

@@ -72,7 +72,9 @@ class KLWithRegression(Loss):
                     f"states, {teacher.shape[1]}, not {vectors.shape[1]}."
                 )
             error = draft.mean((vectors - teacher).float().square().mean(-1))
-            variance = teacher.float().var(0, correction=0).mean()
+            shares = (draft.mask / draft.mask.sum().clamp(min=1))[:, None]
+            centred = teacher - (shares * teacher).sum(0)
+            variance = (shares * centred.square()).sum(0).mean()
             yield draft.kl() + self.weight * error / variance.where(variance > 0, torch.inf)
 
 

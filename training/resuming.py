@@ -18,7 +18,7 @@ MAY_CHANGE = ("train.max_steps", "train.max_seconds", "optimizer.lr", "optimizer
 HASHED = {"model": "another base model", "data": "other data"}
 # Older checkpoints lack these.
 NULL_IF_ABSENT = ("loss.anchors", "loss._target_", "optimizer._target_", "tree.min_confidence")
-IF_ABSENT = dict.fromkeys(NULL_IF_ABSENT) | {"drafter.bigram_dropout": 0}
+UNSET_OPTIONS = {"drafter.bigram_dropout": 0}  # which a head leaves out
 STEP_TOKENS = "train.batch_tokens * train.accumulate * processes"
 
 
@@ -29,7 +29,8 @@ def dotted(**groups: Mapping[str, Any]) -> dict[str, Any]:
 def check_same(stored: Mapping[str, Any], current: Mapping[str, Any], folder: Path) -> None:
     """Refuse settings under which this would be another run."""
     current = json.loads(json.dumps(current))  # as a checkpoint holds them
-    stored = IF_ABSENT | dict(stored)
+    current |= {key: value for key, value in UNSET_OPTIONS.items() if key not in current}
+    stored = dict.fromkeys(NULL_IF_ABSENT) | UNSET_OPTIONS | dict(stored)
     changed = [key for key in current if key in stored and stored[key] != current[key]]
     changed.sort(key=lambda key: not key.endswith("._target_"))  # which also changes `kind`
     for key in changed:
@@ -48,7 +49,7 @@ def _shown(value: object) -> str:
 
 
 def rng_states(device: torch.device, processes: Processes) -> dict[str, Tensor]:
-    """Those of every rank. No built-in drafter uses them, but dropout would."""
+    """Those of every rank, for dropout and `loss.anchors`."""
     own = {f"{processes.rank}/cpu": torch.get_rng_state()}
     if device.type == "cuda":
         own[f"{processes.rank}/cuda"] = torch.cuda.get_rng_state(device)

@@ -61,24 +61,6 @@ class Planner:
 
     def tree(self, batch: int = 1, length: int = 0) -> TreeBuilder:
         """For so many prompts of this mean length."""
-        tree = self._sized(batch, length)
-        return self._stopping(tree, length) if batch == 1 and self.stops_early else tree
-
-    def _stopping(self, tree: TreeBuilder, length: int) -> TreeBuilder:
-        """A deeper search, which stops where a depth would add less than its time is worth."""
-        if tree.nodes < LEAST_STOPPING_NODES or tree.depth < CHECK_EVERY or self.has_fixed_budget:
-            return tree
-        assert isinstance(tree, BestFirst)
-        assert self.acceptance is not None
-        context, sizes = _context(1, length), (tree.nodes, tree.width)
-        step, longer = (self.cost.seconds(1, context, *sizes, tree.depth + i) for i in (0, 1))
-        if step < LEAST_STOPPING_SECONDS:
-            return tree
-        worth = self.acceptance.tokens_per_step(*sizes, tree.depth) * (longer - step) / step
-        least = round(min(worth / DEPTH_YIELD, MOST_CONFIDENCE), 2)
-        return replace(tree, depth=deepest(self.head, tree.nodes), min_confidence=least)
-
-    def _sized(self, batch: int, length: int) -> TreeBuilder:
         model, head, device = self.model, self.head, self.model.device
         sizes = tuned_sizes(head, device, batch, length, self.lookup, model.quant, self.invariant)
         if not sizes and self.has_fixed_budget:
@@ -90,7 +72,22 @@ class Planner:
         call = _round_up(batch), _context(_round_up(batch), length)
         if call not in self._planned:
             self._planned[call] = self._fastest(*call)
-        return self._planned[call]
+        tree = self._planned[call]
+        return self._stopping(tree, call[1]) if batch == 1 and self.stops_early else tree
+
+    def _stopping(self, tree: TreeBuilder, context: int) -> TreeBuilder:
+        """A deeper search, which stops where a depth would add less than its time is worth."""
+        if tree.nodes < LEAST_STOPPING_NODES or tree.depth < CHECK_EVERY:
+            return tree
+        assert isinstance(tree, BestFirst)
+        assert self.acceptance is not None
+        sizes = tree.nodes, tree.width
+        step, longer = (self.cost.seconds(1, context, *sizes, tree.depth + i) for i in (0, 1))
+        if step < LEAST_STOPPING_SECONDS:
+            return tree
+        worth = self.acceptance.tokens_per_step(*sizes, tree.depth) * (longer - step) / step
+        least = round(min(worth / DEPTH_YIELD, MOST_CONFIDENCE), 2)
+        return replace(tree, depth=deepest(self.head, tree.nodes), min_confidence=least)
 
     def speedup(self, tree: TreeBuilder, batch: int, context: int) -> float:
         """As expected over plain decoding, with `context` tokens of text in each sequence."""

@@ -13,7 +13,10 @@ class Cause(NamedTuple):
 CAUSES = {
     "vocabulary": Cause("outside the draft vocabulary", "drafter.draft_vocab_size"),
     "rank": Cause("ranked too low", "tree.width"),
-    "budget": Cause("cut by the node budget", "tree.nodes or tree.width"),
+    "budget": Cause(
+        "cut by the node budget or an early stop",
+        "tree.nodes, tree.width or a lower tree.min_confidence",
+    ),
     "depth": Cause("out of depth", "tree.depth"),
     "rejected": Cause("no sample accepted", "tree.nodes"),
     "end": Cause("the answer ended", None),

@@ -31,20 +31,25 @@ def test_bigram_dropout_hides_only_the_bigrams_and_only_in_training(tiny):
     assert loss_of(tiny, dropping.eval()) == loss_of(tiny, whole)
 
 
-def test_a_saved_head_keeps_its_bigram_dropout_for_fine_tuning(tiny, tmp_path):
-    flagship(tiny, bigram_dropout=0.4).save_pretrained(tmp_path)
-    assert load_head(tmp_path).options["bigram_dropout"] == 0.4
+@pytest.mark.parametrize(("chance", "stored"), [(0.4, 0.4), (0, None)])
+def test_a_head_stores_its_bigram_dropout_only_if_it_has_one(tiny, tmp_path, chance, stored):
+    flagship(tiny, bigram_dropout=chance).save_pretrained(tmp_path)
+    assert load_head(tmp_path).options.get("bigram_dropout") == stored
 
 
-def test_a_checkpoint_without_bigram_dropout_resumes_only_without_it(tiny, tmp_path):
-    earlier = flagship(tiny)
-    del earlier.options["bigram_dropout"]
+@pytest.mark.parametrize(("own", "other"), [(0, 0.4), (0.4, 0)])
+def test_a_run_resumes_only_with_its_own_bigram_dropout(tiny, tmp_path, own, other):
     with killed_after(2):
-        run(tiny, tmp_path, earlier)
-    with pytest.raises(InputError, match=r"drafter\.bigram_dropout=0, not 0\.4"):
-        run(tiny, tmp_path, flagship(tiny, bigram_dropout=0.4), resume=True)
-    run(tiny, tmp_path, flagship(tiny), resume=True)
+        run(tiny, tmp_path, flagship(tiny, bigram_dropout=own))
+    with pytest.raises(InputError, match=f"bigram_dropout={own}, not {other};"):
+        run(tiny, tmp_path, flagship(tiny, bigram_dropout=other), resume=True)
+    run(tiny, tmp_path, flagship(tiny, bigram_dropout=own), resume=True)
     assert last_checkpoint(tmp_path).state.step == 6
+
+
+def test_bigram_dropout_without_a_table_is_refused(tiny):
+    with pytest.raises(InputError, match=r"set drafter\.ngram_rows"):
+        flagship(tiny, bigram_dropout=0.4, ngram_rows=0)
 
 
 @pytest.mark.parametrize("chance", [-0.1, 1.5, None, "some"])

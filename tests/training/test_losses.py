@@ -140,7 +140,8 @@ def test_the_regression_adds_the_share_of_the_variance_that_the_vectors_miss(tin
     for each in kl, both:  # their vectors are then the mean state, which misses all of it
         each.head.to_hidden.weight.data.zero_()
         each.head.to_hidden.bias.data.copy_(states.mean(0))
-    assert (both(batch)[1] - kl(batch)[1])[0].item() == pytest.approx(2, abs=1e-3)
+    for rows in batch, pack(CORPUS, [1, 2, 3], (128, 128)).to(DEVICE):  # padding does not count
+        assert (both(rows)[1] - kl(rows)[1])[0].item() == pytest.approx(2, abs=1e-3)
     assert kl(batch)[0] == Objective(tiny.model, kl.head, LossSettings("kl", 3, 0.85))(batch)[0]
     assert both(pack(CORPUS, [0]).to(DEVICE))[0].isfinite()  # one row has no variance
 

@@ -101,7 +101,7 @@ def prologue(
         line: tl.constexpr = CACHE_LINE_BYTES * 8 // args.weight.dtype.element_ty.primitive_bitwidth
         lines: tl.constexpr = triton.next_power_of_2((CFG.prefetch_k + line - 1) // line)
         k = k_start + tl.minimum(tl.arange(0, lines)[None, :] * line, CFG.prefetch_k - 1)
-        if CFG.stagger:
+        if CFG.stagger:  # unlike the loop, this may run on into another split's weights
             k += tl.program_id(0) % STAGGER * CFG.block_k
         row_start = args.weight + col[:, None] * args.weight_stride
         prefetch_l2(row_start + tl.minimum(k, CFG.packed_k - 1), PDL)

@@ -96,6 +96,8 @@ def _plan(problem: Problem) -> Plan:
         return CUBLAS
     if problem.quantization and m <= 256:
         return _plan_quantized(problem)
+    if m <= 16 and 1024 < n <= 12 * NUM_SMS and 1024 < k <= 4096:
+        return _plan_12_columns(k)
     if m <= 256:
         return _plan_small(m, n, k) if problem.is_small else _plan_large(m, n, k)
     # cuBLAS has the better main loop. Only here does a fused epilogue save enough traffic to win.
@@ -186,8 +188,6 @@ def _plan_small(m: int, n: int, k: int) -> Plan:
     if m <= 32 and k <= 640 and n >= 3072:
         plan = Plan("tiled", next_pow2(m, 16), 64, 64, num_stages=8, swap_ab=True)
         return replace(plan, prefetch_k=k, fuse_norm=True)
-    if m <= 16 and 1024 < n <= 12 * NUM_SMS and 1024 < k <= 4096:
-        return _plan_12_columns(k)
     if k <= 2048 and m <= 64 and m * n <= 65536 and n * k <= 2_500_000:
         block_n = 32 if k <= 1024 and cdiv(m, 16) * n > 768 else 16
         return Plan("skinny", 16, block_n, num_warps=4 if k <= 640 else 8, fuse_norm=True)
@@ -239,8 +239,9 @@ def _plan_large(m: int, n: int, k: int) -> Plan:
     tiles = cdiv(n, 128)
     if tiles >= 0.8 * NUM_SMS * cdiv(tiles, NUM_SMS):  # they fill their waves
         return _plan_wide(block_m, 128)
-    if m > 64:  # one tile for each SM
-        return replace(_plan_wide(block_m, 256), idle_n=max(256 - 16 * cdiv(n, 16 * NUM_SMS), 0))
+    if m > 64:
+        plan, used = _plan_wide(block_m, 256), 16 * cdiv(n, 16 * NUM_SMS)  # for one tile an SM
+        return replace(plan, prefetch_k=0, idle_n=256 - used) if 128 < used < 256 else plan
     plan = _plan_wide(block_m, 64)
     evens_out = 2 * WIDE < n <= 3 * 56 * NUM_SMS  # nearly every SM then gets three tiles
     return replace(plan, prefetch_k=256, idle_n=8) if evens_out else plan
@@ -251,7 +252,7 @@ def _plan_wide(block_m: int, block_n: int) -> Plan:
         stages, prefetch_k = (4, 0) if block_m == 64 else (5, 512)
         return Plan("tiled", block_m, 64, 64, 4, stages, prefetch_k=prefetch_k, swap_ab=True)
     if block_m == 128:
-        return Plan("tiled", 128, block_n, 64, 8, num_stages=6)
+        return Plan("tiled", 128, block_n, 64, 8, num_stages=6, prefetch_k=512 * (block_n == 256))
     warps, stages = (8, 4) if block_m == 64 else (4, 5)
     return Plan("tiled", block_m, 128, 128, warps, stages, swap_ab=True)
 

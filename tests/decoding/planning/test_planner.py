@@ -125,6 +125,14 @@ def test_one_sequence_searches_deep_and_stops_sooner_where_a_depth_is_dearer(pla
     assert stopping(MOE_30B).tree() == planner(MOE_30B).tree()
 
 
+def test_a_tuned_tree_is_taken_as_it_was_timed(planner, monkeypatch):
+    sizes = {"nodes": 32, "width": 4, "depth": 4}
+    monkeypatch.setattr(planning, "tuned_sizes", lambda *_: sizes)
+    made = planner(SMOL_3B)
+    made.stops_early = True
+    assert made.tree().describe() == {"kind": "best_first", **sizes}
+
+
 def test_only_a_calibrated_head_stops_early_and_only_under_the_exact_rule(tiny, monkeypatch):
     def stops(kind="redrafter", depths=3, conditional=True, **options):
         monkeypatch.setattr(planning, "has_conditional_nodes", lambda _: conditional)
