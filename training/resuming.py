@@ -16,9 +16,14 @@ log = logging.getLogger(__name__)
 
 MAY_CHANGE = ("train.max_steps", "train.max_seconds", "optimizer.lr", "optimizer.adamw_lr")
 HASHED = {"model": "another base model", "data": "other data"}
-# Older checkpoints lack these.
-NULL_IF_ABSENT = ("loss.anchors", "loss._target_", "optimizer._target_", "tree.min_confidence")
-UNSET_OPTIONS = {"drafter.bigram_dropout": 0}  # which a head leaves out
+# Older checkpoints lack these, and a tree or a head leaves its own out unless it is set.
+IF_ABSENT = {
+    "loss.anchors": None,
+    "loss._target_": None,
+    "optimizer._target_": None,
+    "tree.min_confidence": None,
+    "drafter.bigram_dropout": 0,
+}
 STEP_TOKENS = "train.batch_tokens * train.accumulate * processes"
 
 
@@ -29,8 +34,8 @@ def dotted(**groups: Mapping[str, Any]) -> dict[str, Any]:
 def check_same(stored: Mapping[str, Any], current: Mapping[str, Any], folder: Path) -> None:
     """Refuse settings under which this would be another run."""
     current = json.loads(json.dumps(current))  # as a checkpoint holds them
-    current |= {key: value for key, value in UNSET_OPTIONS.items() if key not in current}
-    stored = dict.fromkeys(NULL_IF_ABSENT) | UNSET_OPTIONS | dict(stored)
+    current |= {key: value for key, value in IF_ABSENT.items() if key not in current}
+    stored = IF_ABSENT | dict(stored)
     changed = [key for key in current if key in stored and stored[key] != current[key]]
     changed.sort(key=lambda key: not key.endswith("._target_"))  # which also changes `kind`
     for key in changed:

@@ -80,7 +80,7 @@ class Trainer:
             drafter=head.options,
             loss=asdict(loss),
             optimizer=asdict(optimizer),
-            tree={"min_confidence": None} | tree.describe(),
+            tree=tree.describe(),
             train={key: getattr(settings, key) for key in ("max_steps", "max_seconds", "held_out")},
         )
         if head.max_depth:  # it overrides `loss.depth`, so skip that when resuming

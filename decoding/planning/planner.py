@@ -71,9 +71,9 @@ class Planner:
         # Each tree has its own kernels and graphs, so calls of about one size share a tree.
         call = _round_up(batch), _context(_round_up(batch), length)
         if call not in self._planned:
-            self._planned[call] = self._fastest(*call)
-        tree = self._planned[call]
-        return self._stopping(tree, call[1]) if batch == 1 and self.stops_early else tree
+            tree, stops = self._fastest(*call), batch == 1 and self.stops_early
+            self._planned[call] = self._stopping(tree, call[1]) if stops else tree
+        return self._planned[call]
 
     def _stopping(self, tree: TreeBuilder, context: int) -> TreeBuilder:
         """A deeper search, which stops where a depth would add less than its time is worth."""

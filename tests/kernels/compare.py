@@ -29,6 +29,7 @@ PLANS = {
     "idle_n": ("tiled", 16, 32, 64),
     "sliced_k": ("tiled", 16, 32, 64),
     "split_k": ("tiled", 16, 32, 64, 4, 2, 3),
+    "idle_split_k": ("tiled", 16, 32, 64, 4, 2, 3),
     "cublas": ("cublas",),
 }
 every_path = pytest.mark.parametrize("path", PLANS)
@@ -45,9 +46,9 @@ def forced_path(path):
         fuse_norm=path in ("gemv", "skinny", "swap_ab", "tiled", "idle_n"),
         swap_ab=path == "swap_ab",
         sliced_k=path == "sliced_k",
-        stagger=path == "idle_n",
+        stagger=path.startswith("idle"),
     )
-    narrowed = replace(plan, idle_n=20 if path in ("idle_n", "split_k") else 0)
+    narrowed = replace(plan, idle_n=20 if path.startswith("idle") else 0)
     with pytest.MonkeyPatch.context() as patch, FROZEN_WEIGHTS.on():
         patch.setattr(operands, "choose_plan", lambda problem: plan if problem.topk else narrowed)
         yield
