@@ -22,6 +22,7 @@ from drafthead.errors import InputError
 from drafthead.kernels import ops
 from drafthead.kernels.twins.loss import CE_SHARE
 from drafthead.kernels.twins.topk import splitmix64
+from drafthead.models.base import BaseModel
 from drafthead.training.draft import NO_LABEL, Draft
 from drafthead.training.losses import Loss
 
@@ -66,8 +67,8 @@ def _means(drafts: list[Draft], values: Tensor) -> Tensor:
 class DSparkLoss(Loss):
     """0.1 CE + 0.9 L1, and the confidence head's binary CE toward the acceptance rate."""
 
-    def unroll(self, head: Drafter, embed: Embed, roots: Roots, tokens: Tensor) -> Unrolled:
-        return super().unroll(_require(head, DSpark), embed, roots, tokens)
+    def _check(self, model: BaseModel, head: Drafter) -> None:
+        _require(head, DSpark)
 
     def _output(self, head: Drafter, depth: int) -> Tensor:
         """Only the bias's columns, so that the base model's get no gradient."""
@@ -88,6 +89,9 @@ class DSparkLoss(Loss):
 
 class DFlash2Loss(Loss):
     """KL, and the selector's CE on the base model's argmax, given the true previous token."""
+
+    def _check(self, model: BaseModel, head: Drafter) -> None:
+        _require(head, DFlash2)
 
     def unroll(self, head: Drafter, embed: Embed, roots: Roots, tokens: Tensor) -> Unrolled:
         head = _require(head, DFlash2)
@@ -123,6 +127,9 @@ class DSpineLoss(Loss):
     ALIGNMENT, WARM_UP = 0.5, 0.03  # its weight, and the share of the run in which that rises
     GAMMA = 7  # in that mean, depth d weighs exp(-d / GAMMA)
     LEAST_MASS = 1e-4  # candidates that the base model gives less have no L1 term
+
+    def _check(self, model: BaseModel, head: Drafter) -> None:
+        _require(head, DSpine)
 
     def unroll(self, head: Drafter, embed: Embed, roots: Roots, tokens: Tensor) -> Unrolled:
         head = _require(head, DSpine)

@@ -1,5 +1,6 @@
 """The loss interface, and the built-in losses."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from drafthead.classes import construct, import_class
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.search import Embed, Roots
 from drafthead.errors import InputError, require_count, require_number
+from drafthead.models.base import BaseModel
 from drafthead.training.draft import Draft
 
 
@@ -33,6 +35,10 @@ class Loss(ABC):
     ) -> Iterator[tuple[Tensor, Any]]:
         """For each depth, the vectors [1, R, E], and anything to pass on as `draft.extras`."""
         return ((vectors, None) for vectors in head.unroll_for_training(embed, roots, tokens))
+
+    def _check(self, model: BaseModel, head: Drafter) -> None:
+        """Refuse a head that it cannot train. The head need not be attached yet."""
+        return
 
     def _output(self, head: Drafter, depth: int) -> Tensor:
         """The matrix that a `Draft` gets."""
@@ -63,14 +69,18 @@ class KLWithRegression(Loss):
         require_number("loss.weight", weight, zero=True)
         self.weight = weight
 
+    def _check(self, model: BaseModel, head: Drafter) -> None:
+        attached = copy.deepcopy(head).to(model.device)
+        attached.attach(model)
+        if (width := attached.output(0).shape[1]) != model.spec.hidden_size:
+            raise InputError(
+                "loss=regression needs a drafter whose vectors are as wide as the base model's "
+                f"states, {model.spec.hidden_size}, not {width}."
+            )
+
     def __call__(self, drafts: Iterator[Draft]) -> Iterable[Tensor]:
         for draft in drafts:
             vectors, teacher = draft.vectors, draft.teacher
-            if vectors.shape != teacher.shape:
-                raise InputError(
-                    "loss=regression needs a drafter whose vectors are as wide as the base model's "
-                    f"states, {teacher.shape[1]}, not {vectors.shape[1]}."
-                )
             error = draft.mean((vectors - teacher).float().square().mean(-1))
             shares = (draft.mask / draft.mask.sum().clamp(min=1))[:, None]
             centred = teacher - (shares * teacher).sum(0)

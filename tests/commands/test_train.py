@@ -90,6 +90,10 @@ def test_an_experiment_trains_then_evaluates_on_the_questions(tiny_folder, tmp_p
         ("drafter._target_=null", "drafter"),
         ("tree.kind=[a]", "kind"),
         ("data.path=", "empty"),
+        ("loss=regression", "as wide as the base model's states"),
+        ("loss=dspark", "only drafter=dspark"),
+        ("loss=dflash2", "only drafter=dflash2"),
+        ("loss=dspine", "only drafter=dspine"),
     ],
 )
 def test_a_setting_that_cannot_work_fails_before_training(tiny_folder, tmp_path, setting, cause):

@@ -166,7 +166,7 @@ def test_dsparks_loss_never_joins_its_two_output_matrices(tiny, monkeypatch):
 
 def test_a_loss_names_the_drafter_that_it_needs(tiny):
     with pytest.raises(InputError, match="loss=dspine trains only drafter=dspine, not dflash"):
-        objective_of(tiny, "dflash", "dspine")(row())
+        objective_of(tiny, "dflash", "dspine")
 
 
 @torch.no_grad()

@@ -148,7 +148,7 @@ def test_the_regression_adds_the_share_of_the_variance_that_the_vectors_miss(tin
 
 def test_the_regression_refuses_vectors_of_another_width_and_a_negative_weight(tiny):
     with pytest.raises(InputError, match="as wide as the base model's states"):
-        regression(tiny, 2, "redrafter")(BATCH)
+        regression(tiny, 2, "redrafter")
     with pytest.raises(InputError, match=r"loss\.weight must be a number of 0 or more"):
         regression(tiny, -1)
 
