@@ -67,7 +67,7 @@ def _means(drafts: list[Draft], values: Tensor) -> Tensor:
 class DSparkLoss(Loss):
     """0.1 CE + 0.9 L1, and the confidence head's binary CE toward the acceptance rate."""
 
-    def _check(self, model: BaseModel, head: Drafter) -> None:
+    def _check_drafter(self, model: BaseModel, head: Drafter) -> None:
         _require(head, DSpark)
 
     def _output(self, head: Drafter, depth: int) -> Tensor:
@@ -90,7 +90,7 @@ class DSparkLoss(Loss):
 class DFlash2Loss(Loss):
     """KL, and the selector's CE on the base model's argmax, given the true previous token."""
 
-    def _check(self, model: BaseModel, head: Drafter) -> None:
+    def _check_drafter(self, model: BaseModel, head: Drafter) -> None:
         _require(head, DFlash2)
 
     def unroll(self, head: Drafter, embed: Embed, roots: Roots, tokens: Tensor) -> Unrolled:
@@ -128,7 +128,7 @@ class DSpineLoss(Loss):
     GAMMA = 7  # in that mean, depth d weighs exp(-d / GAMMA)
     LEAST_MASS = 1e-4  # candidates that the base model gives less have no L1 term
 
-    def _check(self, model: BaseModel, head: Drafter) -> None:
+    def _check_drafter(self, model: BaseModel, head: Drafter) -> None:
         _require(head, DSpine)
 
     def unroll(self, head: Drafter, embed: Embed, roots: Roots, tokens: Tensor) -> Unrolled:

@@ -36,7 +36,7 @@ class Loss(ABC):
         """For each depth, the vectors [1, R, E], and anything to pass on as `draft.extras`."""
         return ((vectors, None) for vectors in head.unroll_for_training(embed, roots, tokens))
 
-    def _check(self, model: BaseModel, head: Drafter) -> None:
+    def _check_drafter(self, model: BaseModel, head: Drafter) -> None:
         """Refuse a head that it cannot train. The head need not be attached yet."""
         return
 
@@ -69,7 +69,7 @@ class KLWithRegression(Loss):
         require_number("loss.weight", weight, zero=True)
         self.weight = weight
 
-    def _check(self, model: BaseModel, head: Drafter) -> None:
+    def _check_drafter(self, model: BaseModel, head: Drafter) -> None:
         attached = copy.deepcopy(head).to(model.device)
         attached.attach(model)
         if (width := attached.output(0).shape[1]) != model.spec.hidden_size:

@@ -54,7 +54,7 @@ class Objective(nn.Module):
         self.loss = settings.build()
         if isinstance(self.loss, nn.Module):
             raise InputError("A loss cannot be an nn.Module: put its weights in the drafter.")
-        self.loss._check(model, head)
+        self.loss._check_drafter(model, head)
         self.loss.progress = torch.zeros((), device=model.device)
 
     def sample_anchors(self, batch: Packed) -> Packed:

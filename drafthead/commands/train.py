@@ -134,7 +134,7 @@ def _train(
     if init_head is not None:
         _take_weights(head, init_head, config)
         head.to(base.model.device).attach(base.model)  # drops a copy of the model's embedding
-    loss.build()._check(base.model, head)
+    loss.build()._check_drafter(base.model, head)
     tree = make_tree(config["tree"], device, head)
     folder = open_folder(processes)
     if _predates(recorded := processes.on_main(lambda: folder.recorded("drafter")), config):
