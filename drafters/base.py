@@ -5,7 +5,8 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from drafthead.drafters.storage.saving import register_kind
 from drafthead.errors import require_count
 from drafthead.kernels import ops
 from drafthead.kernels.quantization import Quantized, Weight, quantize
-from drafthead.kernels.structs import UNCALIBRATED, Calibration
+from drafthead.kernels.structs import UNCALIBRATED, Calibration, Gathered
 from drafthead.models.base import BaseModel, ModelSpec, check_fits
 from drafthead.models.cache import KVCache
 from drafthead.models.layer_weights import LayerWeights
@@ -106,11 +107,15 @@ class Drafter(nn.Module, ABC):
     def propose_candidates(self, embed: Embed, roots: Roots, search: BeamSearch) -> None:
         """Decoding: call `search.extend` once for each of `search.depth` depths."""
         state, vectors = roots.state, None
+        reorder: Any = search.reorder
+        if roots._embeddings is not None and roots.tokens.shape[1] == 1 and self.takes_gathered:
+            tables = roots._embeddings.expand(len(roots.tokens), -1, -1)
+            reorder, embed = search.reorder_lazily, cast(Embed, partial(Gathered, tables))
         for depth in range(search.depth):
             if not search.goes_on(state, vectors):
                 break
             if depth:
-                state = search.reorder(state)
+                state = reorder(state)
             state, vectors = call_step(self, embed, state, search.tokens, depth, roots.context)
             search.extend(*search.top_tokens(vectors))
 
@@ -165,6 +170,14 @@ class Drafter(nn.Module, ABC):
     def can_stop_early(self) -> bool:
         """Whether it drafts a depth at a time, by `step`."""
         return type(self).propose_candidates is Drafter.propose_candidates
+
+    @property
+    def takes_gathered(self) -> bool:
+        """Whether only `norm_concat` reads `step`'s embeddings, and the state that it changes.
+
+        That op then gathers them too, which saves two launches at each depth.
+        """
+        return False
 
     def spare_slots(self, width: int, depth: int) -> int:
         """The slots of its cache, past the longest text, that a search of this size writes."""

@@ -163,6 +163,10 @@ class ReDrafterAttn(Drafter):
         state = (s, anchor, positions, end, first, *([] if tokens is None else [tokens]))
         return state, s if self.frozen_bias is not None else self.to_hidden(s)
 
+    @property
+    def takes_gathered(self) -> bool:
+        return type(self).step is ReDrafterAttn.step  # a subclass's own expects tensors
+
     def output(self, depth: int) -> Tensor:
         return self.lm_head
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from drafthead.kernels import ops
-from drafthead.kernels.structs import Candidates, History, Noise
+from drafthead.kernels.structs import Candidates, Gathered, History, Noise
 
 State = tuple[Tensor, ...]  # each [B, N, ...]: callers reorder the node axis, and know no more
 Embed = Callable[[Tensor], Tensor]  # the base model's embeddings of token ids
@@ -26,6 +26,7 @@ class Roots:
     context: Any = None
     noise: Noise | None = None  # positions [B, R]: those of the roots' children
     history: History | None = None  # for lookup
+    _embeddings: Tensor | None = None  # [V, H]: what `embed` looks up, if that is known
 
 
 def reorder(state: State, nodes: Tensor) -> State:
@@ -55,15 +56,21 @@ class BeamSearch:
         self.tokens = roots.tokens  # [B, R * W]: the frontier's, root by root
         self.extended = 0  # depths so far
         self._roots, self._top_tokens, self._width = roots, top_tokens, width
-        self._widths = [min(width, k**d) for d in range(depth + 1)]  # W at each depth
+        self._widths = [1]  # W at each depth
+        for d in range(depth):
+            self._widths.append(min(width, self._widths[d] * self._children(d)))
         self.pool = new_pool(roots, self._size_after(depth) + spare)
         self.frontier = self._origins = self.pool.parents[:, :1]
         # The parts of the state that are still the same for all of a root's nodes
         self._shared: list[Tensor | None] = list(roots.state)
 
+    def _children(self, depth: int) -> int:
+        """Of each frontier node at that depth."""
+        return self.k
+
     def _size_after(self, depths: int) -> int:
         """The candidates that so many depths give, with the root."""
-        return 1 + self.k * sum(self._widths[:depths])
+        return 1 + sum(self._widths[d] * self._children(d) for d in range(depths))
 
     def goes_on(self, *held: object) -> bool:
         """Not public: a head that `can_stop_early` asks before each depth, giving its tensors."""
@@ -74,7 +81,8 @@ class BeamSearch:
 
         `vectors` [B, N, E] has one for each frontier node, or one for each root.
         """
-        return self._top_tokens(vectors, self.k, self.noise(vectors.shape[1]), self.extended, False)
+        k, noise = self._children(self.extended), self.noise(vectors.shape[1])
+        return self._top_tokens(vectors, k, noise, self.extended, False)
 
     def top_logits(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """Not public: the same for the k best of logits [B, N, V]."""
@@ -94,9 +102,9 @@ class BeamSearch:
         With one set of children for each root, all of that root's nodes get them.
         """
         trees, width = len(self.frontier), self._widths[self.extended]
-        start = self._size_after(self.extended)
+        start, k = self._size_after(self.extended), self._children(self.extended)
         log_probs, tokens = (
-            x.reshape(trees, -1, self.k).expand(-1, width, -1).contiguous()
+            x.reshape(trees, -1, k).expand(-1, width, -1).contiguous()
             for x in (log_probs.float(), tokens)
         )
         self.frontier, self._origins, tokens = ops.grow_tree(
@@ -120,13 +128,23 @@ class BeamSearch:
 
     def reorder(self, state: State) -> State:
         """After `extend`: give each frontier node its parent's `state` [B, R * W, ...]."""
-        shared = [i < len(self._shared) and part is self._shared[i] for i, part in enumerate(state)]
+        shared = self._is_shared(state)
         same_width = self._widths[self.extended] == self._widths[self.extended - 1]
         moving = [i for i in range(len(state)) if not (shared[i] and same_width)]
         moved = dict(zip(moving, self._gather([state[i] for i in moving]), strict=True))
         state = tuple(moved.get(i, part) for i, part in enumerate(state))
         self._shared = [part if shared[i] else None for i, part in enumerate(state)]
         return state
+
+    def reorder_lazily(self, state: State) -> tuple[Tensor | Gathered, ...]:
+        """Not public: `reorder` for one root a sequence, with no launch if the width stays."""
+        if self._widths[self.extended] != self._widths[self.extended - 1]:
+            return self.reorder(state)
+        parts = zip(state, self._is_shared(state), strict=True)
+        return tuple(part if shared else Gathered(part, self._origins) for part, shared in parts)
+
+    def _is_shared(self, state: State) -> list[bool]:
+        return [i < len(self._shared) and part is self._shared[i] for i, part in enumerate(state)]
 
     def _gather(self, parts: list[Tensor]) -> list[Tensor]:
         trees = len(self._origins)

@@ -1,6 +1,6 @@
-"""Weight-only quantization: symmetric, round-to-nearest."""
+"""Quantization: symmetric, round-to-nearest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import torch
@@ -11,6 +11,9 @@ from drafthead.errors import InputError
 
 GROUP_SIZE = 64  # int4 weights that share a scale; int8 and fp8 have one scale for each row
 QMAX = {"int8": 127, "int4": 7, "fp8": 448}
+W8A8 = "w8a8"  # fp8 weights, whose inputs are rounded to fp8 too
+MODEL_QUANTS = (*QMAX, W8A8)
+LEAST_MAX = 1e-30  # so that a row of zeros has a scale
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Quantized:
     values: Tensor
     scales: Tensor  # fp32 [outputs, groups]
     shape: tuple[int, int]
+    rounds_inputs: bool = False  # see `round_rows`
 
     @property
     def device(self) -> torch.device:
@@ -53,7 +57,7 @@ def quantize(weight: Tensor, kind: str) -> Quantized:
     groups = weight32[:, None]
     if kind == "int4":
         groups = F.pad(weight32, (0, -inputs % (2 * GROUP_SIZE))).view(outputs, -1, GROUP_SIZE)
-    scales = groups.abs().amax(-1).clamp(min=1e-30) / QMAX[kind]
+    scales = groups.abs().amax(-1).clamp(min=LEAST_MAX) / QMAX[kind]
     if not scales.isfinite().all():
         raise InputError("A matrix with NaN or infinite values cannot be quantized.")
     values = (groups / scales[..., None]).flatten(1).clamp(-QMAX[kind], QMAX[kind])
@@ -62,3 +66,17 @@ def quantize(weight: Tensor, kind: str) -> Quantized:
         low, high = values.view(outputs, -1, 2, GROUP_SIZE).unbind(2)
         values = (low & 15 | high << 4).flatten(1)
     return Quantized(kind, values, scales, (outputs, inputs))
+
+
+def quantize_layer(weight: Tensor, quant: str) -> Quantized:
+    """For one of `MODEL_QUANTS`."""
+    if quant == W8A8:
+        return replace(quantize(weight, "fp8"), rounds_inputs=True)
+    return quantize(weight, quant)
+
+
+def round_rows(x: Tensor) -> Tensor:
+    """To the nearest fp8 values, with a scale for each row. It has no gradient."""
+    rows = x.detach().float()
+    scales = rows.abs().amax(-1, keepdim=True).clamp(min=LEAST_MAX) / QMAX["fp8"]
+    return ((rows / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)

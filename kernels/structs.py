@@ -71,12 +71,19 @@ class Affine(NamedTuple):
     shift: Tensor
 
 
+class Gathered(NamedTuple):
+    """What `gather_nodes` would give, for `norm_concat` to read with no launch before it."""
+
+    source: Tensor  # [B, N, ...]
+    nodes: Tensor  # [B, M]
+
+
 class NGrams(NamedTuple):
     """Two rows of a table for each token: one for itself, and one for its bigram."""
 
     table: Tensor  # [rows, E]
     tokens: Tensor  # [B, N]
-    previous: Tensor  # [B, N]: the token before each
+    previous: Tensor | Gathered  # [B, N]: the token before each
 
 
 class History(NamedTuple):

@@ -73,6 +73,7 @@ class BaseModel(ABC):
     # from offset 0, and no cached prefix is reused.
     prefill_chunk: int | None
     quant: str | None = None
+    embedding_table: Tensor | None = None  # [V, H], if `embed` only looks up its rows
     image_count = 0  # ids from vocab_size on stand for images; see chat/images.py
     # Whether a CUDA graph can capture a pass over a tree, and a prefill or training pass
     can_capture_step = can_capture_prefill = True

@@ -17,7 +17,7 @@ from drafthead.models.base import BaseModel
 from drafthead.models.layer_weights import LayerWeights
 from drafthead.models.workload import Workload
 
-QUANTIZED_BYTES = {"int8": 1.0, "fp8": 1.0, "int4": 0.56}  # of a weight, with its scale
+QUANTIZED_BYTES = {"int8": 1, "fp8": 1, "w8a8": 1, "int4": 0.56}  # of a weight, with its scale
 ATTENTION_EFFICIENCY = 0.25  # its FLOP rate over a GEMM's
 LARGE_LAUNCH = 4e6  # weights; from so many on, a GEMM over several tokens splits K
 STATE_TRAFFIC = 3  # a pass reads a recurrent state, and the commit reads and writes it

@@ -9,7 +9,7 @@ import torch
 
 from drafthead.errors import InputError, first_line, require_count, require_flag
 from drafthead.files import read_versioned, write_json
-from drafthead.kernels.quantization import QMAX
+from drafthead.kernels.quantization import MODEL_QUANTS
 from drafthead.models.hardware import DTYPES, describe
 
 FORMAT_VERSION = 2
@@ -35,7 +35,7 @@ class Setting:
             require_flag("invariant", self.invariant)
         if not isinstance(self.hardware, str):
             raise InputError(f"hardware must be a text, not {self.hardware!r}.")
-        for name, known in (("dtype", [*DTYPES]), ("quant", [None, ANY, *QMAX])):
+        for name, known in (("dtype", [*DTYPES]), ("quant", [None, ANY, *MODEL_QUANTS])):
             if getattr(self, name) not in known:
                 raise InputError(f"the {name} {getattr(self, name)!r} is unknown.")
 

@@ -255,7 +255,7 @@ def _eval_configs(config: Config) -> dict[str, Config]:
                 f"evals.{name} needs a plain name other than head, and a text of settings."
             )
         try:
-            words = map(for_hydra, (overrides or "").split())
+            words = [*map(for_hydra, (overrides or "").split())]
             raw = compose("eval", [f"device='{config['device']}'", *words])
         except HYDRA_ERRORS as error:
             raise InputError(f"evals.{name} is not valid: {first_line(error)}.") from error
@@ -263,7 +263,8 @@ def _eval_configs(config: Config) -> dict[str, Config]:
         evaluation["allow_code"] = True  # the code that was just trained
         evaluation["model"]["dtype"] = config["model"]["dtype"]
         for key, value in model_options(config).items():
-            evaluation["model"][key] = evaluation["model"][key] or value
+            if f"model.{key}=null" not in words:
+                evaluation["model"][key] = evaluation["model"][key] or value
         evaluation["bench"]["path"] = evaluation["bench"]["path"] or config["questions"]
         eval_command.check(evaluation)
     return composed

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.kernels.modes import FROZEN_WEIGHTS, INVARIANT
-from drafthead.kernels.quantization import Quantized, Weight
+from drafthead.kernels.quantization import Quantized, Weight, round_rows
 from drafthead.kernels.structs import Norm
 from drafthead.kernels.twins.norm import rms_norm
 from drafthead.kernels.twins.onednn import packed_linear
@@ -40,6 +40,7 @@ def linear(
 
     def layer(rows: Tensor) -> Tensor:
         rows = rows if norm is None else rms_norm(rows, norm.weight, norm.eps)
+        rows = round_rows(rows) if rounds_inputs(weight) else rows
         return ACTIVATIONS[activation](matmul(rows, matrix, bias))
 
     if INVARIANT:
@@ -56,6 +57,10 @@ def add_linear(
 ) -> tuple[Tensor, Tensor | None]:
     """`x @ weight.T + bias + residual`. The kernel may also return its `Norm.squares`."""
     return linear(x, weight, bias, residual=residual), None
+
+
+def rounds_inputs(weight: Weight) -> bool:
+    return isinstance(weight, Quantized) and weight.rounds_inputs
 
 
 def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from drafthead.errors import InputError
-from drafthead.kernels.quantization import QMAX
+from drafthead.kernels.quantization import MODEL_QUANTS
 from drafthead.kernels.warmup import background_warmup
 from drafthead.memory import explain_oom
 from drafthead.models.base import BaseModel, ModelSpec
@@ -61,8 +61,8 @@ def load_pretrained(
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Pretrained:
     """`name` is a folder, a Hub name, or a model of transformers or peft. See docs/models.md."""
-    if quant not in (None, *QMAX):
-        raise InputError(f"quant must be int8, int4 or fp8, not {quant!r}.")
+    if quant not in (None, *MODEL_QUANTS):
+        raise InputError(f"quant must be int8, int4, fp8 or w8a8, not {quant!r}.")
     if device_map not in (None, *DEVICE_MAPS):
         raise InputError(f"device_map must be one of {', '.join(DEVICE_MAPS)}, not {device_map!r}.")
     if isinstance(name, torch.nn.Module):

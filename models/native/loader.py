@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from drafthead.kernels.quantization import Weight, quantize
+from drafthead.kernels.quantization import Weight, quantize_layer
 from drafthead.kernels.twins.norm import fold_gain
 from drafthead.models.native.linear import InputLinear, LayerNorm, OutputLinear, RMSNorm
 from drafthead.models.native.rope import Rope, rope_from_config
@@ -86,4 +86,4 @@ class Loader:
     def _stored(self, weight: Tensor, bias: Tensor | None) -> tuple[Weight, Tensor | None]:
         weight = weight.to(self.dtype).contiguous()
         bias = None if bias is None else bias.to(self.dtype)
-        return quantize(weight, self.quant) if self.quant else weight, bias
+        return quantize_layer(weight, self.quant) if self.quant else weight, bias

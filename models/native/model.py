@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from drafthead.kernels import ops
+from drafthead.kernels.quantization import W8A8
 from drafthead.kernels.structs import KVSpan
 from drafthead.models.base import BaseModel, ModelSpec, Projection
 from drafthead.models.cache import MAX_DEPTH, KVCache, pass_span
@@ -60,12 +61,16 @@ class NativeModel(BaseModel):
         if family.scales:
             embedding_scale, logit_scale = family.scales(config)
             self.embedding, output = self.embedding * embedding_scale, output * logit_scale
+        if type(self).embed is NativeModel.embed:
+            self.embedding_table = self.embedding
         self.output = Projection(output)
         self.layer_weights = LayerWeights.of(family.shapes(config, tied=True), config)
         self.final_norm = loader.norm(family.final_norm)
         self.layers = [self._load_layer(loader, index) for index in range(config.num_hidden_layers)]
         reasons = (layer.mixer.why_not_invariant for layer in self.layers)
         self.why_not_invariant = next(filter(None, reasons), None)
+        if quant == W8A8 and ops.uses_triton(device):
+            self.why_not_invariant = "the reduction order of a w8a8 GEMM depends on the batch"
         for layer in self.layers:
             if reason := layer.feed_forward.why_not_captured:
                 self.run_eagerly(reason)

@@ -1,11 +1,16 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from drafthead import InputError, load_head
+from drafthead import Decoder, InputError, load_head
 from drafthead.data.packing import pack
+from drafthead.decoding.trees import BestFirst
+from drafthead.drafters.redrafter_attn import ReDrafterAttn
+from drafthead.kernels import ops
 from drafthead.training.losses import LossSettings
 from drafthead.training.objective import Objective
-from tests.helpers import DEVICE, random_head, scrambled
+from tests.helpers import DEVICE, random_head, roots_of, scrambled
 from tests.training.runs import CORPUS, killed_after, last_checkpoint, run
 
 BATCH = pack(CORPUS, [1, 2, 3]).to(DEVICE)
@@ -56,3 +61,27 @@ def test_bigram_dropout_without_a_table_is_refused(tiny):
 def test_a_bigram_dropout_that_is_no_chance_is_refused(tiny, chance):
     with pytest.raises(InputError, match=r"drafter\.bigram_dropout must be a number"):
         flagship(tiny, bigram_dropout=chance)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("width", "launches"), [(1, 0), (3, 1)])
+@pytest.mark.parametrize("ngram_rows", [0, 101])
+def test_only_a_depth_that_widens_launches_a_gather(tiny, monkeypatch, width, launches, ngram_rows):
+    model, tree = tiny.model, BestFirst(40, width, 5)
+    head = flagship(tiny, ngram_rows=ngram_rows).for_decoding(model)
+    roots, calls, gather = roots_of(head, model, [5, 6, 7, 8]), [], ops.gather_nodes
+    want = tree.build(head, model.embed, roots)
+    monkeypatch.setattr(ops, "gather_nodes", lambda *args: calls.append(args) or gather(*args))
+    got = tree.build(head, model.embed, replace(roots, _embeddings=model.embedding_table))
+    assert all(map(torch.equal, got, want))
+    assert len(calls) == launches
+
+
+def test_a_subclass_with_its_own_step_gets_tensors(tiny):
+    class Doubling(ReDrafterAttn):
+        def step(self, state, embeddings, *rest, **ids):
+            return super().step((2 * state[0], *state[1:]), 2 * embeddings, *rest, **ids)
+
+    head = Doubling(tiny.model.spec, **flagship(tiny).options)
+    ours, plain = (Decoder(tiny, h).generate("a cat", max_new_tokens=8) for h in (head, None))
+    assert ours.token_ids == plain.token_ids

@@ -12,7 +12,7 @@ from drafthead.kernels.fused.common import Int, Struct, as_rows, needs_grad, nex
 from drafthead.kernels.fused.norm import rms_norm
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
-from drafthead.kernels.structs import Affine, NGrams, Norm
+from drafthead.kernels.structs import Affine, Gathered, NGrams, Norm
 from drafthead.kernels.twins.drafting import gather_scatter as twin
 
 GATHER_BLOCK = 1024
@@ -59,77 +59,100 @@ def _flatten_features(x: Tensor) -> Tensor:
 
 
 @triton.jit
-def _normalize_row(args: Struct, out: tl.tensor, row: Int, WIDTH: tl.constexpr) -> None:
-    """`args` is (x, row stride, scale, shift, eps). The last three may be None."""
+def _row_start(rows: Struct, row: Int, count: Int) -> tl.tensor:
+    """`rows` starts with what `_row_args` gives."""
+    if rows[2] is None:
+        start = rows[0] + row * rows[1]
+    else:
+        start = rows[0] + row // count * rows[3] + tl.load(rows[2] + row) * rows[1]
+    return start
+
+
+def _row_args(x: Tensor | Gathered) -> tuple[Any, ...]:
+    """The source, its row stride, and if it is gathered, the nodes and its batch stride."""
+    if isinstance(x, Gathered):
+        source = _flatten_features(x.source)
+        return source, source.stride(1), x.nodes.contiguous(), source.stride(0)
+    rows = as_rows(x)
+    return rows, rows.stride(0), None, None
+
+
+@triton.jit
+def _normalize_row(args: Struct, out: tl.tensor, row: Int, count: Int, WIDTH: tl.constexpr) -> None:
+    """`args` ends with a scale, a shift and an eps, which may be None."""
     col = tl.arange(0, triton.next_power_of_2(WIDTH))
-    x = tl.load(args[0] + row * args[1] + col, col < WIDTH, 0.0).to(tl.float32)
-    scale = 1.0 if args[2] is None else tl.load(args[2] + col, col < WIDTH).to(tl.float32)
-    shift = 0.0 if args[3] is None else tl.load(args[3] + col, col < WIDTH).to(tl.float32)
-    if args[4] is not None:
-        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + args[4])
+    x = tl.load(_row_start(args, row, count) + col, col < WIDTH, 0.0).to(tl.float32)
+    scale = 1.0 if args[4] is None else tl.load(args[4] + col, col < WIDTH).to(tl.float32)
+    shift = 0.0 if args[5] is None else tl.load(args[5] + col, col < WIDTH).to(tl.float32)
+    if args[6] is not None:
+        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + args[6])
     tl.store(out + col, x * scale + shift, col < WIDTH)
 
 
 @triton.jit
 def _ngram_row(
-    ngrams: Struct, out: tl.tensor, row: Int, ROWS: tl.constexpr, E: tl.constexpr
+    args: Struct, out: tl.tensor, row: Int, count: Int, ROWS: tl.constexpr, E: tl.constexpr
 ) -> None:
-    unigram = tl.load(ngrams.tokens + row) + 1
-    bigram = (unigram * HASH_FACTOR + tl.load(ngrams.previous + row) + 1) % HASH_MODULUS
+    """`args` has the rows of the previous tokens, then the tokens and the table."""
+    unigram = tl.load(args[4] + row) + 1
+    bigram = (unigram * HASH_FACTOR + tl.load(_row_start(args, row, count)) + 1) % HASH_MODULUS
     col = tl.arange(0, triton.next_power_of_2(2 * E))
     offs = tl.where(col < E, unigram % ROWS, bigram % ROWS - 1) * E + col
-    tl.store(out + col, tl.load(ngrams.table + offs, col < 2 * E) * NGRAM_GAIN, col < 2 * E)
+    tl.store(out + col, tl.load(args[5] + offs, col < 2 * E) * NGRAM_GAIN, col < 2 * E)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _norm_concat_kernel(
-    a: Struct, b: Struct, ngrams: Struct, out: tl.tensor, A_WIDTH: tl.constexpr,
+    a: Struct, b: Struct, ngrams: Struct, out: tl.tensor, count: Int, A_WIDTH: tl.constexpr,
     B_WIDTH: tl.constexpr, NGRAM_ROWS: tl.constexpr, NGRAM_WIDTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_sync(PDL)
     row = tl.program_id(0).to(tl.int64)
     out += row * (A_WIDTH + B_WIDTH + 2 * NGRAM_WIDTH)
     if tl.program_id(1) == 0:
-        _normalize_row(a, out, row, A_WIDTH)
+        _normalize_row(a, out, row, count, A_WIDTH)
     elif tl.program_id(1) == 1:
-        _normalize_row(b, out + A_WIDTH, row, B_WIDTH)
+        _normalize_row(b, out + A_WIDTH, row, count, B_WIDTH)
     elif ngrams is not None:
-        _ngram_row(ngrams, out + A_WIDTH + B_WIDTH, row, NGRAM_ROWS, NGRAM_WIDTH)
+        _ngram_row(ngrams, out + A_WIDTH + B_WIDTH, row, count, NGRAM_ROWS, NGRAM_WIDTH)
 
 
 def norm_concat(
-    a: Tensor,
-    b: Tensor,
+    a: Tensor | Gathered,
+    b: Tensor | Gathered,
     a_norm: Norm | Affine | None = None,
     b_norm: Norm | Affine | None = None,
     ngrams: NGrams | None = None,
 ) -> Tensor:
-    parts = (a_norm, b_norm, ngrams)
-    weights = [x for part in parts for x in part or () if isinstance(x, Tensor)]
-    if needs_grad(a, b, *weights) or not (a.numel() and b.numel()):
-        halves = [twin.normalize(a, a_norm, rms_norm), twin.normalize(b, b_norm, rms_norm)]
-        return torch.cat(
-            [*halves, twin.ngram_embeddings(ngrams, b.dtype)] if ngrams else halves, -1
-        )
-    widths, table_shape = (a.shape[-1], b.shape[-1]), ngrams.table.shape if ngrams else (0, 0)
-    out = a.new_empty(
-        *a.shape[:-1], sum(widths) + 2 * table_shape[1], dtype=torch.result_type(a, b)
-    )
+    first, second = (x.source if isinstance(x, Gathered) else x for x in (a, b))
+    weights = [x for part in (a_norm, b_norm, ngrams) for x in part or () if isinstance(x, Tensor)]
+    shape = a.nodes.shape if isinstance(a, Gathered) else a.shape[:-1]
+    widths, table_shape = (first.shape[-1], second.shape[-1]), (0, 0)
+    if needs_grad(first, second, *weights) or 0 in (*shape, *widths):
+        pairs = (a, a_norm), (b, b_norm)
+        parts = [twin.normalize(twin.as_tensor(x), norm, rms_norm) for x, norm in pairs]
+        parts += [twin.ngram_embeddings(ngrams, second.dtype)] if ngrams else []
+        return torch.cat(parts, -1)
+    ngram_args = None
+    if ngrams:
+        (table, tokens, previous), table_shape = ngrams, ngrams.table.shape
+        rows = _row_args(previous if isinstance(previous, Gathered) else previous[..., None])
+        ngram_args = *rows, tokens.contiguous(), table.contiguous()
+    width, dtype = sum(widths) + 2 * table_shape[1], torch.result_type(first, second)
+    out = first.new_empty(*shape, width, dtype=dtype)
     launch(
-        _norm_concat_kernel, (a.numel() // widths[0], 3 if ngrams else 2),
-        _normalize_args(a, a_norm), _normalize_args(b, b_norm),
-        ngrams and NGrams(*(x.contiguous() for x in ngrams)), out, *widths, *table_shape,
+        _norm_concat_kernel, (shape.numel(), 3 if ngrams else 2), _normalize_args(a, a_norm),
+        _normalize_args(b, b_norm), ngram_args, out, shape[1:].numel(), *widths, *table_shape,
         num_warps=min(max(next_pow2(max(widths)) // 512, 2), 16),
     )  # fmt: skip
     return out
 
 
-def _normalize_args(x: Tensor, norm: Norm | Affine | None) -> tuple[Any, ...]:
-    rows = as_rows(x)
+def _normalize_args(x: Tensor | Gathered, norm: Norm | Affine | None) -> tuple[Any, ...]:
     if isinstance(norm, Affine):
-        return rows, rows.stride(0), norm.scale.contiguous(), norm.shift.contiguous(), None
+        return *_row_args(x), norm.scale.contiguous(), norm.shift.contiguous(), None
     gain, eps = norm[:2] if norm else (None, None)
-    return rows, rows.stride(0), None if gain is None else gain.contiguous(), None, eps
+    return *_row_args(x), None if gain is None else gain.contiguous(), None, eps
 
 
 @triton.jit(do_not_specialize=["count"])

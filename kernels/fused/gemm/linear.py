@@ -22,9 +22,9 @@ from drafthead.kernels.fused.norm import rms_norm
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.swiglu import silu_mul
 from drafthead.kernels.modes import INVARIANT
-from drafthead.kernels.quantization import Quantized, Weight
+from drafthead.kernels.quantization import Quantized, Weight, round_rows
 from drafthead.kernels.structs import Norm
-from drafthead.kernels.twins.gemm import ACTIVATIONS, dense_linear
+from drafthead.kernels.twins.gemm import ACTIVATIONS, dense_linear, rounds_inputs
 
 MAX_FUSED_NORM_M = 256  # a larger GEMM does not fuse its norm, so it has no use for `squares`
 
@@ -148,7 +148,7 @@ def _unfused_linear(
     """The differentiable form: cuBLAS, between the norm's and the activation's own kernels."""
     x = x if norm is None else rms_norm(x, norm.weight, norm.eps)
     dense = weight.dequantize(x.dtype) if isinstance(weight, Quantized) else weight
-    y = dense_linear(x, dense, bias)
+    y = dense_linear(round_rows(x) if rounds_inputs(weight) else x, dense, bias)
     y = silu_mul(y) if activation == "swiglu" else ACTIVATIONS[activation](y)
     return y if residual is None else y + residual
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from drafthead.kernels.fused.common import as_rows, next_pow2, unit_stride
 from drafthead.kernels.fused.gemm.mainloop import split_k_kernel
 from drafthead.kernels.fused.gemm.plans import Plan, Problem, choose_plan, plan_epilogue
+from drafthead.kernels.fused.gemm.w8a8 import w8a8_matmul
 from drafthead.kernels.fused.norm import rms_norm
 from drafthead.kernels.fused.runtime.hardware import has_fp8, is_compiled, shared_memory
 from drafthead.kernels.fused.runtime.launch import launch
@@ -79,6 +80,8 @@ def prepare_gemm(
     m, k = x.shape
     if weight is None:
         return _epilogue_only(Operands(x[None], None, None, bias, 0, 0), pair_stride)
+    if isinstance(weight, Quantized) and weight.rounds_inputs:
+        return prepare_gemm(w8a8_matmul(x, weight, norm), None, bias, pair_stride=pair_stride)
     if isinstance(weight, Quantized) and weight.kind == "fp8" and not has_fp8(x.device):
         weight = weight.dequantize(x.dtype)
     if isinstance(weight, Quantized):

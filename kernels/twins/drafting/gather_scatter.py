@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from drafthead.kernels.structs import Affine, NGrams, Norm
+from drafthead.kernels.structs import Affine, Gathered, NGrams, Norm
 from drafthead.kernels.twins.norm import rms_norm
 
 # Stored heads depend on these three.
@@ -22,6 +22,10 @@ def gather_nodes(
         for x in tensors
     )
     return gathered if out is None else tuple(map(Tensor.copy_, out, gathered))
+
+
+def as_tensor(x: Tensor | Gathered) -> Tensor:
+    return gather_nodes((x.source,), x.nodes)[0] if isinstance(x, Gathered) else x
 
 
 def affine(x: Tensor, params: Affine) -> Tensor:
@@ -42,20 +46,21 @@ def normalize(
 def ngram_embeddings(ngrams: NGrams, dtype: torch.dtype) -> Tensor:
     """[B, N, 2E]."""
     table, unigram = ngrams.table, ngrams.tokens + 1
-    bigram = (unigram * HASH_FACTOR + ngrams.previous + 1) % HASH_MODULUS
+    bigram = (unigram * HASH_FACTOR + as_tensor(ngrams.previous) + 1) % HASH_MODULUS
     rows = torch.stack([unigram, bigram], dim=-1) % len(table)
     found = table.index_select(0, rows.flatten()).view(*unigram.shape, 2 * table.shape[1])
     return (found * NGRAM_GAIN).to(dtype)
 
 
 def norm_concat(
-    a: Tensor,
-    b: Tensor,
+    a: Tensor | Gathered,
+    b: Tensor | Gathered,
     a_norm: Norm | Affine | None = None,
     b_norm: Norm | Affine | None = None,
     ngrams: NGrams | None = None,
 ) -> Tensor:
     """Normalize a and b [B, N, ...], and concatenate them and any `ngram_embeddings`."""
+    a, b = as_tensor(a), as_tensor(b)
     parts = [normalize(a, a_norm, rms_norm), normalize(b, b_norm, rms_norm)]
     return torch.cat([*parts, ngram_embeddings(ngrams, b.dtype)] if ngrams else parts, dim=-1)
 

@@ -1,8 +1,10 @@
+import json
+
 import pytest
 
 from drafthead.kernels.quantization import Quantized, quantize
 from drafthead.models.loading.pretrained import load_pretrained
-from tests.commands.running import assert_one_sentence, command, evaluate, train
+from tests.commands.running import EVAL, assert_one_sentence, command, evaluate, train
 from tests.helpers import DEVICE, random_prompts
 from tests.models import families
 from tests.models.families import BRIEFLY, check_logits, check_tree_pass
@@ -21,6 +23,24 @@ def test_quantized_layers_stay_near_and_keep_the_models_identity(folder, family,
     assert 1e-4 < error.norm() / reference(text).norm() < most
     check_tree_pass(base.model, lambda tokens: families.packed_logits(base.model, tokens))
     assert base.model.spec == load_pretrained(folder).model.spec
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "jais"])
+def test_w8a8_rounds_more_than_the_weights_and_stays_near(folder, family):
+    base, reference = make(folder, family, quant="w8a8")
+    weights_only = load_pretrained(folder, "float32", DEVICE, quant="fp8").model
+    (text,) = random_prompts(40)
+    logits, want = families.packed_logits(base.model, text), reference(text)
+    assert (logits - want).norm() < 0.2 * want.norm()
+    assert (logits - families.packed_logits(weights_only, text)).norm() > 0.01 * want.norm()
+
+
+def test_an_evaluation_after_training_inherits_quant_unless_it_says_null(tiny_folder, tmp_path):
+    words = " ".join(EVAL)
+    evals = f"+evals.same='{words}'", f"+evals.whole='{words} model.quant=null'"
+    train(tmp_path, tiny_folder, *BRIEFLY, "model.quant=w8a8", "output_dir=run", *evals)
+    results = (tmp_path / "run" / name / "results.json" for name in ("same", "whole"))
+    assert [json.loads(path.read_bytes())["quant"] for path in results] == ["w8a8", None]
 
 
 def test_int4_rounds_the_checkpoints_own_matrices_without_the_norms_gains(folder):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from drafthead.kernels import ops
-from drafthead.kernels.structs import Affine, NGrams, Norm
+from drafthead.kernels.structs import Affine, Gathered, NGrams, Norm
 from tests.helpers import DEVICE
 from tests.kernels.compare import (
     assert_near,
@@ -57,6 +57,27 @@ def test_norm_concat_appends_the_rows_of_each_token_and_its_bigram(dtype, backen
         got = ops.norm_concat(a, b, ngrams=NGrams(table, row(0, 128_255), row(5, 70_000)))
     rows = 20 * table[[1, 10, 128, 230]].view(1, 2, 12)  # which stored heads rely on
     assert_near(got, torch.cat([a, b, rows], dim=-1).float(), dtype)
+
+
+@every_backend
+@every_dtype
+@pytest.mark.parametrize("nodes", [1, 5])
+def test_norm_concat_gathers_its_inputs_as_gather_nodes_would(dtype, backend, nodes):
+    states, tables = randn(2, 3, 70, dtype=dtype, layout="sliced"), randn(1, 40, 9, dtype=dtype)
+    parents, tokens, table = randint(3, 2, nodes), randint(40, 2, nodes), randn(99, 6).to(dtype)
+    lazy = (
+        Gathered(states, parents),
+        Gathered(tables.expand(2, -1, -1), tokens),
+        Gathered(randint(40, 2, 3), parents),
+    )
+    norms = Norm(None, 1e-5), Affine(*randn(2, 9, dtype=dtype))
+
+    def concat(a, b, previous):
+        return ops.norm_concat(a, b, *norms, NGrams(table, tokens, previous))
+
+    with ops.using(backend):
+        gathered = (ops.gather_nodes((x.source,), x.nodes)[0] for x in lazy)
+        assert torch.equal(concat(*lazy), concat(*gathered))
 
 
 def test_write_kv_writes_only_the_given_slots():
