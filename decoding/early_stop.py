@@ -11,6 +11,7 @@ from drafthead.kernels.cuda_graphs import needed_if_any
 from drafthead.kernels.structs import Candidates
 
 CHECK_EVERY = 3  # depths; more checks would cost about what they save
+MOST_CHILDREN = 8  # below the root; 16 add 0.2% to τ, and each is a round of the top-k kernel
 
 
 class StoppingSearch(BeamSearch):
@@ -28,6 +29,9 @@ class StoppingSearch(BeamSearch):
         self._head, self._min_confidence = head, min_confidence
         self._branches = ExitStack()  # each holds the rest of the search
         self._held: list[object] = []  # so that no branch frees a tensor that was made outside it
+
+    def _children(self, depth: int) -> int:
+        return min(self.k, MOST_CHILDREN) if depth else self.k
 
     def run(self, embed: Embed) -> Candidates:
         with self._branches:

@@ -96,7 +96,7 @@ class Scheduler:
                 if on_tokens:
                     steps = _streamed_steps(static, step, until, running, unread, on_tokens)
                 else:
-                    steps = _steps(batch, step, until)
+                    steps = _steps(batch, step, until, static.runner.depth + 1)
                 for _ in steps:  # the caller gets a few earlier answers while a GPU is at work
                     yield dict(islice(answers, max(batch.size // 64, 1)))
                 timing.prefill += prefilled - started
@@ -178,29 +178,32 @@ class Scheduler:
                 borrowed.close()  # so that `static` is the latest to return
 
 
-def _steps(batch: Batch, step: Work, until: int) -> Iterator[None]:
-    """Step until so many batch slots are done."""
-    done = batch.text.done
+def _steps(batch: Batch, step: Work, until: int, reach: int) -> Iterator[None]:
+    """Step until so many batch slots are done. A step gives at most `reach` tokens."""
+    text, done = batch.text, batch.text.done
     if done.is_cpu:
         while done.sum() < until:
             step()
             yield
         return
     # The host looks at the step before the one that is running, so the GPU never waits for it.
-    # That costs one step too many, which leaves finished sequences as they are. The flags travel on
-    # a stream of their own, where they hold up no step.
+    # After a stop token that costs one step too many, which leaves finished sequences as they are.
+    # The flags travel on a stream of their own, where they hold up no step.
     stream, aside = torch.cuda.current_stream(done.device), torch.cuda.Stream(done.device, -1)
-    flags, before = done.cpu().pin_memory(), None
-    view = flags.numpy()
-    while np.count_nonzero(view) < until:
+    flags, lengths, before = done.cpu().pin_memory(), text.lengths.cpu().pin_memory(), None
+    is_done, length, near_limit = flags.numpy(), lengths.numpy(), text.limits.cpu().numpy() - reach
+    while np.count_nonzero(is_done) < until:
         step()
         aside.wait_stream(stream)
         with torch.cuda.stream(aside):
             flags.copy_(done, non_blocking=True)
+            lengths.copy_(text.lengths, non_blocking=True)
         if before is not None:
             before.synchronize()
         before = aside.record_event()
         yield
+        if (is_done | (length + 1 >= near_limit)).all():  # the running step may be the last
+            before.synchronize()
 
 
 def _streamed_steps(

@@ -6,6 +6,7 @@ It uses no timings, so the same call always takes the same steps.
 import itertools
 import math
 from dataclasses import replace
+from functools import partial
 
 from drafthead.decoding.early_stop import CHECK_EVERY
 from drafthead.decoding.planning.acceptance import LOOKUP_ALONE, Acceptance
@@ -52,8 +53,7 @@ class Planner:
         self.model, self.head, self.lookup, self.invariant = model, head, lookup, invariant
         self.cost = StepCost.of(model, head)
         self.acceptance = Acceptance.of(head) if head else None
-        # Lookup already drafts deep in most of the places where a head is sure.
-        self.stops_early = exact and not lookup and _gains_by_stopping(model, head)
+        self.stops_early = exact and _gains_by_stopping(model, head)
         self._planned: dict[tuple[int, int], TreeBuilder] = {}
         self.has_fixed_budget = (
             model.layer_weights.dense + model.layer_weights.experts < TOY_WEIGHTS
@@ -81,13 +81,19 @@ class Planner:
             return tree
         assert isinstance(tree, BestFirst)
         assert self.acceptance is not None
-        sizes = tree.nodes, tree.width
-        step, longer = (self.cost.seconds(1, context, *sizes, tree.depth + i) for i in (0, 1))
-        if step < LEAST_STOPPING_SECONDS:
+        tokens, width, depth = self.acceptance.tokens_per_step, tree.width, tree.depth
+        seconds = partial(self.cost.seconds, 1, context)
+        if seconds(tree.nodes, width, depth) < LEAST_STOPPING_SECONDS:
             return tree
-        worth = self.acceptance.tokens_per_step(*sizes, tree.depth) * (longer - step) / step
+        # At the same mean cost it reaches deeper than a fixed search, which may repay more nodes.
+        nodes = max(
+            (count for count in NODES if count >= tree.nodes),
+            key=lambda n: tokens(n, width, depth + CHECK_EVERY) / seconds(n, width, depth),
+        )
+        step, longer = (seconds(nodes, width, depth + i) for i in (0, 1))
+        worth = tokens(nodes, width, depth) * (longer - step) / step
         least = round(min(worth / DEPTH_YIELD, MOST_CONFIDENCE), 2)
-        return replace(tree, depth=deepest(self.head, tree.nodes), min_confidence=least)
+        return replace(tree, nodes=nodes, depth=deepest(self.head, nodes), min_confidence=least)
 
     def speedup(self, tree: TreeBuilder, batch: int, context: int) -> float:
         """As expected over plain decoding, with `context` tokens of text in each sequence."""

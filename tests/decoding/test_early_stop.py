@@ -74,6 +74,14 @@ def test_a_head_that_is_never_sure_drafts_three_depths(tiny, kind):
     assert [step.tokens for step in ours.trace] == [step.tokens for step in fixed.trace]
 
 
+def test_a_wide_search_gives_fewer_children_below_the_root(tiny):
+    head = random_head(tiny, "redrafter_attn")
+    with torch.no_grad():
+        roots = roots_of(head, tiny.model, [5, 6, 7])
+        tree = BestFirst(1024, 12, 3, min_confidence=0.5).build(head, tiny.model.embed, roots)
+    assert tree.depths[0].bincount().tolist() == [1, 12, 12 * 8, 12 * 8]
+
+
 def test_a_cpu_skips_the_depths_after_a_stop(tiny, monkeypatch):
     head, starts, grow = random_head(tiny), [], ops.grow_tree
     monkeypatch.setattr(ops, "grow_tree", lambda *args: starts.append(args[1]) or grow(*args))

@@ -7,7 +7,8 @@ import torch
 from drafthead import Decoder
 from drafthead.data.corpus import Corpus
 from drafthead.data.packing import pack
-from drafthead.decoding.graph_pool import MAX_IDLE
+from drafthead.decoding.graph_pool import MAX_IDLE, STEP
+from drafthead.decoding.sampling import SamplingMode
 from drafthead.kernels.cuda_graphs import Graphs
 from drafthead.training.losses import LossSettings
 from drafthead.training.objective import Objective
@@ -78,3 +79,19 @@ def test_decoders_and_trainers_may_be_dropped_in_any_order(tiny, trained_head):
         while len(alive) > draw.randint(1, 4):
             del alive[draw.randrange(len(alive))]
     assert len(losses) > 2
+
+
+@needs_gpu
+@pytest.mark.parametrize("drafts", [False, True])
+@pytest.mark.parametrize("tokens", [2, 9, 40])
+def test_an_answer_that_ends_at_its_limit_takes_no_step_too_many(
+    tiny, trained_head, drafts, tokens
+):
+    decoder = Decoder(without_stops(tiny), trained_head if drafts else None)
+    prompts, steps = random_prompts(5), []
+    decoder.generate(prompts, max_new_tokens=tokens)
+    captured, key = decoder.scheduler.latest.captured, (SamplingMode(), STEP)
+    replay = captured[key]
+    captured[key] = lambda: steps.append(replay())
+    (result,) = decoder.generate(prompts, max_new_tokens=tokens)
+    assert len(steps) == len(result.runs) > 0

@@ -113,7 +113,7 @@ def _norm_concat_kernel(
         _normalize_row(a, out, row, count, A_WIDTH)
     elif tl.program_id(1) == 1:
         _normalize_row(b, out + A_WIDTH, row, count, B_WIDTH)
-    elif ngrams is not None:
+    elif NGRAM_ROWS:
         _ngram_row(ngrams, out + A_WIDTH + B_WIDTH, row, count, NGRAM_ROWS, NGRAM_WIDTH)
 
 
@@ -127,7 +127,8 @@ def norm_concat(
     first, second = (x.source if isinstance(x, Gathered) else x for x in (a, b))
     weights = [x for part in (a_norm, b_norm, ngrams) for x in part or () if isinstance(x, Tensor)]
     shape = a.nodes.shape if isinstance(a, Gathered) else a.shape[:-1]
-    widths, table_shape = (first.shape[-1], second.shape[-1]), (0, 0)
+    widths = first.shape[-1], second.shape[-1]
+    table_shape = ngrams.table.shape if ngrams else (0, 0)
     if needs_grad(first, second, *weights) or 0 in (*shape, *widths):
         pairs = (a, a_norm), (b, b_norm)
         parts = [twin.normalize(twin.as_tensor(x), norm, rms_norm) for x, norm in pairs]
@@ -135,7 +136,7 @@ def norm_concat(
         return torch.cat(parts, -1)
     ngram_args = None
     if ngrams:
-        (table, tokens, previous), table_shape = ngrams, ngrams.table.shape
+        table, tokens, previous = ngrams
         rows = _row_args(previous if isinstance(previous, Gathered) else previous[..., None])
         ngram_args = *rows, tokens.contiguous(), table.contiguous()
     width, dtype = sum(widths) + 2 * table_shape[1], torch.result_type(first, second)

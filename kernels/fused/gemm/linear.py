@@ -102,7 +102,8 @@ def linear(
     pair_stride = weight.shape[0] // 2 if activation == "swiglu" else 0
     args, m, config = prepare_gemm(x, weight, bias, norm, pair_stride, persistent=bool(max_blocks))
     shape, dtype = (*x.shape[:-1], pair_stride or config.n), (x if dense is None else dense).dtype
-    if config.is_precomputed and all(part is None for part in (bias, activation, residual, out)):
+    rest = args.scales, bias, activation, residual, out
+    if config.is_precomputed and all(part is None for part in rest):
         return args.x.view(shape)
     y = out if out is not None and out.is_contiguous() else x.new_empty(shape, dtype=dtype)
     residual = None if residual is None else as_rows(residual)

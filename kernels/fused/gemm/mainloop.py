@@ -234,6 +234,8 @@ def _sum_partials(
     acc = tl.load(args.x + row * args.x_stride + col[None, :], mask, 0.0).to(tl.float32)
     for split in tl.static_range(1, tl.constexpr(CFG.split_k)):
         acc += tl.load(args.x + (split * m + row) * args.x_stride + col[None, :], mask, 0.0)
+    if args.row_scales is not None:
+        acc *= tl.load(args.row_scales + row, row < m, 0.0)
     return _finish(args, preloaded, acc, 0, col, CFG)
 
 

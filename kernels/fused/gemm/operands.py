@@ -9,14 +9,15 @@ import triton
 from torch import Tensor
 
 from drafthead.kernels.fused.common import as_rows, next_pow2, unit_stride
+from drafthead.kernels.fused.gemm import w8a8
 from drafthead.kernels.fused.gemm.mainloop import split_k_kernel
 from drafthead.kernels.fused.gemm.plans import Plan, Problem, choose_plan, plan_epilogue
-from drafthead.kernels.fused.gemm.w8a8 import w8a8_matmul
 from drafthead.kernels.fused.norm import rms_norm
 from drafthead.kernels.fused.runtime.hardware import has_fp8, is_compiled, shared_memory
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.quantization import GROUP_SIZE, Quantized, Weight
 from drafthead.kernels.structs import Norm
+from drafthead.kernels.twins import gemm as twin
 
 
 class Operands(NamedTuple):
@@ -28,6 +29,7 @@ class Operands(NamedTuple):
     weight_stride: int
     eps: float | None = None  # of a fused RMSNorm
     squares: Tensor | None = None  # as in `Norm`
+    row_scales: Tensor | None = None  # [M, 1], on the "epilogue" path
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class GemmConfig(Plan):
 
     @property
     def is_precomputed(self) -> bool:
-        """Whether `Operands.x` is already `x @ weight.T`."""
+        """Whether `Operands.x` is already `x @ weight.T`, but for any `Operands.scales`."""
         return self.path == "epilogue" and self.split_k == 1
 
 
@@ -81,7 +83,11 @@ def prepare_gemm(
     if weight is None:
         return _epilogue_only(Operands(x[None], None, None, bias, 0, 0), pair_stride)
     if isinstance(weight, Quantized) and weight.rounds_inputs:
-        return prepare_gemm(w8a8_matmul(x, weight, norm), None, bias, pair_stride=pair_stride)
+        if not w8a8.can_multiply(x, weight):
+            return prepare_gemm(twin.linear(x, weight, norm=norm), None, bias, None, pair_stride)
+        y, row_scales = w8a8.unscaled_product(x, weight, norm)
+        rest = Operands(y[None], None, weight.scales, bias, 0, 0, row_scales=row_scales)
+        return _epilogue_only(rest, pair_stride)
     if isinstance(weight, Quantized) and weight.kind == "fp8" and not has_fp8(x.device):
         weight = weight.dequantize(x.dtype)
     if isinstance(weight, Quantized):

@@ -12,7 +12,6 @@ from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
 from drafthead.kernels.quantization import LEAST_MAX, QMAX, Quantized
 from drafthead.kernels.structs import Norm
-from drafthead.kernels.twins import gemm as twin
 
 ALIGNMENT = 16  # of both of the weight's sizes
 
@@ -44,14 +43,20 @@ def quantize_rows(x: Tensor, eps: float | None = None) -> tuple[Tensor, Tensor]:
     return values, scales
 
 
-def w8a8_matmul(x: Tensor, weight: Quantized, norm: Norm | None) -> Tensor:
-    """`norm(x) @ weight.T`, for x [M, K]."""
+def can_multiply(x: Tensor, weight: Quantized) -> bool:
     is_aligned = not any(size % ALIGNMENT for size in weight.shape)
-    if not (x.is_cuda and has_fp8(x.device) and x.dtype == torch.bfloat16 and is_aligned):
-        return twin.linear(x, weight, norm=norm)
+    return x.is_cuda and has_fp8(x.device) and is_aligned
+
+
+def unscaled_product(x: Tensor, weight: Quantized, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    """The product of the FP8 values of `norm(x)` [M, K] and of the weight, and the rows' scales.
+
+    The epilogue applies all scales. PyTorch's own GEMM with scales for each row is slower, and
+    fails on some GPUs (pytorch/pytorch#147971, #177651 and #192707).
+    """
     if norm is not None and norm.weight is not None:
         x, norm = rms_norm(x, norm.weight, norm.eps), None
     values, scales = quantize_rows(x, None if norm is None else float(norm.eps))
-    return torch._scaled_mm(
-        values, weight.values.T, scales, weight.scales.T, out_dtype=x.dtype, use_fast_accum=True
-    )
+    one, dtype = scales.new_ones(()), torch.promote_types(x.dtype, torch.bfloat16)  # fp16 overflows
+    y = torch._scaled_mm(values, weight.values.T, one, one, out_dtype=dtype, use_fast_accum=True)
+    return y, scales

@@ -118,6 +118,7 @@ def test_one_sequence_searches_deep_and_stops_sooner_where_a_depth_is_dearer(pla
     assert tree == replace(fixed, depth=15, min_confidence=tree.min_confidence)
     assert stopping().tree().min_confidence < tree.min_confidence
     assert 0.3 < tree.min_confidence < stopping(SMOL_1_7B).tree().min_confidence < 0.65
+    assert (planner(SMOL_3B, 4.2).tree().nodes, stopping(SMOL_3B, 4.2).tree().nodes) == (32, 64)
     assert stopping().tree(batch=2) == planner().tree(batch=2)
     small = SMOL_135M, 4.9, (Workload(6, LayerWeights(5e6)), Workload(9, LayerWeights(6e6), 19e6))
     assert stopping(*small).tree() == planner(*small).tree()
@@ -140,8 +141,8 @@ def test_only_a_calibrated_head_stops_early_and_only_under_the_exact_rule(tiny, 
         head.calibration = list(head.calibration) * depths
         return Decoder(tiny, head, **options)._planner.stops_early
 
-    assert stops()
-    assert not any([stops("dflash"), stops(depths=1), stops(conditional=False), stops(lookup=True)])
+    assert all([stops(), stops(lookup=True)])
+    assert not any([stops("dflash"), stops(depths=1), stops(conditional=False)])
     assert not any(stops(verifier=rule) for rule in ("typical", "rejection"))
 
 

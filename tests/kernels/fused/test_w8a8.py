@@ -1,12 +1,22 @@
+from functools import partial
+
 import pytest
 import torch
 
 from drafthead.kernels import ops
 from drafthead.kernels.modes import FROZEN_WEIGHTS
-from drafthead.kernels.quantization import quantize_layer, round_rows
+from drafthead.kernels.quantization import quantize, quantize_layer, round_rows
 from drafthead.kernels.structs import Norm
 from tests.helpers import DEVICE, needs_gpu
-from tests.kernels.compare import DTYPES, every_backend, every_dtype, randn
+from tests.kernels.compare import (
+    DTYPES,
+    assert_near,
+    every_backend,
+    every_dtype,
+    fused,
+    randn,
+    twin,
+)
 
 
 def error(got, want):
@@ -40,6 +50,21 @@ def test_a_layer_multiplies_the_rounded_inputs(backend, dtype, rows, inputs):
         y @ weight.dequantize().T + bias + residual for y in (round_rows(x.float()), x.float())
     )
     assert error(got, rounded) < 0.01 < error(got, whole)
+
+
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+def test_the_epilogue_applies_the_scales_of_rows_and_columns(monkeypatch, activation):
+    from drafthead.kernels.fused.gemm import w8a8
+
+    def unscaled_product(x, weight, norm):
+        rows = quantize(x, "fp8")
+        return rows.values.float() @ weight.values.float().T, rows.scales
+
+    monkeypatch.setattr(w8a8, "can_multiply", lambda *_: True)
+    monkeypatch.setattr(w8a8, "unscaled_product", unscaled_product)
+    weight = quantize_layer(randn(38, 150), "w8a8")
+    layer, x = partial(ops.linear, weight=weight, activation=activation), randn(5, 150)
+    assert_near(fused(layer, x), twin(layer, x), x.dtype)
 
 
 @needs_gpu
