@@ -1,5 +1,5 @@
 # @package _global_
-# The README's flagship for SmolLM3-3B. questions= names the Spec-Bench file.
+# The flagship for SmolLM3-3B, in 22 minutes on an H200. questions= names the Spec-Bench file.
 defaults:
   - headline_data
   - override /drafter: redrafter_attn
@@ -22,7 +22,7 @@ optimizer:
   lr: 2.0e-3
   weight_decay: 0.3
 train:
-  max_steps: 4500
+  max_steps: 5300
 evals:
   greedy: model.quant=null bench.limit=80 bench.transformers_prompts=0
   lookup: ${.greedy} lookup=true

@@ -1,5 +1,6 @@
 # @package _global_
 # The shipped head, trained on from there with new data, and for deeper drafts.
+# Run it from the repository's root. questions= names the Spec-Bench file.
 init_head: heads/smollm2-135m-instruct
 data:
   conversations: ${by_device:160,40000}
