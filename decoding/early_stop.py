@@ -14,6 +14,10 @@ CHECK_EVERY = 3  # depths; more checks would cost about what they save
 MOST_CHILDREN = 8  # below the root; 16 add 0.2% to τ, and each is a round of the top-k kernel
 
 
+def children_at(depth: int, width: int) -> int:
+    return min(width, MOST_CHILDREN) if depth else width
+
+
 class StoppingSearch(BeamSearch):
     """The frontier's probabilities add up to the chance that a step accepts this depth.
 
@@ -31,7 +35,7 @@ class StoppingSearch(BeamSearch):
         self._held: list[object] = []  # so that no branch frees a tensor that was made outside it
 
     def _children(self, depth: int) -> int:
-        return min(self.k, MOST_CHILDREN) if depth else self.k
+        return children_at(depth, self.k)
 
     def run(self, embed: Embed) -> Candidates:
         with self._branches:

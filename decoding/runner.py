@@ -183,7 +183,7 @@ class Runner:
         state, context = self.begin_head(batch)
         state = reorder(state, batch.draft_inputs.last[:, None])
         noise = _noise(batch, mode, at) if self.verifier.drafts == "coupled" else None
-        return Roots(tokens, state, context, noise, history, self.model.embedding_table)
+        return Roots(tokens, state, context, noise, history)
 
     def _build_tree(
         self, batch: Batch, mode: SamplingMode, roots: Roots

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from drafthead.classes import TARGET, construct, import_class, path_of
-from drafthead.decoding.early_stop import StoppingSearch
+from drafthead.decoding.early_stop import StoppingSearch, children_at
 from drafthead.decoding.expansion import expand
 from drafthead.drafters.base import Drafter
 from drafthead.drafters.search import Embed, Roots, new_pool
@@ -73,6 +73,10 @@ class TreeBuilder(ABC):
         """The greatest depth of a node."""
         return max(self.depth if head else 0, self.lookup.length if self.lookup else 0)
 
+    def _children(self, depth: int) -> int:
+        """How many of the head's best tokens can follow a node at that depth."""
+        return self.width
+
     def fitted_to(self, head: Drafter) -> "TreeBuilder":
         """This tree, cut with a message to what the head can draft."""
         depth = min(self.depth, head.max_depth or MAX_DEPTH)
@@ -130,6 +134,9 @@ class BestFirst(TreeBuilder):
             chains, matched = ops.find_chains(roots.history, lookup.chains, lookup.length)
             ops.offer_chains(pool, chains, matched, lookup.doubt)
         return ops.select_tree(pool, min(self.nodes, pool.scores.shape[1]), self.reach(head))
+
+    def _children(self, depth: int) -> int:
+        return children_at(depth, self.width) if self.min_confidence else self.width
 
     def fitted_to(self, head: Drafter) -> TreeBuilder:
         if self.min_confidence and not head.can_stop_early:

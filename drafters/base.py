@@ -108,8 +108,9 @@ class Drafter(nn.Module, ABC):
         """Decoding: call `search.extend` once for each of `search.depth` depths."""
         state, vectors = roots.state, None
         reorder: Any = search.reorder
-        if roots._embeddings is not None and roots.tokens.shape[1] == 1 and self.takes_gathered:
-            tables = roots._embeddings.expand(len(roots.tokens), -1, -1)
+        table = _table_of(embed) if self.takes_gathered else None
+        if table is not None and roots.tokens.shape[1] == 1:
+            tables = table.expand(len(roots.tokens), -1, -1)
             reorder, embed = search.reorder_lazily, cast(Embed, partial(Gathered, tables))
         for depth in range(search.depth):
             if not search.goes_on(state, vectors):
@@ -279,6 +280,12 @@ def call_step(
     head: Drafter, embed: Embed, state: State, tokens: Tensor, depth: int, context: Any
 ) -> tuple[State, Tensor]:
     return head.step(state, embed(tokens), depth, context, **_token_ids(head, tokens=tokens))
+
+
+def _table_of(embed: Embed) -> Tensor | None:
+    """The table whose rows it gives, if it is a model's own `embed` and no wrapper of that."""
+    model = getattr(embed, "__self__", None)
+    return model.embedding_table if isinstance(model, BaseModel) and embed == model.embed else None
 
 
 def _token_ids(head: Drafter, **ids: Any) -> dict[str, Tensor]:

@@ -165,7 +165,8 @@ class ReDrafterAttn(Drafter):
 
     @property
     def takes_gathered(self) -> bool:
-        return type(self).step is ReDrafterAttn.step  # a subclass's own expects tensors
+        # A subclass's own step or search expects tensors.
+        return type(self).step is ReDrafterAttn.step and self.can_stop_early
 
     def output(self, depth: int) -> Tensor:
         return self.lm_head

@@ -26,7 +26,6 @@ class Roots:
     context: Any = None
     noise: Noise | None = None  # positions [B, R]: those of the roots' children
     history: History | None = None  # for lookup
-    _embeddings: Tensor | None = None  # [V, H]: what `embed` looks up, if that is known
 
 
 def reorder(state: State, nodes: Tensor) -> State:

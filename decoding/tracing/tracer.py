@@ -45,7 +45,7 @@ class Tracer:
         self, roots: Roots, scored: ScoredTree, paths: Tensor, chosen: Tensor, depths: Tensor
     ) -> None:
         tree, runner, ranks = scored.tree, self.runner, self._ranks(roots, chosen, depths)
-        sizes, sampled = (runner.tree.width, runner.tree.depth), scored.samples is not None
+        sampled = scored.samples is not None
         fields = (self.batch.text.done, tree.tokens, tree.parents, tree.valid, paths, depths)
         sequences = zip(*(field.tolist() for field in fields), strict=True)
         draft_probs = None if tree.draft_probs is None else tree.draft_probs.tolist()
@@ -58,6 +58,7 @@ class Tracer:
             token, rank, cause = base_tokens[slot][depth], None, None
             if runner.head:
                 rank = (ranks[slot][depth] or None) if depth < runner.tree.depth else None
+                sizes = runner.tree._children(depth), runner.tree.depth
                 cause = cause_of(*sizes, depth, token in self._vocabulary, rank, sampled)
             self._trees[slot].append(
                 Verified(

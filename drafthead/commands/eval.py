@@ -88,10 +88,13 @@ def check_decoding(config: Config) -> tuple["BenchSettings", list["Conversation"
     from drafthead.decoding.verification.sampled_drafts import check_can_sample
     from drafthead.decoding.verification.verifiers import make_verifier
     from drafthead.eval.prompts import BenchSettings, load_prompts
+    from drafthead.kernels.quantization import W8A8
     from drafthead.models.hardware import pick_device
 
     for flag in ("allow_code", "allow_other_base", "invariant"):
         require_flag(flag, config[flag])
+    if config["invariant"] and config["model"].get("quant") == W8A8:
+        raise InputError("A w8a8 model cannot be invariant, so set model.quant=null.")
     require_count("max_new_tokens", config["max_new_tokens"], least=2)
     require_count("seed", config["seed"], least=0)
     tree = make_tree(config["tree"], pick_device(config["device"]), lookup=config["lookup"])

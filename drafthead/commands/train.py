@@ -262,9 +262,11 @@ def _eval_configs(config: Config) -> dict[str, Config]:
         composed[name] = evaluation = resolved(raw)
         evaluation["allow_code"] = True  # the code that was just trained
         evaluation["model"]["dtype"] = config["model"]["dtype"]
-        for key, value in model_options(config).items():
-            if f"model.{key}=null" not in words:
-                evaluation["model"][key] = evaluation["model"][key] or value
+        inherited = model_options(config)
+        if any(word.lstrip("+").startswith("model.quant=") for word in words):  # null undoes it
+            del inherited["quant"]
+        for key, value in inherited.items():
+            evaluation["model"][key] = evaluation["model"][key] or value
         evaluation["bench"]["path"] = evaluation["bench"]["path"] or config["questions"]
         eval_command.check(evaluation)
     return composed

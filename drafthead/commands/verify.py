@@ -25,12 +25,15 @@ def job(config: Config) -> Metrics:
     from drafthead.eval.live.exactness import ExactnessChecker, VerifySettings
     from drafthead.eval.prompts import QuestionSet, with_date
     from drafthead.eval.results import provenance
+    from drafthead.kernels.quantization import W8A8
 
     check_keys(config, KEYS)
     settings = settings_of(VerifySettings, config, "verify")
     bench, prompts, sampling = check_decoding(config)
     if sampling.greedy:
         raise InputError("temperature is for the tests that sample, so it must be above 0.")
+    if config["model"].get("quant") == W8A8:
+        raise InputError("w8a8 magnifies rounding too much to verify, so set model.quant=null.")
     refuse_if_locked(config, "verify")
     decoder = load_decoder(config, Evaluator())
     sampling = with_model_defaults(sampling, config, decoder)

@@ -99,7 +99,8 @@ def step_ends(
         assert trial.tree is not None
         tokens, runs = trial.speculative.token_ids, trial.speculative.runs
         for root, run in zip(itertools.accumulate(runs, initial=0), runs[:-1], strict=False):
-            facts = trial.tree.width, trial.tree.depth, run - 1, tokens[root + run] in vocabulary
+            sizes = trial.tree._children(run - 1), trial.tree.depth
+            facts = *sizes, run - 1, tokens[root + run] in vocabulary
             ends[StepEnd(index, root, run - 1)] = facts
     ranks = {}
     if unclear := [end for end, facts in ends.items() if cause_of(*facts, None, sampled) == "rank"]:

@@ -178,7 +178,7 @@ def top_tokens(
 ) -> tuple[Tensor, Tensor]:
     batch, nodes, _ = x.shape
     args, m, config = prepare_gemm(x, weight, bias, topk=True, gumbel=noise is not None)
-    vocab, has_logits = config.n, config.is_precomputed and bias is None
+    vocab, has_logits = config.n, config.is_precomputed and bias is None and args.scales is None
     logits = args.x[0] if has_logits else x.new_empty(m, vocab)
     groups = triton.cdiv(vocab, GROUP)
     group_max, group_lse = x.new_empty(2, m, groups, dtype=torch.float32)

@@ -69,7 +69,7 @@ class NativeModel(BaseModel):
         self.layers = [self._load_layer(loader, index) for index in range(config.num_hidden_layers)]
         reasons = (layer.mixer.why_not_invariant for layer in self.layers)
         self.why_not_invariant = next(filter(None, reasons), None)
-        if quant == W8A8 and ops.uses_triton(device):
+        if quant == W8A8:
             self.why_not_invariant = "the reduction order of a w8a8 GEMM depends on the batch"
         for layer in self.layers:
             if reason := layer.feed_forward.why_not_captured:

@@ -1,6 +1,6 @@
 import json
 
-from tests.commands.running import command, succeed
+from tests.commands.running import assert_one_sentence, command, succeed
 
 VERIFY = ["bench.limit=2", "max_new_tokens=16", "verify.samples=2", "output_dir=run"]
 VERIFY += ["verify.sample_tokens=8"]
@@ -29,3 +29,7 @@ def test_verify_passes_under_the_generation_controls(folder):
     controls = ["min_p=0.3", "ignore_eos=true", "verify.samples=16"]
     succeed(folder, "verify", "head=head", *VERIFY, *controls)
     assert json.loads((folder / "run/verify.json").read_bytes())["fit"]["tokens"] == 16 * 8
+
+
+def test_verify_refuses_a_model_that_rounds_its_inputs(folder):
+    assert_one_sentence(command(folder, "verify", "head=head", *VERIFY, "model.quant=w8a8"), "w8a8")

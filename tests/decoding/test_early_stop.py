@@ -82,6 +82,14 @@ def test_a_wide_search_gives_fewer_children_below_the_root(tiny):
     assert tree.depths[0].bincount().tolist() == [1, 12, 12 * 8, 12 * 8]
 
 
+def test_a_token_past_those_children_is_said_to_rank_too_low(tiny):
+    base, tree = without_stops(tiny), {"nodes": 256, "width": 16, "min_confidence": 0.5}
+    decoder = Decoder(base, random_head(base), tree)
+    results = decoder.generate(random_prompts(5, 6, 7, 8), max_new_tokens=60, trace=True)
+    steps = [s for r in results for s in r.trace[:-1] if s.rank in range(9, 17) and s.accepted]
+    assert {step.cause for step in steps} == {"rank"}
+
+
 def test_a_cpu_skips_the_depths_after_a_stop(tiny, monkeypatch):
     head, starts, grow = random_head(tiny), [], ops.grow_tree
     monkeypatch.setattr(ops, "grow_tree", lambda *args: starts.append(args[1]) or grow(*args))

@@ -70,18 +70,28 @@ def test_only_a_depth_that_widens_launches_a_gather(tiny, monkeypatch, width, la
     model, tree = tiny.model, BestFirst(40, width, 5)
     head = flagship(tiny, ngram_rows=ngram_rows).for_decoding(model)
     roots, calls, gather = roots_of(head, model, [5, 6, 7, 8]), [], ops.gather_nodes
-    want = tree.build(head, model.embed, roots)
+    want = tree.build(head, lambda tokens: calls.append(tokens) or model.embed(tokens), roots)
+    assert len(calls) == tree.depth  # a wrapped `embed` is used
+    calls.clear()
     monkeypatch.setattr(ops, "gather_nodes", lambda *args: calls.append(args) or gather(*args))
-    got = tree.build(head, model.embed, replace(roots, _embeddings=model.embedding_table))
+    got = tree.build(head, model.embed, roots)
     assert all(map(torch.equal, got, want))
     assert len(calls) == launches
 
 
-def test_a_subclass_with_its_own_step_gets_tensors(tiny):
-    class Doubling(ReDrafterAttn):
-        def step(self, state, embeddings, *rest, **ids):
-            return super().step((2 * state[0], *state[1:]), 2 * embeddings, *rest, **ids)
+class OwnStep(ReDrafterAttn):
+    def step(self, state, embeddings, *rest, **ids):
+        return super().step((2 * state[0], *state[1:]), 2 * embeddings, *rest, **ids)
 
-    head = Doubling(tiny.model.spec, **flagship(tiny).options)
+
+class OwnSearch(ReDrafterAttn):
+    def propose_candidates(self, embed, roots, search):
+        s, anchor, *rest = roots.state
+        super().propose_candidates(embed, replace(roots, state=(s, anchor / 2, *rest)), search)
+
+
+@pytest.mark.parametrize("subclass", [OwnStep, OwnSearch])
+def test_a_subclass_gets_tensors(tiny, subclass):
+    head = subclass(tiny.model.spec, **flagship(tiny).options)
     ours, plain = (Decoder(tiny, h).generate("a cat", max_new_tokens=8) for h in (head, None))
     assert ours.token_ids == plain.token_ids

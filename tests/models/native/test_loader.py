@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from drafthead import Decoder, InputError
 from drafthead.kernels.quantization import Quantized, quantize
 from drafthead.models.loading.pretrained import load_pretrained
 from tests.commands.running import EVAL, assert_one_sentence, command, evaluate, train
@@ -37,10 +38,18 @@ def test_w8a8_rounds_more_than_the_weights_and_stays_near(folder, family):
 
 def test_an_evaluation_after_training_inherits_quant_unless_it_says_null(tiny_folder, tmp_path):
     words = " ".join(EVAL)
-    evals = f"+evals.same='{words}'", f"+evals.whole='{words} model.quant=null'"
+    evals = f"+evals.same='{words}'", f"+evals.whole='{words} ++model.quant=NULL'"
     train(tmp_path, tiny_folder, *BRIEFLY, "model.quant=w8a8", "output_dir=run", *evals)
     results = (tmp_path / "run" / name / "results.json" for name in ("same", "whole"))
     assert [json.loads(path.read_bytes())["quant"] for path in results] == ["w8a8", None]
+
+
+def test_w8a8_cannot_be_invariant_and_training_says_so_at_once(tiny_folder, tmp_path):
+    with pytest.raises(InputError, match="cannot be invariant"):
+        Decoder.from_pretrained(tiny_folder, quant="w8a8", invariant=True)
+    settings = f"model.name={tiny_folder}", "model.quant=w8a8", "+evals.a='invariant=true'"
+    assert_one_sentence(command(tmp_path, "train", *settings), "model.quant=null")
+    assert not (tmp_path / "outputs").exists()
 
 
 def test_int4_rounds_the_checkpoints_own_matrices_without_the_norms_gains(folder):
