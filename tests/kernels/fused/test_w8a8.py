@@ -67,6 +67,19 @@ def test_the_epilogue_applies_the_scales_of_rows_and_columns(monkeypatch, activa
     assert_near(fused(layer, x), twin(layer, x), x.dtype)
 
 
+@pytest.mark.parametrize("has_gain", [False, True])
+def test_the_product_is_of_the_normed_rows(has_gain):
+    from drafthead.kernels.fused.gemm.w8a8 import can_multiply, unscaled_product
+
+    x, weight = randn(5, 256, scale=30), quantize_layer(randn(64, 256), "w8a8")
+    if x.is_cuda and not can_multiply(x, weight):
+        pytest.skip("needs FP8 tensor cores")
+    norm = Norm(randn(256) if has_gain else None, 900.0)  # an eps that matters
+    product, scales = unscaled_product(x, weight, norm)
+    want = twin(partial(ops.linear, norm=norm), x, weight.dequantize())
+    assert error(product * scales * weight.scales.T, want) < 0.1
+
+
 @needs_gpu
 @pytest.mark.parametrize("rows", [1, 67, 4100])
 @pytest.mark.parametrize("has_gain", [False, True])
