@@ -108,7 +108,7 @@ class Drafter(nn.Module, ABC):
         """Decoding: call `search.extend` once for each of `search.depth` depths."""
         state, vectors = roots.state, None
         reorder: Any = search.reorder
-        table = _table_of(embed) if self.takes_gathered else None
+        table = _table_of(embed) if self._takes_gathered else None
         if table is not None and roots.tokens.shape[1] == 1:
             tables = table.expand(len(roots.tokens), -1, -1)
             reorder, embed = search.reorder_lazily, cast(Embed, partial(Gathered, tables))
@@ -173,7 +173,7 @@ class Drafter(nn.Module, ABC):
         return type(self).propose_candidates is Drafter.propose_candidates
 
     @property
-    def takes_gathered(self) -> bool:
+    def _takes_gathered(self) -> bool:
         """Whether only `norm_concat` reads `step`'s embeddings, and the state that it changes.
 
         That op then gathers them too, which saves two launches at each depth.

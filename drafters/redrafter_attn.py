@@ -164,9 +164,10 @@ class ReDrafterAttn(Drafter):
         return state, s if self.frozen_bias is not None else self.to_hidden(s)
 
     @property
-    def takes_gathered(self) -> bool:
-        # A subclass's own step or search expects tensors.
-        return type(self).step is ReDrafterAttn.step and self.can_stop_early
+    def _takes_gathered(self) -> bool:
+        # Whatever overrides or wraps either method expects tensors.
+        methods = self.step, self.propose_candidates
+        return tuple(getattr(method, "__func__", None) for method in methods) == _OWN_METHODS
 
     def output(self, depth: int) -> Tensor:
         return self.lm_head
@@ -199,3 +200,6 @@ class ReDrafterAttn(Drafter):
         self.to_hidden.bias.copy_(sample.features[:, -self.base.hidden_size :].mean(0))
         if self.options["train_output"]:
             self.lm_head.copy_(model.output.restricted_to(self.token_ids).weight)
+
+
+_OWN_METHODS = ReDrafterAttn.step, ReDrafterAttn.propose_candidates

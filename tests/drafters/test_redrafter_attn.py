@@ -95,3 +95,27 @@ def test_a_subclass_gets_tensors(tiny, subclass):
     head = subclass(tiny.model.spec, **flagship(tiny).options)
     ours, plain = (Decoder(tiny, h).generate("a cat", max_new_tokens=8) for h in (head, None))
     assert ours.token_ids == plain.token_ids
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("on_class", [False, True])
+@pytest.mark.parametrize("method", ["step", "propose_candidates"])
+def test_a_wrapper_of_a_method_gets_tensors(tiny, monkeypatch, method, on_class):
+    model, tree = tiny.model, BestFirst(40, 3, 5)
+    head = flagship(tiny).for_decoding(model)
+    roots, calls = roots_of(head, model, [5, 6, 7, 8]), []
+    want, owner = tree.build(head, model.embed, roots), ReDrafterAttn if on_class else head
+    original = getattr(owner, method)
+
+    def wrapper(*args, **ids):
+        calls.append(args := list(args))
+        if method == "step":
+            state, embeddings = args[-4:-2]
+            args[-4:-2] = tuple(x.clone() for x in state), embeddings.clone()
+        else:
+            args[-2] = replace(roots, state=tuple(x.clone() for x in roots.state))
+        return original(*args, **ids)
+
+    monkeypatch.setattr(owner, method, wrapper)
+    assert all(map(torch.equal, tree.build(head, model.embed, roots), want))
+    assert len(calls) == (tree.depth if method == "step" else 1)
