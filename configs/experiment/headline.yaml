@@ -1,5 +1,5 @@
 # @package _global_
-# The README's flagship for SmolLM3-3B. questions= names the Spec-Bench file.
+# The flagship for SmolLM3-3B, in 15 minutes on an H200. questions= names the Spec-Bench file.
 defaults:
   - headline_data
   - override /drafter: redrafter_attn

@@ -1,5 +1,6 @@
 # @package _global_
-# The flagship for SmolLM3-3B, in 22 minutes on an H200. questions= names the Spec-Bench file.
+# The README's flagship for SmolLM3-3B, in 22 minutes on an H200.
+# questions= names the Spec-Bench file.
 defaults:
   - headline_data
   - override /drafter: redrafter_attn
