@@ -13,40 +13,64 @@ from drafthead.kernels.twins.drafting.lookup import LEAST_SHARE, MAX_NGRAM
 BLOCK = 512
 
 
+@triton.jit
+def _best_matches(keys: tl.tensor, CHAINS: tl.constexpr, BLOCK_CHAINS: tl.constexpr) -> tl.tensor:
+    """The largest keys with distinct next tokens, in order.
+
+    A key has `match length * slots + end` in its high half, and the next token in its low half.
+    0 is no match.
+    """
+    ranks, best = tl.arange(0, BLOCK_CHAINS), tl.zeros([BLOCK_CHAINS], tl.int64)
+    for rank in tl.static_range(CHAINS):
+        key = tl.max(keys)
+        best = tl.where(ranks == rank, key, best)
+        keys = tl.where(keys.to(tl.int32) == key.to(tl.int32), 0, keys)
+    return best
+
+
 @triton.jit(do_not_specialize=["slots", "roots"])
-def _find_chains_kernel(
-    tokens: tl.tensor, firsts: tl.tensor, root_slots: tl.tensor, chains: tl.tensor,
-    match_lengths: tl.tensor, slots: Int, roots: Int, CHAINS: tl.constexpr, LENGTH: tl.constexpr,
-    MAX_NGRAM: tl.constexpr, BLOCK: tl.constexpr, BLOCK_LENGTH: tl.constexpr,
+def _match_kernel(
+    tokens: tl.tensor, firsts: tl.tensor, root_slots: tl.tensor, matches: tl.tensor, slots: Int,
+    roots: Int, CHAINS: tl.constexpr, MAX_NGRAM: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_CHAINS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each block of a text has a program, so that a long text is searched in parallel."""
+    pdl_sync(PDL)
+    tree, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    tokens += tree // roots * slots
+    first, root = tl.load(firsts + tree).to(tl.int32), tl.load(root_slots + tree).to(tl.int32)
+    start, best = first + block * BLOCK, tl.zeros([BLOCK_CHAINS], tl.int64)
+    if start < root:
+        end = start + tl.arange(0, BLOCK)
+        matching, matched = end < root, tl.zeros([BLOCK], tl.int64)
+        next_token = tl.load(tokens + end + 1, matching, 0)
+        for back in tl.static_range(MAX_NGRAM):
+            mask = (end < root) & (end - back >= first)
+            wanted = tl.load(tokens + tl.maximum(root - back, 0))
+            matching &= mask & (tl.load(tokens + end - back, mask, 0) == wanted)
+            matched += matching.to(tl.int64)
+        keys = tl.where(matched > 0, (matched * slots + end) << 32 | next_token, 0)
+        best = _best_matches(keys, CHAINS, BLOCK_CHAINS)
+    ranks = tl.arange(0, BLOCK_CHAINS)
+    tl.store(matches + (tree * tl.num_programs(1) + block) * CHAINS + ranks, best, ranks < CHAINS)
+
+
+@triton.jit(do_not_specialize=["slots", "roots", "count"])
+def _copy_chains_kernel(
+    tokens: tl.tensor, root_slots: tl.tensor, matches: tl.tensor, chains: tl.tensor,
+    match_lengths: tl.tensor, slots: Int, roots: Int, count: Int, CHAINS: tl.constexpr,
+    LENGTH: tl.constexpr, BLOCK: tl.constexpr, BLOCK_LENGTH: tl.constexpr,
     BLOCK_CHAINS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_sync(PDL)
     tree = tl.program_id(0).to(tl.int64)
     tokens += tree // roots * slots
-    first, root = tl.load(firsts + tree).to(tl.int32), tl.load(root_slots + tree).to(tl.int32)
-    # The best matches so far, each as the key `match length * slots + end`, and its next token.
-    ranks = tl.arange(0, BLOCK_CHAINS)
-    best, best_next = tl.zeros([BLOCK_CHAINS], tl.int32), tl.zeros([BLOCK_CHAINS], tl.int32)
-    for start in range(first, root, BLOCK):
-        end = start + tl.arange(0, BLOCK)
-        matching, matched = end < root, tl.zeros([BLOCK], tl.int32)
-        next_token = tl.load(tokens + end + 1, matching, 0).to(tl.int32)
-        for back in tl.static_range(MAX_NGRAM):
-            mask = (end < root) & (end - back >= first)
-            wanted = tl.load(tokens + tl.maximum(root - back, 0))
-            matching &= mask & (tl.load(tokens + end - back, mask, 0) == wanted)
-            matched += matching.to(tl.int32)
-        keys = tl.where(matched > 0, matched * slots + end, 0)
-        old, old_next = best, best_next
-        for rank in tl.static_range(CHAINS):
-            key = tl.maximum(tl.max(keys), tl.max(old))
-            token = tl.load(tokens + key % slots + 1, key > 0, -1).to(tl.int32)
-            best = tl.where(ranks == rank, key, best)
-            best_next = tl.where(ranks == rank, token, best_next)
-            keys, old = tl.where(next_token == token, 0, keys), tl.where(old_next == token, 0, old)
+    root, index = tl.load(root_slots + tree).to(tl.int32), tl.arange(0, BLOCK)
+    keys = tl.load(matches + tree * count + index, index < count, 0)
+    best = (_best_matches(keys, CHAINS, BLOCK_CHAINS) >> 32).to(tl.int32)
 
-    chain, offs = tree * CHAINS + ranks, tl.arange(0, BLOCK_LENGTH)[None, :]
-    match_end = (best % slots)[:, None]
+    ranks, offs = tl.arange(0, BLOCK_CHAINS), tl.arange(0, BLOCK_LENGTH)[None, :]
+    chain, match_end = tree * CHAINS + ranks, (best % slots)[:, None]
     slot = tl.where(best[:, None] > 0, match_end + 1 + offs % tl.maximum(root - match_end, 1), root)
     out_mask = (ranks[:, None] < CHAINS) & (offs < LENGTH)
     tl.store(chains + chain[:, None] * LENGTH + offs, tl.load(tokens + slot), out_mask)
@@ -55,12 +79,20 @@ def _find_chains_kernel(
 
 def find_chains(history: History, num_chains: int, length: int) -> tuple[Tensor, Tensor]:
     tokens, first, root = (field.contiguous() for field in history)
-    chains = tokens.new_empty(root.numel(), num_chains, length)
-    match_lengths = tokens.new_empty(root.numel(), num_chains)
+    trees, slots, roots = root.numel(), tokens.shape[1], root.shape[1]
+    blocks, block_chains = triton.cdiv(slots, BLOCK), next_pow2(num_chains)
+    matches = tokens.new_empty(trees, count := blocks * num_chains)
     launch(
-        _find_chains_kernel, (root.numel(),),
-        tokens, first, root, chains, match_lengths, tokens.shape[1], root.shape[1],
-        num_chains, length, MAX_NGRAM, BLOCK, next_pow2(length), next_pow2(num_chains),
+        _match_kernel, (trees, blocks),
+        tokens, first, root, matches, slots, roots, num_chains, MAX_NGRAM, BLOCK, block_chains,
+    )  # fmt: skip
+    chains = tokens.new_empty(trees, num_chains, length)
+    match_lengths = tokens.new_empty(trees, num_chains)
+    block = next_pow2(count, 128)  # one compiled kernel then serves up to 21,000 tokens of 3 chains
+    launch(
+        _copy_chains_kernel, (trees,),
+        tokens, root, matches, chains, match_lengths, slots, roots, count,
+        num_chains, length, block, next_pow2(length), block_chains, num_warps=min(block // 128, 8),
     )  # fmt: skip
     return chains, match_lengths
 

@@ -36,6 +36,26 @@ def test_find_chains_agrees_with_its_twin_within_each_sequence_of_a_packed_row()
 
 
 @every_backend
+def test_matches_are_ranked_over_the_whole_of_a_long_text(backend):
+    text = torch.zeros(1, 16_000, dtype=torch.int64, device=DEVICE)
+    far_apart = {
+        509: [1, 2, 3, 4, 128_000],  # across the edge of two blocks
+        3000: [3, 4, 7],
+        8000: [2, 3, 4, 128_000],  # which repeats the best one's next token
+        9000: [3, 4, 8],
+        15_000: [4, 9],
+        15_990: [1, 2, 3, 4],
+    }
+    for start, tokens in far_apart.items():
+        text[:, start : start + len(tokens)] = row(*tokens)
+    text[0, 15_989] = 5
+    with ops.using(backend):
+        chains, matched = ops.find_chains(History(text, row(0), row(15_993)), 3, 2)
+    assert matched.tolist() == [[4, 2, 2]]
+    assert chains.tolist() == [[[128_000, 0], [8, 0], [7, 0]]]
+
+
+@every_backend
 def test_a_chain_shares_the_nodes_that_the_pool_has(backend):
     scores = row(0.0, math.log(0.9), math.log(0.01), 0, 0, 0)
     pool = Candidates(row(5, 6, 7, 0, 0, 0), row(0, 0, 1, 0, 0, 0), scores)
