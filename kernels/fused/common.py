@@ -15,6 +15,8 @@ Int: TypeAlias = tl.tensor
 OptionalScalar: TypeAlias = tl.tensor
 # A tuple or NamedTuple. Triton evaluates annotations, and accepts only its own types.
 Struct: TypeAlias = tl.tuple
+# A tensor descriptor for TMA, or None.
+Descriptor: TypeAlias = tl.tensor
 
 
 def next_pow2(size: int, minimum: int = 1) -> int:

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from drafthead.kernels.fused.common import (
+    Descriptor,
     Int,
     OptionalScalar,
     Struct,
@@ -25,7 +26,7 @@ from drafthead.kernels.fused.gemm.mainloop import (
     sum_squares,
     tile_indices,
 )
-from drafthead.kernels.fused.gemm.operands import prepare_gemm
+from drafthead.kernels.fused.gemm.operands import launch_gemm, prepare_gemm
 from drafthead.kernels.fused.norm import rms_norm
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
@@ -146,8 +147,9 @@ def _norm_heads(
 
 @triton.jit(do_not_specialize=["m", "nodes"])
 def _qkv_rope_cache_kernel(
-    args: Struct, norms: Struct, cos: tl.tensor, sin: tl.tensor, cache: tl.tensor,
-    lengths: tl.tensor, out: tl.tensor, m: Int, nodes: Int, strides: Struct, length_stride: Int,
+    args: Struct, x_tma: Descriptor, w_tma: Descriptor, norms: Struct, cos: tl.tensor,
+    sin: tl.tensor, cache: tl.tensor, lengths: tl.tensor, out: tl.tensor, m: Int, nodes: Int,
+    strides: Struct, length_stride: Int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, CFG: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     HALF: tl.constexpr = CFG.pair_stride
@@ -160,7 +162,7 @@ def _qkv_rope_cache_kernel(
     c = tl.load(cos + token * HALF + dim, is_q_or_k, 1.0).to(tl.float32)
     s = tl.load(sin + token * HALF + dim, is_q_or_k, 0.0).to(tl.float32)
     slot = tl.load(lengths + seq * length_stride, token < m, 0) + node
-    x1, x2 = gemm_tile_pairs(args, preloaded, tile, m, CFG)
+    x1, x2 = gemm_tile_pairs(args, (x_tma, w_tma), preloaded, tile, m, CFG)
     if norms is not None:
         x1, x2 = _norm_heads(x1, x2, head, dim, norms, HEADS, KV_HEADS, CFG)
     x1, x2 = x1 * c - x2 * s, x2 * c + x1 * s
@@ -200,10 +202,10 @@ def qkv_rope_cache(
     kv_heads, target = cache.shape[2], unit_stride(cache)
     heads = config.n // (2 * half) - 2 * kv_heads
     out = x.new_empty(batch, nodes, heads, 2 * half)
-    launch(
+    launch_gemm(
         _qkv_rope_cache_kernel, (config.num_tiles(m),), args, norms,
         *(t.contiguous() for t in cos_sin), target, lengths, out if heads else None, m, nodes,
-        target.stride()[:4], lengths.stride(0), heads, kv_heads, config, **config.launch_options,
+        target.stride()[:4], lengths.stride(0), heads, kv_heads, config=config,
     )  # fmt: skip
     if target is not cache:
         cache.copy_(target)

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drafthead.kernels.fused.common import Int, Struct, next_pow2
+from drafthead.kernels.fused.common import Descriptor, Int, Struct, next_pow2
 from drafthead.kernels.fused.gemm.mainloop import gemm_tile, prologue, tile_indices
-from drafthead.kernels.fused.gemm.operands import prepare_gemm
+from drafthead.kernels.fused.gemm.operands import launch_gemm, prepare_gemm
 from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.runtime.pdl import pdl_sync
 from drafthead.kernels.quantization import Weight
@@ -85,14 +85,14 @@ def _scores(
 
 @triton.jit(do_not_specialize=["m", "nodes"])
 def _group_max_kernel(
-    args: Struct, scoring: Struct, logits: tl.tensor, scores: tl.tensor, group_max: tl.tensor,
-    group_lse: tl.tensor, m: Int, nodes: Int,
+    args: Struct, x_tma: Descriptor, w_tma: Descriptor, scoring: Struct, logits: tl.tensor,
+    scores: tl.tensor, group_max: tl.tensor, group_lse: tl.tensor, m: Int, nodes: Int,
     GROUP: tl.constexpr, CFG: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The GEMM, and each group's statistics. Stores the scores if asked, or else the logits."""
     tile = tl.program_id(0)
     row, col = tile_indices(tile, CFG)
-    x = gemm_tile(args, prologue(args, tile, m, CFG, PDL), tile, m, CFG)
+    x = gemm_tile(args, (x_tma, w_tma), prologue(args, tile, m, CFG, PDL), tile, m, CFG)
     offs, mask = row * CFG.n + col[None, :], (row < m) & (col < CFG.n)[None, :]
     if logits is not None:
         x = x.to(logits.dtype.element_ty)
@@ -198,9 +198,9 @@ def top_tokens(
     scoring = Scoring(
         seeds, positions, token_ids, temperature, greedy, sampled, noise_weight, *table
     )
-    launch(
+    launch_gemm(
         _group_max_kernel, (config.num_tiles(m),), args, scoring, None if has_logits else logits,
-        scores, group_max, group_lse, m, nodes, GROUP, config, **config.launch_options,
+        scores, group_max, group_lse, m, nodes, GROUP, config=config,
     )  # fmt: skip
     if scores is not None:
         logits, scoring = scores, Scoring(None, None, token_ids, None, *UNCALIBRATED)

@@ -9,7 +9,14 @@ import triton.language as tl
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from drafthead.kernels.fused.common import Int, OptionalScalar, Struct, as_rows, needs_grad
+from drafthead.kernels.fused.common import (
+    Descriptor,
+    Int,
+    OptionalScalar,
+    Struct,
+    as_rows,
+    needs_grad,
+)
 from drafthead.kernels.fused.gemm.mainloop import (
     gemm_tile,
     gemm_tile_pairs,
@@ -17,9 +24,8 @@ from drafthead.kernels.fused.gemm.mainloop import (
     sum_squares,
     tile_indices,
 )
-from drafthead.kernels.fused.gemm.operands import GemmConfig, Operands, prepare_gemm
+from drafthead.kernels.fused.gemm.operands import GemmConfig, Operands, launch_gemm, prepare_gemm
 from drafthead.kernels.fused.norm import rms_norm
-from drafthead.kernels.fused.runtime.launch import launch
 from drafthead.kernels.fused.swiglu import silu_mul
 from drafthead.kernels.modes import INVARIANT
 from drafthead.kernels.quantization import Quantized, Weight, round_rows
@@ -38,7 +44,7 @@ class Epilogue(NamedTuple):
 
 @triton.jit
 def _linear_tile(
-    args: Struct, epilogue: Struct, tile: Int, m: Int,
+    args: Struct, tma: Struct, epilogue: Struct, tile: Int, m: Int,
     ACTIVATION: tl.constexpr, CFG: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     row, col = tile_indices(tile, CFG)
@@ -48,10 +54,10 @@ def _linear_tile(
     if epilogue.residual is not None:
         residual = tl.load(epilogue.residual + row * epilogue.residual_stride + col[None, :], mask)
     if ACTIVATION == "swiglu":
-        gate, up = gemm_tile_pairs(args, preloaded, tile, m, CFG)
+        gate, up = gemm_tile_pairs(args, tma, preloaded, tile, m, CFG)
         y = gate * tl.sigmoid(gate) * up
     else:
-        y = gemm_tile(args, preloaded, tile, m, CFG)
+        y = gemm_tile(args, tma, preloaded, tile, m, CFG)
     if ACTIVATION == "gelu":
         y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
     elif ACTIVATION == "relu":
@@ -70,15 +76,15 @@ def _linear_tile(
 
 @triton.jit(do_not_specialize=["m", "num_tiles"])
 def _linear_kernel(
-    args: Struct, epilogue: Struct, m: Int, num_tiles: OptionalScalar,
-    ACTIVATION: tl.constexpr, CFG: tl.constexpr, PDL: tl.constexpr,
+    args: Struct, x_tma: Descriptor, w_tma: Descriptor, epilogue: Struct, m: Int,
+    num_tiles: OptionalScalar, ACTIVATION: tl.constexpr, CFG: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile for each program. With `num_tiles`, a persistent kernel that loops over them."""
     if num_tiles is None:
-        _linear_tile(args, epilogue, tl.program_id(0), m, ACTIVATION, CFG, PDL)
+        _linear_tile(args, (x_tma, w_tma), epilogue, tl.program_id(0), m, ACTIVATION, CFG, PDL)
     else:
         for tile in range(tl.program_id(0), num_tiles, tl.num_programs(0)):
-            _linear_tile(args, epilogue, tile, m, ACTIVATION, CFG, PDL)
+            _linear_tile(args, (x_tma, w_tma), epilogue, tile, m, ACTIVATION, CFG, PDL)
 
 
 def linear(
@@ -109,10 +115,9 @@ def linear(
     residual = None if residual is None else as_rows(residual)
     epilogue = Epilogue(y, residual, 0 if residual is None else residual.stride(0))
     num_tiles = config.num_tiles(m)
-    launch(
+    launch_gemm(
         _linear_kernel, (min(max_blocks or num_tiles, num_tiles),),
-        args, epilogue, m, num_tiles if max_blocks else None, activation, config,
-        **config.launch_options,
+        args, epilogue, m, num_tiles if max_blocks else None, activation, config=config,
     )  # fmt: skip
     return y if out is None or y is out else out.copy_(y)
 
@@ -135,7 +140,7 @@ def add_linear(
 def launch_linear(args: Operands, epilogue: Epilogue, m: int, config: GemmConfig) -> None:
     """A prepared GEMM, with no activation."""
     grid = (config.num_tiles(m),)
-    launch(_linear_kernel, grid, args, epilogue, m, None, None, config, **config.launch_options)
+    launch_gemm(_linear_kernel, grid, args, epilogue, m, None, None, config=config)
 
 
 def _unfused_linear(

@@ -6,14 +6,16 @@ wrote x may have left partial sums of squares.
 
 A kernel calls `tile_indices` and `prologue`, loads what its epilogue needs, then calls `gemm_tile`
 or `gemm_tile_pairs`. `args` is an `Operands` and `CFG` a `GemmConfig`, both from operands.py.
+`tma` is the two results of `tma.descriptors`.
 """
 
 import triton
 import triton.language as tl
 
-from drafthead.kernels.fused.common import Int, Struct, sum_over_warps
+from drafthead.kernels.fused.common import Descriptor, Int, Struct, sum_over_warps
 from drafthead.kernels.fused.gemm.int4 import GROUP_SIZE, unpack_int4
 from drafthead.kernels.fused.gemm.packed_gemv import load_packed, packed_gemv
+from drafthead.kernels.fused.gemm.tma import load_tiles
 from drafthead.kernels.fused.runtime.pdl import (
     CACHE_LINE_BYTES,
     pdl_launch_dependents,
@@ -163,8 +165,7 @@ def _skinny_gemm(
 
 @triton.jit
 def _tiled_gemm(
-    args: Struct, row: tl.tensor, m: Int, col: tl.tensor, k_start: Int, K: tl.constexpr,
-    CFG: tl.constexpr,
+    args: Struct, tma: Struct, tile: Int, m: Int, k_start: Int, K: tl.constexpr, CFG: tl.constexpr
 ) -> Struct:  # fmt: skip
     """A software-pipelined loop over K elements from `k_start` on.
 
@@ -172,6 +173,7 @@ def _tiled_gemm(
     """
     BLOCK_M: tl.constexpr = CFG.block_m
     BLOCK_N: tl.constexpr = CFG.block_n
+    row, col = tile_indices(tile, CFG)[0], _weight_rows(tile, CFG)
     acc = tl.full([BLOCK_N, BLOCK_M] if CFG.swap_ab else [BLOCK_M, BLOCK_N], 0, tl.float32)
     if CFG.sliced_k:
         acc = tl.full([CFG.num_warps, BLOCK_M, BLOCK_N], 0, tl.float32)
@@ -181,8 +183,11 @@ def _tiled_gemm(
         if CFG.stagger:  # in whole blocks, or the compiler would not see that the loads are aligned
             blocks: tl.constexpr = (K + CFG.block_k - 1) // CFG.block_k
             offset = (place // CFG.block_k + tl.program_id(0) % STAGGER) % blocks * CFG.block_k
-        w = _load_weight(args, col, k_start + offset, CFG.block_k, CFG)
-        x = _load_x(args, row, m, k_start + offset, CFG.block_k, CFG).to(w.dtype)
+        if tma[0] is None:
+            w = _load_weight(args, col, k_start + offset, CFG.block_k, CFG)
+            x = _load_x(args, row, m, k_start + offset, CFG.block_k, CFG).to(w.dtype)
+        else:
+            x, w = load_tiles(tma, tile, k_start + offset, CFG)
         if CFG.sliced_k:
             acc = _sliced_k_dot(x, w, acc, CFG)
         elif CFG.swap_ab:
@@ -195,6 +200,8 @@ def _tiled_gemm(
         acc = acc.T
     if CFG.sliced_k:
         acc = sum_over_warps(acc)
+    if tma[0] is not None and CFG.pair_stride:  # make the two of each pair adjacent
+        acc = acc.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).reshape(BLOCK_M, BLOCK_N)
     diagonal = tl.arange(0, BLOCK_M)[:, None] == tl.arange(0, BLOCK_M)[None, :]
     return acc, tl.sum(tl.where(diagonal, gram, 0.0), 1)
 
@@ -257,7 +264,9 @@ def _finish(
 
 
 @triton.jit
-def gemm_tile(args: Struct, preloaded: Struct, tile: Int, m: Int, CFG: tl.constexpr) -> tl.tensor:
+def gemm_tile(
+    args: Struct, tma: Struct, preloaded: Struct, tile: Int, m: Int, CFG: tl.constexpr
+) -> tl.tensor:
     """The output tile, in fp32."""
     row, out_col = tile_indices(tile, CFG)
     col = _weight_rows(tile, CFG)
@@ -273,14 +282,14 @@ def gemm_tile(args: Struct, preloaded: Struct, tile: Int, m: Int, CFG: tl.conste
         elif CFG.int4:
             acc, squares = _tiled_gemm_int4(args, row, m, col, 0, CFG.k, CFG), 0
         else:
-            acc, squares = _tiled_gemm(args, row, m, col, 0, CFG.k, CFG)
+            acc, squares = _tiled_gemm(args, tma, tile, m, 0, CFG.k, CFG)
         acc = _finish(args, preloaded, acc, squares, col, CFG)
     return acc
 
 
 @triton.jit
 def gemm_tile_pairs(
-    args: Struct, preloaded: Struct, tile: Int, m: Int, CFG: tl.constexpr
+    args: Struct, tma: Struct, preloaded: Struct, tile: Int, m: Int, CFG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The output tile as the two halves of its column pairs: gate and up, or RoPE's halves."""
     if CFG.path == "epilogue":
@@ -289,24 +298,24 @@ def gemm_tile_pairs(
         first = _sum_partials(args, preloaded, row, m, col, CFG)
         second = _sum_partials(args, preloaded, row, m, col + CFG.pair_stride, CFG)
     else:
-        acc = gemm_tile(args, preloaded, tile, m, CFG)
+        acc = gemm_tile(args, tma, preloaded, tile, m, CFG)
         first, second = acc.reshape(CFG.block_m, CFG.block_n // 2, 2).split()
     return first, second
 
 
 @triton.jit(do_not_specialize=["m"])
 def split_k_kernel(
-    args: Struct, partials: tl.tensor, m: Int,
+    args: Struct, x_tma: Descriptor, w_tma: Descriptor, partials: tl.tensor, m: Int,
     K_PER_SPLIT: tl.constexpr, CFG: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes `partials` [split_k, M, N], which the kernel with the epilogue then sums."""
-    tile, split = tl.program_id(0), tl.program_id(1)
+    tile, split, tma = tl.program_id(0), tl.program_id(1), (x_tma, w_tma)
     row, out_col = tile_indices(tile, CFG)
     prologue(args, tile, m, CFG, PDL, split * (K_PER_SPLIT // 2 if CFG.int4 else K_PER_SPLIT))
     col = _weight_rows(tile, CFG)
     if CFG.int4:
         acc = _tiled_gemm_int4(args, row, m, col, split * K_PER_SPLIT, K_PER_SPLIT, CFG)
     else:
-        acc, _ = _tiled_gemm(args, row, m, col, split * K_PER_SPLIT, K_PER_SPLIT, CFG)
+        acc, _ = _tiled_gemm(args, tma, tile, m, split * K_PER_SPLIT, K_PER_SPLIT, CFG)
     mask = (row < m) & (out_col < CFG.n)[None, :]
     tl.store(partials + (split * m + row) * CFG.n + out_col[None, :], acc, mask)

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
 from drafthead.kernels.fused.common import as_rows, next_pow2, unit_stride
-from drafthead.kernels.fused.gemm import w8a8
+from drafthead.kernels.fused.gemm import tma, w8a8
 from drafthead.kernels.fused.gemm.mainloop import split_k_kernel
 from drafthead.kernels.fused.gemm.plans import Plan, Problem, choose_plan, plan_epilogue
 from drafthead.kernels.fused.norm import rms_norm
@@ -54,13 +54,18 @@ class GemmConfig(Plan):
         return triton.cdiv(m, self.block_m) * self.tiles_n
 
     @property
-    def launch_options(self) -> dict[str, int]:
-        return {"num_warps": self.num_warps, "num_stages": self.num_stages}
-
-    @property
     def is_precomputed(self) -> bool:
         """Whether `Operands.x` is already `x @ weight.T`, but for any `Operands.scales`."""
         return self.path == "epilogue" and self.split_k == 1
+
+
+def launch_gemm(
+    kernel: Any, grid: tuple[int, ...], args: Operands, *rest: Any, config: GemmConfig
+) -> None:
+    """For a kernel that takes `args`, the two TMA descriptors, the rest, and then `CFG`."""
+    descriptors = tma.descriptors(args.x, args.weight, config, config.pair_stride)
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    launch(kernel, grid, args, *descriptors, *rest, config, **options)
 
 
 def prepare_gemm(
@@ -117,7 +122,7 @@ def prepare_gemm(
     k_per_split = triton.cdiv(k, plan.split_k * unit) * unit
     grid = (config.num_tiles(m), plan.split_k)
     bare = args._replace(bias=None, eps=None, squares=None)
-    launch(split_k_kernel, grid, bare, partials, m, k_per_split, config, **config.launch_options)
+    launch_gemm(split_k_kernel, grid, bare, partials, m, k_per_split, config=config)
     rest = Operands(partials, None, None if config.int4 else scales, bias, 0, 0, eps, squares)
     return _epilogue_only(rest, pair_stride, k if norm else 0)
 

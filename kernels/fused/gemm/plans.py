@@ -38,6 +38,7 @@ class Plan:
     exact_norm: bool = False  # add a norm's squares in fp64, where their order changes no bit
     idle_n: int = 0  # unused columns of a block, so that the tiles divide evenly among the SMs
     stagger: bool = False  # tiles start at different blocks of K, which changes a sum's order
+    tma: bool = False  # load the tiles through TMA, where the GPU and the operands allow it
 
 
 class Problem(NamedTuple):

@@ -34,5 +34,11 @@ def has_wgmma(device: torch.device) -> bool:
 
 
 @cache
+def has_tma(device: torch.device) -> bool:
+    """Later GPUs have it too, but only Hopper's has been timed."""
+    return not is_compiled() or torch.cuda.get_device_capability(device)[0] == 9
+
+
+@cache
 def has_pdl(device_index: int) -> bool:
     return torch.cuda.get_device_capability(device_index) >= (9, 0)

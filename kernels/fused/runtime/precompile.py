@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import triton
 from torch.overrides import TorchFunctionMode
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 class CompileQueue:
@@ -66,6 +67,8 @@ def _specialization_key(argument: Any) -> Hashable:
     """At least as fine as Triton's own: a tensor's dtype and alignment, and any other value."""
     if isinstance(argument, tuple):
         return tuple(map(_specialization_key, argument))
+    if isinstance(argument, TensorDescriptor):
+        return argument.base.dtype, tuple(argument.block_shape)
     if isinstance(argument, torch.Tensor):
         return argument.dtype, argument.data_ptr() % 16
     return argument

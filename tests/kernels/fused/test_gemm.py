@@ -209,14 +209,12 @@ def test_the_plans_for_a_quantized_layer_agree_with_pytorch(kind, rows, outputs,
 
 @pytest.mark.parametrize("rows", [1, 40, 300])
 def test_the_persistent_kernel_launches_at_most_max_blocks(rows, monkeypatch):
-    from drafthead.kernels.fused.gemm import linear as epilogue
     from drafthead.kernels.fused.gemm import operands
 
-    grids, launch = [], epilogue.launch
-    for module in (epilogue, operands):
-        monkeypatch.setattr(
-            module, "launch", lambda f, g, *a, **k: grids.append(g) or launch(f, g, *a, **k)
-        )
+    grids, launch = [], operands.launch
+    monkeypatch.setattr(
+        operands, "launch", lambda f, g, *a, **k: grids.append(g) or launch(f, g, *a, **k)
+    )
     x, weight, bias, residual = random_inputs(torch.float16, (rows,), 300, 40)
     with ops.using("triton"):
         got = linear(x, weight, bias, activation="silu", residual=residual, max_blocks=2)
