@@ -1,5 +1,9 @@
-"""Out-of-memory (OOM) errors that name the setting to lower. Every folder may import this."""
+"""Out-of-memory (OOM) errors that name the setting to lower, and pausing garbage collection.
 
+Every folder may import this.
+"""
+
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -72,3 +76,14 @@ def oom_as_input_error(job: Callable[[Config], Value], command: str) -> Callable
             raise InputError(_advice(stage)) from error
 
     return guarded
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

@@ -1,6 +1,5 @@
 """Capturing work as a CUDA graph, so that the host launches it in one call."""
 
-import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ import torch
 
 from drafthead.kernels.ops import uses_triton
 from drafthead.kernels.triton_support import is_known_triton
+from drafthead.memory import gc_paused
 
 Work = Callable[[], None]
 NEEDED_BUILD = "torch 2.13 or later for CUDA 13, and its native allocator"  # for conditional nodes
@@ -61,14 +61,9 @@ class Graphs:
             with torch.cuda.stream(stream):
                 work()
             torch.cuda.current_stream().wait_stream(stream)
-            collecting = gc.isenabled()
-            gc.disable()  # freeing an older graph in the middle of a capture would abort it
-            try:
-                with torch.cuda.graph(graph, self._pool, stream):
-                    work()
-            finally:
-                if collecting:
-                    gc.enable()
+            # Freeing an older graph in the middle of a capture would abort it.
+            with gc_paused(), torch.cuda.graph(graph, self._pool, stream):
+                work()
         self._pool, index = graph.pool(), len(graphs)
         graphs.append(graph)
         return lambda: self._claimed.graphs[index].replay()

@@ -1,3 +1,4 @@
+import gc
 from unittest.mock import Mock
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 
 import drafthead
 from drafthead import Decoder
-from drafthead.memory import explain_oom
+from drafthead.memory import explain_oom, gc_paused
 from tests.commands.running import EVAL, TRAIN, command
 
 CAUSE = "CUDA out of memory. Tried to allocate 2.00 GiB."
@@ -107,3 +108,13 @@ def test_only_a_lack_of_memory_gets_advice(message, is_memory):
 def test_a_real_allocation_failure_gets_advice():
     with pytest.raises(RuntimeError, match=r"train\.batch_tokens"), explain_oom("training"):
         torch.empty(2**60, dtype=torch.uint8)
+
+
+def test_garbage_collection_resumes_after_the_outermost_pause_and_after_an_error():
+    with gc_paused():
+        with gc_paused():
+            pass
+        assert not gc.isenabled()
+    with pytest.raises(KeyError), gc_paused():
+        raise KeyError
+    assert gc.isenabled()

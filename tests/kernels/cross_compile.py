@@ -105,6 +105,7 @@ CASES = {
     "tiled GEMM, wide": partial(linear, 64, 16384, 1024),
     "tiled GEMM, 12 columns": partial(linear, 16, 1536, 3072),
     "tiled GEMM, one for each SM": partial(linear, 128, 22016, 2048),
+    "tiled GEMM, TMA": partial(linear, 64, 4096, 4096),
     "tiled GEMM, int4": partial(linear, 64, 640, 4096, "int4"),
     "grouped GEMM": partial(experts, 512),
     "delta rule": partial(delta_rule, 64),

@@ -100,8 +100,10 @@ def prepare_gemm(
     else:
         kind, values, scales = None, unit_stride(weight), None
     fp32 = torch.float32 in (x.dtype, values.dtype)
-    problem = Problem(m, len(values), k, fp32, kind, topk, persistent, gumbel)
+    problem = Problem(m, len(values), k, fp32, kind, topk, persistent, gumbel, tma=True)
     plan = choose_plan(problem)
+    if plan.tma and not tma.can_load(x, values, plan, pair_stride):
+        plan = choose_plan(problem._replace(tma=False))
     problem = problem._replace(m=0)  # so that every M shares a cached config
 
     if norm is not None and not _fuses_norm(plan, norm, kind):

@@ -16,6 +16,7 @@ from drafthead.kernels.modes import INVARIANT
 SMALL_WEIGHT = 8_000_000  # elements; up to here a GEMM is bound by latency, not by bandwidth
 INVARIANT_M = 64  # batch invariance: every GEMM sums in the order that it has at this M
 WIDE = 64 * NUM_SMS  # from this N on, tiles of 64 columns outnumber the SMs
+TMA_ROWS = (64, 128)  # whole tiles of x; TMA loads a partly filled one slower than pointers do
 
 # mainloop.py has a loop for the first four. "epilogue" is the pass after cuBLAS or split-K.
 Path = Literal["gemv", "packed_gemv", "skinny", "tiled", "cublas", "epilogue"]
@@ -38,7 +39,7 @@ class Plan:
     exact_norm: bool = False  # add a norm's squares in fp64, where their order changes no bit
     idle_n: int = 0  # unused columns of a block, so that the tiles divide evenly among the SMs
     stagger: bool = False  # tiles start at different blocks of K, which changes a sum's order
-    tma: bool = False  # load the tiles through TMA, where the GPU and the operands allow it
+    tma: bool = False  # load the tiles through TMA
 
 
 class Problem(NamedTuple):
@@ -50,6 +51,7 @@ class Problem(NamedTuple):
     topk: bool  # the epilogue is that of `top_tokens`, which needs whole groups of columns
     persistent: bool
     gumbel: bool = False  # that epilogue draws Gumbel noise, which costs more than the GEMM
+    tma: bool = False  # the plan may use TMA
 
     @property
     def is_small(self) -> bool:
@@ -71,14 +73,16 @@ def _plan_invariant(problem: Problem) -> Plan:
     if problem.is_small or is_special:
         return _plan(problem._replace(m=INVARIANT_M))
     block_m = min(next_pow2(m, 16), 128)
-    plan = _plan_wide(block_m, 128)
+    plan, tma = _plan_wide(block_m, 128), problem.tma and m == TMA_ROWS[-1]
     if n <= WIDE:
         split_k = _num_splits(n, k, 128)
         if 3 * cdiv(n, 128) * split_k < 2 * NUM_SMS:  # too few programs
             plan = _plan_split(block_m, n, k)
         else:
             plan = replace(plan, split_k=split_k, prefetch_k=512)
-    return replace(plan, exact_norm=True)
+    elif tma and _full_waves(n) == 2:
+        plan = _plan_tma_wide(m, n, k)
+    return replace(plan, exact_norm=True, tma=tma)
 
 
 def _plan(problem: Problem) -> Plan:
@@ -99,8 +103,12 @@ def _plan(problem: Problem) -> Plan:
         return _plan_quantized(problem)
     if m <= 16 and 1024 < n <= 12 * NUM_SMS and 1024 < k <= 4096:
         return _plan_12_columns(k)
+    if m <= 256 and problem.is_small:
+        return _plan_small(m, n, k)
+    if problem.tma and m in TMA_ROWS:
+        return _plan_tma_narrow(m, n, k) if n <= WIDE else _plan_tma_wide(m, n, k)
     if m <= 256:
-        return _plan_small(m, n, k) if problem.is_small else _plan_large(m, n, k)
+        return _plan_large(m, n, k)
     # cuBLAS has the better main loop. Only here does a fused epilogue save enough traffic to win.
     short_and_wide = k <= 1024 and n >= 4 * k and m >= 1024 and not problem.quantization
     return Plan("tiled", 128, 128, 64, num_warps=8, num_stages=3) if short_and_wide else CUBLAS
@@ -237,8 +245,7 @@ def _plan_large(m: int, n: int, k: int) -> Plan:
         return CUBLAS
     if n <= WIDE:
         return replace(_plan_split(block_m, n, k), stagger=min(n, k) <= 2048)
-    tiles = cdiv(n, 128)
-    if tiles >= 0.8 * NUM_SMS * cdiv(tiles, NUM_SMS):  # they fill their waves
+    if _full_waves(n):
         return _plan_wide(block_m, 128)
     if m > 64:
         plan, used = _plan_wide(block_m, 256), 16 * cdiv(n, 16 * NUM_SMS)  # for one tile an SM
@@ -246,6 +253,38 @@ def _plan_large(m: int, n: int, k: int) -> Plan:
     plan = _plan_wide(block_m, 64)
     evens_out = 2 * WIDE < n <= 3 * 56 * NUM_SMS  # nearly every SM then gets three tiles
     return replace(plan, prefetch_k=256, idle_n=8) if evens_out else plan
+
+
+def _plan_tma_narrow(m: int, n: int, k: int) -> Plan:
+    """While x is small, more tiles occupy the SMs at less cost than split-K's second launch."""
+    enough = range(2 * NUM_SMS // 3, NUM_SMS + 1)
+    stagger = m == 64 and min(n, k) <= 2048
+    for block_n, stages in ((32, 9), (64, 6)):
+        if m * k <= 64 * 4096 and m // 64 * cdiv(n, block_n) in enough:
+            return Plan("tiled", 64, block_n, 128, 4, stages, 1, 512, stagger=stagger, tma=True)
+    plan = _plan_split(m, n, k)
+    if cdiv(n, 64) * plan.split_k not in enough or m * n > 128 * 6144:
+        return _plan_large(m, n, k)
+    stages = 5 if m == 64 else 4
+    return replace(plan, num_stages=stages, swap_ab=plan.split_k > 1, stagger=stagger, tma=True)
+
+
+def _plan_tma_wide(m: int, n: int, k: int) -> Plan:
+    """Two or three programs share an SM, so that all the tiles run at once."""
+    plan, waves = Plan("tiled", 64, 64, 64, 4, 4, prefetch_k=256, tma=True), _full_waves(n)
+    if waves == 2 and m == 128:
+        return replace(plan, block_m=128, block_n=128, num_stages=3)
+    if waves == 2:
+        used = 16 * cdiv(n, 32 * NUM_SMS)
+        return replace(plan, block_n=128, block_k=128, num_stages=2, idle_n=128 - used)
+    return _plan_large(m, n, k) if waves or m == 128 else plan
+
+
+def _full_waves(n: int) -> int:
+    """How many waves the tiles of 128 columns take, or 0 if they leave a fifth of the SMs idle."""
+    tiles = cdiv(n, 128)
+    waves = cdiv(tiles, NUM_SMS)
+    return waves if tiles >= 0.8 * NUM_SMS * waves else 0
 
 
 def _plan_wide(block_m: int, block_n: int) -> Plan:

@@ -120,7 +120,7 @@ def test_an_invariant_plan_sums_in_one_order_for_every_tile():
     from drafthead.kernels.fused.gemm.plans import Problem, choose_plan
 
     sizes = itertools.product((1, 16, 32, 64, 128), [*LARGE, (6144, 1536), (576, 2560)])
-    problems = [Problem(m, n, k, False, None, False, False) for m, (n, k) in sizes]
+    problems = [Problem(m, n, k, False, None, False, False, tma=True) for m, (n, k) in sizes]
     assert any(choose_plan(problem).stagger for problem in problems)
     with INVARIANT.on():
         assert not any(choose_plan(problem).stagger for problem in problems)

@@ -2,11 +2,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+import yaml
 
+from drafthead.eval.perf.shapes import random_model
 from drafthead.kernels import ops
-from drafthead.kernels.modes import FROZEN_WEIGHTS
+from drafthead.kernels.modes import FROZEN_WEIGHTS, INVARIANT
 from drafthead.kernels.structs import Norm
-from tests.helpers import DEVICE
+from tests.helpers import DEVICE, ROOT, needs_gpu
 from tests.kernels.compare import DTYPES, assert_near, fused, randn, twin
 
 DTYPE = DTYPES[-1]
@@ -38,7 +40,9 @@ def through_tma(request, monkeypatch):
 
     monkeypatch.setattr(tma, "descriptors", recording)
     monkeypatch.setattr(
-        operands, "choose_plan", lambda problem: replace(plan, idle_n=0) if problem.topk else plan
+        operands,
+        "choose_plan",
+        lambda problem: replace(plan, tma=problem.tma, idle_n=0 if problem.topk else plan.idle_n),
     )
     with FROZEN_WEIGHTS.on():
         yield got
@@ -94,3 +98,41 @@ def test_pointers_load_what_tma_cannot(through_tma, fault):
         weight, bias = weight.float(), bias.float()
     assert_near(fused(ops.linear, x, weight, bias), twin(ops.linear, x, weight, bias), DTYPE)
     assert through_tma == [False]
+
+
+def test_a_plan_takes_tma_only_for_whole_tiles_of_rows_and_where_it_may():
+    from drafthead.kernels.fused.gemm.plans import Problem, choose_plan
+
+    def rows_with_tma(n, k, may=True):
+        problem = Problem(0, n, k, False, None, False, False, tma=may)
+        return [m for m in range(1, 300) if choose_plan(problem._replace(m=m)).tma]
+
+    for n, k in ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)):  # Llama-3-8B
+        assert rows_with_tma(n, k) == [64, 128]
+        assert rows_with_tma(n, k, may=False) == []
+        with INVARIANT.on():
+            assert rows_with_tma(n, k) == [128]
+    assert rows_with_tma(8192, 8192) == [64]  # Llama-3-70B
+    assert rows_with_tma(576, 1536) == []  # SmolLM2-135M
+
+
+@needs_gpu
+@pytest.mark.parametrize("nodes", [64, 128])
+@pytest.mark.parametrize("name", ["smollm2_1_7b", "smollm3_3b", "llama3_8b", "qwen3_8b"])
+@torch.no_grad()
+@FROZEN_WEIGHTS.on()
+def test_a_real_shape_agrees_with_the_twins_and_can_be_invariant(name, nodes):
+    shape = yaml.safe_load((ROOT / "configs" / "shape" / f"{name}.yaml").read_text())
+    model = random_model(shape | {"num_hidden_layers": 1, "vocab_size": 1024}, DTYPE, DEVICE)
+    tokens = torch.randint(1024, (1, nodes), device=DEVICE)
+
+    def hidden(count):  # of a root and its children
+        mask = torch.eye(count, dtype=torch.bool, device=DEVICE)[None]
+        mask[..., 0] = True
+        cache = model.new_cache(1, 256)
+        return model.forward(tokens[:, :count], mask.sum(2) - 1, cache, mask, max_depth=1)[0]
+
+    want = twin(hidden, nodes).float()
+    assert (fused(hidden, nodes).float() - want).norm() < 0.025 * want.norm()  # both round
+    with INVARIANT.on():
+        assert torch.equal(fused(hidden, nodes)[:, :5], fused(hidden, 5))
