@@ -23,7 +23,7 @@ LARGE_LAUNCH = 4e6  # weights; from so many on, a GEMM over several tokens split
 STATE_TRAFFIC = 3  # a pass reads a recurrent state, and the commit reads and writes it
 STATE_MULTIPLICATIONS = 75  # of a GEMM, that take as long as a token takes for each byte of it
 SEARCH = Workload(5, LayerWeights(0))  # at each depth: top-k, growing the pool, gathering states
-LOOKUP = Workload(3, LayerWeights(0))
+LOOKUP = Workload(4, LayerWeights(0))
 
 
 @dataclass(frozen=True)
