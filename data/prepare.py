@@ -19,7 +19,7 @@ from drafthead.data.stats import AT_BUDGET, DataStats, format_counts
 from drafthead.data.token_cache import cache_paths, cached_date, find_cache
 from drafthead.errors import InputError
 from drafthead.files import make_folder
-from drafthead.memory import explain_oom
+from drafthead.memory import explain_oom, gc_paused
 from drafthead.models.chat.messages import message
 from drafthead.models.chat.reasoning import parse_answer
 from drafthead.models.chat.template import DATE_KEY
@@ -131,6 +131,7 @@ def generated_corpus(
     return Corpus.of(writer.regenerate(each for n, each in found if limit is None or n < limit))
 
 
+@gc_paused()  # or the collector would walk every list of tokens again and again
 def _self_written_corpus(writer: AnswerWriter, settings: DataSettings) -> Corpus:
     rng = writer.generator.random
     question_writer = QuestionWriter(

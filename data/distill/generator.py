@@ -71,7 +71,11 @@ class TextGenerator:
             else:
                 requests[index] = request
         if requests:
-            texts |= self._write(requests, temperature, task)
+            try:
+                texts |= self._write(requests, temperature, task)
+            finally:
+                if journal:
+                    journal.save()
         for share in self.processes.gather(texts):
             texts |= share
         return [texts.get(index, []) for index in range(len(prompts))]
@@ -93,14 +97,12 @@ class TextGenerator:
                         if journal:
                             journal.add(listed[place], temperature, answer.token_ids)
                     if journal:
-                        journal.save()
+                        journal.save_if_due()
                     next(self._host_work, None)
                     # Texts finish in bursts, and the bar must move in between.
                     bar.set_postfix_str(f"step {next(steps)}", refresh=False)
                     bar.update(len(finished))
                 del scheduler  # which frees its cache
-        if journal:
-            journal.save()
         return texts
 
     def _groups(self, requests: Mapping[int, Request]) -> Iterator[tuple[list[int], int]]:

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import logging
+import math
 import shutil
+import time
 import uuid
 from array import array
 from pathlib import Path
@@ -14,6 +16,7 @@ from drafthead.files import append_line
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # part of every key, so that the texts of another version are never used
+SAVE_SECONDS = 1.0  # appending to a file can take as long as a step does
 
 
 class Journal:
@@ -24,6 +27,7 @@ class Journal:
         self.folder, self.path = folder, folder / f"{uuid.uuid4().hex}.jsonl"
         self.saved: dict[str, array[int]] = {}
         self.unsaved: list[str] = []
+        self._saved_at = -math.inf
         for each in dict.fromkeys([folder, *older]):
             for path in each.glob("*.jsonl"):
                 self._read(path)
@@ -50,6 +54,11 @@ class Journal:
         if self.unsaved:
             append_line(self.path, "\n".join(self.unsaved))
             self.unsaved.clear()
+            self._saved_at = time.monotonic()
+
+    def save_if_due(self) -> None:
+        if time.monotonic() - self._saved_at >= SAVE_SECONDS:
+            self.save()
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)  # another process may be deleting it too

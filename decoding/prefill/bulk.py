@@ -24,6 +24,7 @@ from drafthead.models.cache import KVCache, KVState
 
 SMALL_BATCH_TOKENS = 8192  # of a pass for a small batch, whose own cache is small too
 BATCHES_AHEAD = 8  # of prompts in such a pass, each of which may need a row of logits
+PASSES_PER_CACHE = 32  # a huge batch takes larger passes, or launches would bound them
 MIN_GPU_SHARE = 0.5  # of a pass's longest prompt
 
 
@@ -73,7 +74,7 @@ class BulkPrefiller(Prefiller):
             batch_slots = batch_slots[count:]
 
     def _prefill_next(self, batch: Batch) -> Batch:
-        indices = self._next_group(batch.size)
+        indices = self._next_group(batch)
         staged = self._new_batch(indices, batch.stop_ids.shape[1])
         self._prefill_eagerly(staged, indices)
         if not self._prefilled:
@@ -87,11 +88,12 @@ class BulkPrefiller(Prefiller):
         self._prefilled += len(indices)
         return staged
 
-    def _next_group(self, batch_size: int) -> list[int]:
+    def _next_group(self, batch: Batch) -> list[int]:
         """The requests of one pass, which pads to the longest prompt."""
-        most, tokens = batch_size, MAX_GROUP_TOKENS
-        if batch_size <= MAX_CAPTURED_PROMPTS and not self._in_order:
-            most, tokens = BATCHES_AHEAD * batch_size, SMALL_BATCH_TOKENS
+        most = batch.size
+        tokens = max(MAX_GROUP_TOKENS, batch.size * batch.cache_slots // PASSES_PER_CACHE)
+        if batch.size <= MAX_CAPTURED_PROMPTS and not self._in_order:
+            most, tokens = BATCHES_AHEAD * batch.size, SMALL_BATCH_TOKENS
         on_cpu = self.runner.model.device.type == "cpu"
         least = MIN_CPU_SHARE if on_cpu else 0 if self._in_order else MIN_GPU_SHARE
         indices, longest = list[int](), 0

@@ -1,7 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 
+from drafthead.data.distill import journal
 from drafthead.data.prepare import prepare_corpus
 from drafthead.data.settings import DataSettings
+from drafthead.decoding.batch import Request
+from drafthead.decoding.sampling import Sampling
 from drafthead.decoding.scheduler import Scheduler
 from tests.helpers import chat_of, composed, cut_short, write_jsonl
 
@@ -48,3 +53,13 @@ def test_interrupted_writing_goes_on_to_the_same_corpus(tiny, tmp_path, written,
     assert parts.tokens.tolist() == whole.tokens.tolist()
     assert (parts.spans.tolist(), parts.sampled) == (whole.spans.tolist(), whole.sampled)
     assert [path.suffix for path in (tmp_path / "parts").iterdir()] == [".safetensors"]
+
+
+def test_texts_reach_the_file_once_a_second(tmp_path, monkeypatch):
+    writer, counts = journal.Journal(tmp_path), []
+    for token, now in enumerate((0.0, 0.5, 0.9, 1.0, 1.5)):
+        monkeypatch.setattr(journal, "time", SimpleNamespace(monotonic=lambda now=now: now))
+        writer.add(Request([token], 1, 0, Sampling()), 0.0, [token])
+        writer.save_if_due()
+        counts.append(len(journal.Journal(tmp_path).saved))
+    assert counts == [1, 1, 1, 4, 4]

@@ -42,3 +42,17 @@ def test_a_pass_of_short_prompts_is_bounded_by_the_batch_size(tiny, monkeypatch)
     monkeypatch.setattr(scheduler, "gains_by_prefilling_ahead", lambda *_: True)
     Decoder(tiny).generate(random_prompts(*[2] * 40), max_new_tokens=1, batch_size=2)
     assert sizes == [16, 16, 8]
+
+
+def test_a_huge_batch_takes_passes_in_proportion_to_its_cache(tiny, monkeypatch):
+    prompts, settings = random_prompts(*[4] * 64), {"max_new_tokens": 2, "batch_size": 64}
+    want = Decoder(tiny).generate(prompts, **settings)
+    sizes, write = [], Runner.write_requests
+    monkeypatch.setattr(Runner, "write_requests", lambda *a: (sizes.append(len(a[2])), write(*a)))
+    monkeypatch.setattr(bulk, "MAX_GROUP_TOKENS", 8)
+    monkeypatch.setattr(scheduler, "gains_by_prefilling_ahead", lambda *_: True)
+    decoder = Decoder(tiny)
+    got = decoder.generate(prompts, **settings)
+    assert [each.token_ids for each in got] == [each.token_ids for each in want]
+    tokens = 64 * decoder.scheduler.latest.batch.cache_slots // bulk.PASSES_PER_CACHE
+    assert sizes[0] == min(tokens // 4, 64) > 2
