@@ -25,6 +25,7 @@ from drafthead.models.cache import KVCache, KVState
 SMALL_BATCH_TOKENS = 8192  # of a pass for a small batch, whose own cache is small too
 BATCHES_AHEAD = 8  # of prompts in such a pass, each of which may need a row of logits
 PASSES_PER_CACHE = 32  # a huge batch takes larger passes, or launches would bound them
+MAX_PASS_STATES = 2048 * MAX_GROUP_TOKENS  # tokens times hidden size, of such a larger pass
 MIN_GPU_SHARE = 0.5  # of a pass's longest prompt
 
 
@@ -90,8 +91,9 @@ class BulkPrefiller(Prefiller):
 
     def _next_group(self, batch: Batch) -> list[int]:
         """The requests of one pass, which pads to the longest prompt."""
-        most = batch.size
-        tokens = max(MAX_GROUP_TOKENS, batch.size * batch.cache_slots // PASSES_PER_CACHE)
+        share = batch.size * batch.cache_slots // PASSES_PER_CACHE
+        fitting = MAX_PASS_STATES // self.runner.model.spec.hidden_size
+        most, tokens = batch.size, max(MAX_GROUP_TOKENS, min(share, fitting))
         if batch.size <= MAX_CAPTURED_PROMPTS and not self._in_order:
             most, tokens = BATCHES_AHEAD * batch.size, SMALL_BATCH_TOKENS
         on_cpu = self.runner.model.device.type == "cpu"

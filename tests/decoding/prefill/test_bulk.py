@@ -44,15 +44,15 @@ def test_a_pass_of_short_prompts_is_bounded_by_the_batch_size(tiny, monkeypatch)
     assert sizes == [16, 16, 8]
 
 
-def test_a_huge_batch_takes_passes_in_proportion_to_its_cache(tiny, monkeypatch):
+@pytest.mark.parametrize(("fitting", "size"), [(1000, 16), (20, 5), (1, 2)])
+def test_a_huge_batch_takes_larger_passes_if_their_states_fit(tiny, monkeypatch, fitting, size):
     prompts, settings = random_prompts(*[4] * 64), {"max_new_tokens": 2, "batch_size": 64}
     want = Decoder(tiny).generate(prompts, **settings)
     sizes, write = [], Runner.write_requests
     monkeypatch.setattr(Runner, "write_requests", lambda *a: (sizes.append(len(a[2])), write(*a)))
     monkeypatch.setattr(bulk, "MAX_GROUP_TOKENS", 8)
+    monkeypatch.setattr(bulk, "MAX_PASS_STATES", fitting * tiny.model.spec.hidden_size)
     monkeypatch.setattr(scheduler, "gains_by_prefilling_ahead", lambda *_: True)
-    decoder = Decoder(tiny)
-    got = decoder.generate(prompts, **settings)
+    got = Decoder(tiny).generate(prompts, **settings)
     assert [each.token_ids for each in got] == [each.token_ids for each in want]
-    tokens = 64 * decoder.scheduler.latest.batch.cache_slots // bulk.PASSES_PER_CACHE
-    assert sizes[0] == min(tokens // 4, 64) > 2
+    assert sizes[0] == size
