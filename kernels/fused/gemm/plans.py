@@ -263,7 +263,8 @@ def _plan_tma_narrow(m: int, n: int, k: int) -> Plan:
         if m * k <= 64 * 4096 and m // 64 * cdiv(n, block_n) in enough:
             return Plan("tiled", 64, block_n, 128, 4, stages, 1, 512, stagger=stagger, tma=True)
     plan = _plan_split(m, n, k)
-    if cdiv(n, 64) * plan.split_k not in enough or m * n > 128 * 6144:
+    cublas_wins = m * n > 128 * 6144  # as timed at Llama-3-70B's shape
+    if cdiv(n, 64) * plan.split_k not in enough or cublas_wins:
         return _plan_large(m, n, k)
     stages = 5 if m == 64 else 4
     return replace(plan, num_stages=stages, swap_ab=plan.split_k > 1, stagger=stagger, tma=True)
